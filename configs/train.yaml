@@ -1,0 +1,32 @@
+defaults:
+  - _self_
+  - model: denoiser
+  - data: digits
+  - optimizer: adamw
+  - scheduler: none
+  - strategy: auto
+  - trainer: default
+  - callbacks: default
+  - logger: csv
+  - experiment: denoiser
+  - debug: null
+
+seed: 0
+output_dir: null  # a new folder under outputs/
+ckpt_path: null  # weights to fine-tune from
+resume: false  # continue the run in output_dir
+timeout: 300  # seconds without progress before the run is ended; null waits for ever
+compile: false
+nonfinite: stop  # or skip: what to do with a batch whose loss or gradient is NaN or infinite
+
+# Picks the best checkpoint, and steers early stopping and the plateau scheduler.
+monitor:
+  key: val/loss
+  mode: min
+
+# Shared by every data module, so that an experiment's values survive another `data=`.
+data:
+  batch_size: 128  # the global batch, under every strategy
+  shards: null  # one per device, unless pinned here
+  num_workers: 0
+  split_seed: 0

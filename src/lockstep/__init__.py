@@ -1,0 +1,51 @@
+"""The strategy and the number of devices change how fast a run goes, never what it computes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lockstep.messages import UsageError, notice
+
+if TYPE_CHECKING:
+    from lockstep.datamodule import DataModule
+    from lockstep.module import Module
+    from lockstep.parallel.loader import TensorRows
+    from lockstep.parallel.rows import Rows
+    from lockstep.parallel.shards import mean_over, randn_like, summed
+    from lockstep.parallel.strategies import DDPStrategy, DPStrategy
+    from lockstep.verification.compare import verify
+
+# Imported on first use, so that `--help` and a mistyped option need not wait for torch.
+_HOMES = {
+    "DataModule": "datamodule",
+    "Module": "module",
+    "TensorRows": "parallel.loader",
+    "Rows": "parallel.rows",
+    "mean_over": "parallel.shards",
+    "randn_like": "parallel.shards",
+    "summed": "parallel.shards",
+    "DDPStrategy": "parallel.strategies",
+    "DPStrategy": "parallel.strategies",
+    "verify": "verification.compare",
+}
+
+__all__ = [
+    "DDPStrategy",
+    "DPStrategy",
+    "DataModule",
+    "Module",
+    "Rows",
+    "TensorRows",
+    "UsageError",
+    "mean_over",
+    "notice",
+    "randn_like",
+    "summed",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"lockstep.{_HOMES[name]}"), name)
+    return globals()[name]
