@@ -1,0 +1,12 @@
+_target_: lockstep_examples.data.table.Table
+path: ???  # a CSV, TSV or Parquet file
+target: ???  # the column to predict
+features: null  # use only these columns
+ignore: []  # leave these columns out
+numeric: []  # read these as numbers, whatever they look like
+categorical: []  # read these as categories, whatever they look like
+missing: []  # more words that stand for a missing value
+decimal: null  # point or comma, where the file does not show which
+encoding: null  # for a file that is not Unicode or Windows-1252
+val_fraction: 0.15
+test_fraction: 0.15
