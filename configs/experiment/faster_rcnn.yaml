@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /model: faster_rcnn
+  - override /data: scenes
+  - override /scheduler: onecycle
+
+monitor: {key: val/map, mode: max}
+data:
+  batch_size: 8
+  shards: 4  # the sampled regions and the losses' normalisers depend on how a batch is cut
+optimizer:
+  lr: 1e-4
+trainer:
+  max_epochs: 12
+callbacks:
+  pictures:
+    draw: {_target_: lockstep_examples.detection.pictures.draw_boxes, _partial_: true}
+    rows: 4

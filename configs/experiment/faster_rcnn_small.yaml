@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /model: faster_rcnn_small
+  - override /data: scenes
+  - override /scheduler: onecycle
+
+monitor: {key: val/map, mode: max}
+data:
+  batch_size: 4
+  shards: 4  # the sampled regions and the losses' normalisers depend on how a batch is cut
+optimizer:
+  lr: 3e-4
+trainer:
+  max_epochs: 4
+callbacks:
+  pictures:
+    draw: {_target_: lockstep_examples.detection.pictures.draw_boxes, _partial_: true}
+    rows: 4

@@ -1,0 +1,106 @@
+"""Detection data on disk: from paths to splits with one list of classes."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lockstep import UsageError, notice
+from lockstep_examples.data.annotations import Annotations, counted
+from lockstep_examples.data.detection import DetectionData, PictureSet
+
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test",)}
+
+Paths = dict[str, str | None]
+
+
+class AnnotatedFiles(DetectionData):
+    """A format writes `find`, `images_for` and `read`. Each split's `annotations` and `images` override `root`."""
+
+    layouts: str  # for the message when `find` finds nothing
+
+    def __init__(
+        self,
+        root: str | None = None,
+        train: Paths | None = None,
+        val: Paths | None = None,
+        test: Paths | None = None,
+        val_fraction: float = 0.15,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.root = root
+        self.given = {"train": train or {}, "val": val or {}, "test": test or {}}
+        self.val_fraction = val_fraction
+
+    def find(self, root: Path) -> dict[str, Path]:
+        """The annotations of each split under `root`."""
+        raise NotImplementedError
+
+    def images_for(self, annotations: Path) -> Path:
+        raise NotImplementedError
+
+    def read(self, annotations: Path, images: Path) -> Annotations:
+        raise NotImplementedError
+
+    def load_labelled(self) -> dict[str, PictureSet]:
+        files = {split: self.read(*paths) for split, paths in self._paths().items()}
+        self._settle_categories(list(files.values()))
+        labels = {name: label for label, name in enumerate(self.categories, 1)}
+        items = {split: list(zip(f.pictures, f.usable_boxes(labels), strict=False)) for split, f in files.items()}
+        if (everything := items.get("train")) and not items.get("val"):
+            rows = self.split(len(everything), self.val_fraction)
+            items["train"], items["val"] = ([everything[row] for row in part.tolist()] for part in rows)
+            notice(f"No validation split: holding out {counted(len(items['val']), 'picture')} (data.val_fraction).")
+        return {split: PictureSet(part) for split, part in items.items()}
+
+    def _paths(self) -> dict[str, tuple[Path, Path]]:
+        found = {} if self.root is None else self.find(_existing(self.root, "data.root", folder=True))
+        paths = {}
+        for split, given in self.given.items():
+            if not isinstance(given, dict):
+                raise UsageError(f"data.{split} takes two paths. Set data.{split}.annotations and data.{split}.images.")
+            own = {key: _existing(path, f"data.{split}.{key}", key == "images") for key, path in given.items() if path}
+            if annotations := own.get("annotations", found.get(split)):
+                paths[split] = (annotations, own.get("images") or self.images_for(annotations))
+        if not paths:
+            cause = "data.root is not set" if self.root is None else f"{self.root} holds no annotations"
+            raise UsageError(
+                f"{cause}. Set data.root to a folder with {self.layouts}, "
+                "or set data.train.annotations and data.train.images."
+            )
+        return paths
+
+    def _settle_categories(self, files: list[Annotations]) -> None:
+        """A checkpoint fixes the classes and their order. Ids are this data's own, by name."""
+        own_ids = {name: id for file in files for name, id in file.category_ids.items()}
+        if not self.categories:
+            used = set().union(*(file.names for file in files))
+            if not used:
+                raise UsageError(f"{files[0].source} has no boxes. Check that the labels were exported.")
+            if unused := sorted(own_ids.keys() - used):
+                notice(f"{counted(len(unused), 'class')} without boxes left out (first: {unused[0]}).")
+            ordered = sorted(used, key=lambda name: (own_ids.get(name, 0), name))
+            self.categories = {name: label for label, name in enumerate(ordered, 1)}
+        taken = set(own_ids.values())
+        spare = count(max([*taken, *self.categories.values()]) + 1)
+        for name, id in self.categories.items():
+            self.categories[name] = own_ids[name] if name in own_ids else next(spare) if id in taken else id
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """The folders train/, valid/ and test/ that labelling tools export."""
+    found = {split: child(root, *names) for split, names in SPLIT_NAMES.items()}
+    return {split: path for split, path in found.items() if path and path.is_dir()}
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of `names` that `folder` holds, in any letter case."""
+    entries = {path.name.lower(): path for path in sorted(folder.glob("*"))}
+    return next((entries[name.lower()] for name in names if name.lower() in entries), None)
+
+
+def _existing(value: str, key: str, folder: bool) -> Path:
+    path = Path(str(value)).expanduser()
+    if not (path.is_dir() if folder else path.exists()):
+        raise UsageError(f"{key}={value} {'is not a folder' if folder else 'does not exist'}. Check the path.")
+    return path

@@ -1,0 +1,77 @@
+"""Faster R-CNN, scored by COCO's average precision."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert
+
+import lockstep
+from lockstep_examples.detection.average_precision import AveragePrecision
+from lockstep_examples.detection.network import build_detector
+from lockstep_examples.detection.weights import load_weights
+
+Batch = tuple[list[Tensor], list[dict[str, Any]]]
+
+
+class FasterRCNN(lockstep.Module):
+    """`classes` and `category_ids` are indexed by label, and label 0 is the background."""
+
+    def __init__(
+        self, classes: Sequence[str], category_ids: Sequence[int], weights: str | None = "coco", **options: Any
+    ) -> None:
+        super().__init__()
+        self.classes = list(classes)
+        self.category_ids = list(category_ids)
+        self.weights = weights
+        self.net = build_detector(len(classes), pretrained=weights is not None, **options)
+        self.average_precision = AveragePrecision(self.classes, self.net.roi_heads.detections_per_img)
+
+    def load_pretrained(self) -> None:
+        if self.weights is not None:
+            load_weights(self.net, self.weights, self.classes)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        losses = self.net(*batch)
+        loss = torch.stack(list(losses.values())).sum()
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch[0]))
+        self.log_dict({f"train/{name}": part for name, part in losses.items()}, batch_size=len(batch[0]))
+        return loss
+
+    def evaluation_step(self, batch: Batch, stage: str) -> dict[str, list[Any]]:
+        # There is no validation loss: torchvision computes losses in train mode only, which would update BatchNorm.
+        images, targets = batch
+        predictions = self.net(images)
+        self.average_precision.update(predictions, targets)
+        return {"image": images, "prediction": predictions, "target": targets}
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_average_precision("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_average_precision("test")
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[list[dict[str, Any]]]:
+        images, targets = batch
+        return [self._coco_results(found, target) for found, target in zip(self.net(images), targets, strict=True)]
+
+    def _log_average_precision(self, stage: str) -> None:
+        for name, value in self.average_precision.compute().items():
+            if not name.startswith("mar_"):
+                self.log(f"{stage}/{name}", value, prog_bar=name == "map")
+        self.average_precision.reset()
+
+    def _coco_results(self, found: dict[str, Tensor], target: dict[str, Any]) -> list[dict[str, Any]]:
+        boxes = box_convert(found["boxes"], "xyxy", "xywh").tolist()
+        return [
+            {
+                "image_id": target["image_id"],
+                "category_id": self.category_ids[label],
+                "bbox": box,
+                "score": score,
+                "file_name": target["file_name"],
+                "category_name": self.classes[label],
+            }
+            for box, label, score in zip(boxes, found["labels"].tolist(), found["scores"].tolist(), strict=True)
+        ]
