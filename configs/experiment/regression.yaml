@@ -7,13 +7,15 @@ defaults:
 
 monitor: {key: val/rmse, mode: min}
 data:
-  batch_size: 64
+  batch_size: 128
   shards: 4  # dropout depends on how a batch is cut
 optimizer:
   lr: 3e-3
 trainer:
   max_epochs: 200
 callbacks:
+  early_stopping:
+    patience: 25
   pictures:
     draw: {_target_: lockstep_examples.pictures.predicted_against_true, _partial_: true}
     rows: 2000

@@ -74,6 +74,7 @@ class Table(lockstep.DataModule):
             require(cells, name, "the model was trained on")
         tensors = (*encode(cells, self.columns), torch.tensor(target))
         self._report(cells, left_out, len(labelled))
+        del cells  # the text is far larger than the tensors, which are copied below
 
         # Of the values and not the bytes, so that saving the file again cannot turn training rows into test rows.
         digest = hashlib.sha256()
@@ -84,9 +85,7 @@ class Table(lockstep.DataModule):
             rows = self._split(labelled)
         else:
             rows = {"test": labelled} if len(labelled) > 1 else {}  # R² needs two
-            notice(
-                f"The model was trained on another table. {len(rows.get('test', ())):,} rows are tested."
-            )
+            notice(f"The model was trained on another table. {len(rows.get('test', ())):,} rows are tested.")
         splits: dict[str, Dataset] = {name: lockstep.TensorRows(*(t[rows[name]] for t in tensors)) for name in rows}
         return splits | {"predict": lockstep.TensorRows(*tensors)}
 

@@ -1,6 +1,7 @@
 """Turns a table's text into numbers, labels and missing values."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ GROUPED = {
     "point": r"[+-]?[1-9][0-9]{0,2}([, '][0-9]{2,3})*[, '][0-9]{3}(\.[0-9]*)?",
     "comma": r"[+-]?[1-9][0-9]{0,2}([. '][0-9]{3})+(,[0-9]*)?",
 }
-SAMPLE = 5000  # cells of a column that are asked for its decimal mark
+SAMPLE = 5000  # cells that decide the kind and the decimal mark of a column
 
 
 class Cells:
@@ -28,7 +29,7 @@ class Cells:
         if decimal not in (None, *PLAIN):
             raise UsageError(f"data.decimal is '{decimal}'. Use data.decimal=point or data.decimal=comma.")
         self.table = table
-        self.missing = [*MISSING, *SPREADSHEET_ERRORS, *missing]
+        self.missing = [*MISSING, *SPREADSHEET_ERRORS, *missing, *(f"{code}.0" for code in missing)]
         self.decimal = decimal
         self._numbers: dict[str, np.ndarray] = {}
 
@@ -52,6 +53,10 @@ class Cells:
             self._numbers[name] = values.reindex(self.table.index).to_numpy()
         return self._numbers[name]
 
+    @cached_property
+    def _shown_marks(self) -> set[str]:
+        return {mark for name in self.table if (mark := _shown_mark(self.table[name].head(SAMPLE)))}
+
     def _decimal_mark(self, name: str, text: pd.Series) -> str:
         """Ask the column, then the other columns. 1,234 alone could be either."""
         if mark := _shown_mark(text):
@@ -59,9 +64,8 @@ class Cells:
         unclear = text[text.str.contains(r"[.,][0-9]{3}")]
         if unclear.empty:
             return "point"
-        marks = {_shown_mark(self.table[other].head(SAMPLE)) for other in self.table}
-        if len(shown := [mark for mark in marks if mark]) == 1:
-            return shown[0]
+        if len(self._shown_marks) == 1:
+            return next(iter(self._shown_marks))
         # Semicolons are what spreadsheets write in the countries where 1.234 is a whole number.
         if self.table.attrs.get("delimiter") != ";" and not unclear.str.contains(",", regex=False).any():
             return "point"
@@ -74,8 +78,9 @@ class Cells:
 def is_number(text: pd.Series) -> pd.Series:
     """Which cells are numbers, with either decimal mark."""
     found = text.str.fullmatch(PLAIN["point"]) | text.str.fullmatch(PLAIN["comma"])
-    rest = _undecorated(text[~found])
-    found[~found] = (_fits(rest, "point") | _fits(rest, "comma")).to_numpy()
+    if not found.all():
+        rest = _undecorated(text[~found])
+        found[~found] = (_fits(rest, "point") | _fits(rest, "comma")).to_numpy()
     return found
 
 
@@ -101,6 +106,7 @@ def _undecorated(text: pd.Series) -> pd.Series:
         ("’", "'"),
         (" *[$€£¥₹] *| *%$|^'", ""),
         (r"^\((.*)\)$", r"-\1"),
+        (r"^(.+)-$", r"-\1"),
     ):
         text = text.str.replace(pattern, replacement, regex=True)
     return text
@@ -111,7 +117,7 @@ def _fits(text: pd.Series, mark: str) -> pd.Series:
 
 
 def _shown_mark(text: pd.Series) -> str | None:
-    sample = _undecorated(text[text.str.contains("[.,]")].head(SAMPLE))
+    sample = _undecorated(text[text.str.contains(".", regex=False) | text.str.contains(",", regex=False)].head(SAMPLE))
     lead = _fits(sample, "point").sum() - _fits(sample, "comma").sum()
     return "point" if lead > 0 else "comma" if lead < 0 else None
 
@@ -123,6 +129,6 @@ def _not_a_number(name: str, words: pd.Series) -> UsageError:
     if is_number(words.head(1)).all():
         return UsageError(f"{found} Use one decimal mark in the column, and check data.decimal (point or comma).")
     return UsageError(
-        f"{found} Correct it, or count it as missing with \"data.missing=['{word}']\". "
+        f"{found} Correct or delete that line, or count the word as missing with \"data.missing=['{word}']\". "
         f"To train on a feature as categories use \"data.categorical=['{name}']\"; data.ignore leaves it out."
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep import UsageError
-from lockstep_examples.data.table_cells import Cells, is_number
+from lockstep_examples.data.table_cells import SAMPLE, Cells, is_number
 
 # Stored in checkpoints: {"kind": "number", "mean", "std"}, or {"kind": "category", "values"}.
 Column = dict[str, Any]
@@ -37,14 +37,15 @@ def guess_kind(cells: Cells, name: str) -> str:
     text = cells.filled(name)
     if text.empty:
         return "empty"
-    numeric = is_number(text)
+    sample = text.sample(SAMPLE, random_state=0) if len(text) > SAMPLE else text
+    numeric = is_number(sample)
     if numeric.all():
         return "an id" if _is_id(name, cells.numbers(name)) else "number"
-    words = text[~numeric].nunique()
+    words = sample[~numeric].nunique()
     is_codes = words > MAX_STRAY_WORDS and numeric.mean() < 0.9
-    if not is_codes and (numeric.mean() >= 0.5 or text[numeric].nunique() > words):
+    if not is_codes and (numeric.mean() >= 0.5 or sample[numeric].nunique() > words):
         return "number"  # so that reading it stops at the stray word
-    if text.str.fullmatch(DATE).mean() > 0.9:
+    if sample.str.fullmatch(DATE).mean() > 0.9:
         return "dates"
     if text.nunique() > 10 * MAX_CATEGORIES or cells.labels(name).nunique() > min(len(text) / 2, MAX_CATEGORIES):
         return "free text or an id"
@@ -52,6 +53,7 @@ def guess_kind(cells: Cells, name: str) -> str:
 
 
 def _is_id(name: str, values: np.ndarray) -> bool:
+    values = values[~np.isnan(values)]
     if not (values == values.round()).all() or len(pd.unique(values)) < 0.9 * len(values):
         return False
     counts_rows = values.min() in (0, 1) and np.array_equal(np.sort(values), values.min() + np.arange(len(values)))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +20,8 @@ MAX_BYTES = 4 * 2**30
 MAX_CELLS = 500_000_000
 MAX_COLUMNS = 10_000
 HEADER_ROWS = 200  # how far down the header may be
-CHUNK_CELLS = 200_000  # Python's strings are large, so only this many exist at once
+FOOTER_ROWS = 20
+CHUNK_CELLS = 500_000  # Python's strings are large, so only this many exist at once
 DELIMITERS = "\t;|,"  # the comma is last, as it loses a tie: it also occurs in names and numbers
 TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?|gesamt:?", re.IGNORECASE)
 
@@ -57,20 +59,20 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     try:
         with pq.ParquetFile(path) as file:
             _check_size(path, file.metadata.num_rows, file.metadata.num_columns)
-            stored = file.read()
-        # Through text, so that a column is judged by the same rules in every format. No digit is lost.
-        columns = [
-            pd.Series(
-                pa.nulls(len(column), pa.string()) if pa.types.is_nested(column.type) else column.cast("string"),
-                dtype="str",
-            )
-            for column in stored.columns
-        ]
+            header = file.schema_arrow.names
+            columns = [_as_text(file.read([name]).column(0)) for name in header]
     except pa.ArrowException as error:
         raise UsageError(f"{path} is not a readable Parquet file: {error} Copy or export it again.") from None
-    table = pd.DataFrame(dict(enumerate(columns))).fillna("")
-    table.index += 1
-    return _tidy(path, table, stored.column_names)
+    return _tidy(path, header, columns)
+
+
+def _as_text(column: pa.ChunkedArray) -> pd.Series:
+    """Through text, which loses no digit, a column is judged by the same rules in every format."""
+    lines = range(1, len(column) + 1)
+    try:
+        return pd.Series(column.cast("string").fill_null(""), index=lines, dtype="str")
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists, records and pictures
+        return pd.Series("", index=lines, dtype="str")
 
 
 def _unicode_encoding(start: bytes) -> str | None:
@@ -117,7 +119,8 @@ def _find_header(path: Path, names: Collection[str], encoding: str) -> tuple[str
             for line, cells in islice(_records(path, encoding, delimiter, strict=False), HEADER_ROWS):
                 words = {plain_name(cell) for cell in cells}
                 score = len(words.intersection(names)), sum(map(_has_letters, words))
-                candidates.append((score, (delimiter, line, cells)))
+                if any(words):
+                    candidates.append((score, (delimiter, line, cells)))
     if not candidates:
         raise UsageError(f"{path} has no header. It needs the names of the columns, then one row for each sample.")
     return max(candidates, key=lambda candidate: candidate[0])[1]
@@ -129,14 +132,22 @@ def _read_delimited(path: Path, names: Collection[str], encoding: str) -> pd.Dat
     _check_size(path, 1, width)
     rows = _data_rows(path, _records(path, encoding, delimiter, strict=True), header_line, header)
     chunks = [pd.DataFrame(columns=range(width), dtype="str")]
-    while chunk := dict(islice(rows, CHUNK_CELLS // max(width, 1))):
-        chunks.append(pd.DataFrame(list(chunk.values()), index=list(chunk), dtype="str"))
-        _check_size(path, max(chunk), width)
-    table = pd.concat(chunks)
+    while len(chunk := _next_chunk(rows, width)):
+        chunks.append(chunk)
+        _check_size(path, chunk.index[-1], width)
+    columns = [column for _, column in pd.concat(chunks).items()]
     chunks.clear()
-    table = _without_footer(path, _tidy(path, table, header))
+    table = _without_footer(path, _tidy(path, header, columns))
     table.attrs["delimiter"] = delimiter
     return table
+
+
+def _next_chunk(rows: Iterator[tuple[int, list[str]]], width: int) -> pd.DataFrame:
+    lines, cells = [], []  # one flat list, because a list for each row keeps the garbage collector busy
+    for line, row in islice(rows, CHUNK_CELLS // width):
+        lines.append(line)
+        cells += row
+    return pd.DataFrame(np.array(cells, dtype=object).reshape(-1, width), index=lines, dtype="str")
 
 
 def _data_rows(
@@ -147,7 +158,7 @@ def _data_rows(
         if line <= header_line or cells == header:  # files that were joined repeat their header
             continue
         if len(cells) != width:
-            if not "".join(cells).strip() or cells[0].startswith("#"):
+            if not "".join(cells).strip() or cells[0].startswith(("#", "```")):
                 continue
             if "".join(cells[width:]).strip():
                 raise UsageError(
@@ -165,31 +176,31 @@ def _data_rows(
         notice(f"{len(short):,} rows of {path} are short, first on line {short[0]}. Their last cells count as missing.")
 
 
-def _tidy(path: Path, table: pd.DataFrame, header: list[str]) -> pd.DataFrame:
+def _tidy(path: Path, header: list[str], raw: list[pd.Series]) -> pd.DataFrame:
+    """Empties `raw` column by column, so that the text is never in memory twice."""
     columns = {}
-    filled = pd.Series(False, index=table.index)
+    filled = np.zeros(len(raw[0]) if raw else 0, dtype=bool)
     for position, name in enumerate(map(plain_name, header)):
-        cells = table.pop(position).str.strip()
+        cells = raw.pop(0).str.strip()
         if name in columns:
             raise UsageError(f"{path} has two columns named '{name}'. Rename one of them.")
         if name or (cells != "").any():
             columns[name or f"unnamed: {position}"] = cells
-            filled |= cells != ""
-    table = pd.DataFrame(columns, index=table.index)
-    return table if filled.all() else table[filled]
+            filled |= (cells.str.strip("-") != "").to_numpy()  # a row of dashes is a rule, or stands for units
+    if not filled.all():
+        for name in columns:
+            columns[name] = columns[name][filled]
+    return pd.DataFrame(columns)
 
 
 def _without_footer(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     """Drop notes and totals below the data. A total would be the largest outlier of all."""
-    while len(table) > 1:
-        cells = table.iloc[-1].tolist()
-        words = [cell for cell in cells if cell]
-        is_note = len(cells) > 2 and words == cells[:1] and _has_letters(words[0])
-        is_total = any(
-            TOTAL.fullmatch(cell) and (table.iloc[:, position] == cell).sum() == 1
-            for position, cell in enumerate(cells)
-        )
-        if not is_note and not is_total:
+    for _ in range(min(FOOTER_ROWS, len(table) - 1)):
+        row = table.iloc[-1]
+        words = row[row != ""]
+        is_note = len(row) > 2 and list(words.index) == [row.index[0]] and _has_letters(words.iloc[0])
+        markers = [name for name, word in words.items() if is_note or TOTAL.fullmatch(word)]
+        if not any((table[name] == row[name]).sum() == 1 for name in markers):  # a word that recurs is a category
             break
         notice(f"Line {table.index[-1]} of {path} is left out: it is {'a note' if is_note else 'a total'}.")
         table = table.iloc[:-1]

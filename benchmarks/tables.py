@@ -1,0 +1,70 @@
+"""Time and peak memory of loading a generated table of 20 columns, at full size and at a tenth.
+
+python benchmarks/tables.py [--rows 1000000] [--formats csv semicolons parquet]
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+WRITERS = {
+    "csv": lambda table, path: table.to_csv(path, index=False),
+    "semicolons": lambda table, path: table.to_csv(path, index=False, sep=";", decimal=",", encoding="utf-16"),
+    "parquet": lambda table, path: table.to_parquet(path),
+}
+
+
+def write(path, rows, form):
+    """An id, free text, four columns of categories, 13 of numbers with gaps, and the target."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"id": range(rows), "note": [f"order number {row}" for row in range(rows)]})
+    for count in (3, 12, 50, 1000):
+        table[f"one of {count}"] = random.choice([f"kind {code}" for code in range(count)], rows)
+    for index in range(13):
+        table[f"x{index}"] = np.where(random.random(rows) < 0.01, np.nan, random.normal(100, 30, rows).round(6))
+    table["y"] = random.normal(size=rows).round(6)
+    WRITERS[form](table, path)
+
+
+def load(path):
+    from lockstep.messages import silence_notices
+    from lockstep_examples.data.table import Table
+
+    silence_notices(True)
+    start = time.perf_counter()
+    Table(str(path), "y").setup("fit")
+    seconds = time.perf_counter() - start
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_new_process(function, *arguments):
+    """A process's peak memory never falls, so each measurement needs its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--formats", nargs="+", choices=WRITERS, default=list(WRITERS))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "table"
+        for form in options.formats:
+            for rows in (options.rows // 10, options.rows):
+                in_new_process(write, path, rows, form)
+                seconds, peak = in_new_process(load, path)
+                size = path.stat().st_size / 1e6
+                print(f"{form:10} {rows:>9,} rows {size:5.0f} MB {seconds:5.1f} s {peak / 1e9:5.2f} GB", flush=True)
+
+
+if __name__ == "__main__":
+    main()
