@@ -1,5 +1,6 @@
 """Detection data on disk: from paths to splits with one list of classes."""
 
+import os
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -95,8 +96,8 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 def child(folder: Path, *names: str) -> Path | None:
     """The first of `names` that `folder` holds, in any letter case."""
-    entries = {path.name.lower(): path for path in sorted(folder.glob("*"))}
-    return next((entries[name.lower()] for name in names if name.lower() in entries), None)
+    entries = {name.lower(): name for name in sorted(os.listdir(folder))} if folder.is_dir() else {}
+    return next((folder / entries[name.lower()] for name in names if name.lower() in entries), None)
 
 
 def _existing(value: str, key: str, folder: bool) -> Path:
