@@ -11,6 +11,7 @@ defaults:
   - experiment: denoiser
   - debug: null
 
+name: null  # of the folder under outputs/; the default is the experiment's
 seed: 0
 output_dir: null  # a new folder under outputs/
 ckpt_path: null  # weights to fine-tune from

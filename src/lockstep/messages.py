@@ -12,7 +12,8 @@ class UsageError(Exception):
 def notice(text: str) -> None:
     """Print a message once per run, however many processes reach this line."""
     if not _silent:
-        print(text, file=sys.stderr, flush=True)
+        clear_progress_bar = "\r\033[K" if sys.stderr.isatty() else ""
+        print(clear_progress_bar + text, file=sys.stderr, flush=True)
 
 
 def silence_notices(silent: bool) -> None:

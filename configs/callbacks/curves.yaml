@@ -1,0 +1,3 @@
+curves:
+  _target_: lockstep.callbacks.Curves
+  dirpath: ${output_dir}

@@ -1,0 +1,1 @@
+{}  # the checkpoints are written all the same

@@ -1,0 +1,2 @@
+progress:
+  _target_: lockstep.callbacks.Progress

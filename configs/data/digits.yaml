@@ -1,0 +1,1 @@
+_target_: lockstep_examples.data.digits.Digits

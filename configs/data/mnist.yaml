@@ -1,0 +1,2 @@
+_target_: lockstep_examples.data.mnist.MNIST
+root: data  # holds the four files, packed or not; else they are downloaded into it

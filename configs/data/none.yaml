@@ -1,0 +1,1 @@
+{}  # for a model that has its own train_dataloader

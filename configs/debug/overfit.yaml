@@ -1,0 +1,6 @@
+# @package _global_
+# The same three batches again and again: the training loss should fall to almost nothing.
+trainer:
+  max_epochs: 50
+  overfit_batches: 3
+  log_every_n_steps: 3

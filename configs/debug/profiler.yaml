@@ -1,0 +1,5 @@
+# @package _global_
+# Where one epoch spends its time.
+trainer:
+  max_epochs: 1
+  profiler: simple

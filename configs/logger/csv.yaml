@@ -1,0 +1,3 @@
+csv:
+  _target_: lockstep.loggers.History
+  save_dir: ${output_dir}

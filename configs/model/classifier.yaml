@@ -1,0 +1,2 @@
+_target_: lockstep_examples.models.classifier.Classifier
+hidden: 128

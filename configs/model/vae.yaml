@@ -1,0 +1,3 @@
+_target_: lockstep_examples.models.vae.VAE
+hidden: 400
+latent: 20

@@ -1,0 +1,6 @@
+_target_: torch.optim.AdamW
+_partial_: true
+lr: 1e-3
+weight_decay: 0.01
+betas: [0.9, 0.999]
+fused: true

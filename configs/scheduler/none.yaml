@@ -1,0 +1,1 @@
+{}  # a constant learning rate

@@ -1,0 +1,70 @@
+"""Sample pictures, for the run folder and the loggers."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from PIL import Image
+from pytorch_lightning.loggers import TensorBoardLogger
+from torchvision.transforms.functional import pil_to_tensor
+
+from lockstep.files import write_atomically
+from lockstep.parallel.internals import logger_step
+from lockstep.parallel.rows import Rows
+
+
+class Pictures(pl.Callback):
+    """Calls `draw(module, outputs)` with the first `rows` rows that the validation or test step returned.
+
+    `draw` returns a PIL image or a matplotlib figure, which becomes val_samples.png or test_samples.png.
+    """
+
+    def __init__(
+        self, dirpath: str | Path, draw: Callable[..., Any] | None = None, rows: int = 16, every_n_epochs: int = 1
+    ) -> None:
+        self.dirpath, self.draw, self.every_n_epochs = Path(dirpath), draw, every_n_epochs
+        self._rows = Rows(limit=rows)
+
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, _module: Any, outputs: Any, _batch: Any, _index: int, dataloader_idx: int = 0
+    ) -> None:
+        if dataloader_idx == 0 and self._wanted(trainer):
+            self._rows.add(trainer, outputs)
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        outputs = self._rows.gather(trainer) if self._wanted(trainer) else None
+        if outputs is None or self.draw is None or not trainer.is_global_zero:
+            return
+        with torch.random.fork_rng(devices=[]):  # only rank 0 draws, and the ranks' generators must stay alike
+            picture = as_image(self.draw(pl_module, outputs))
+        stage, step = "test" if trainer.testing else "val", logger_step(trainer)
+        save_image(picture, self.dirpath / f"{stage}_samples.png")
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                logger.experiment.add_image(f"{stage}/pictures", pil_to_tensor(picture), step)
+            elif hasattr(logger, "log_samples"):
+                logger.log_samples(stage, picture, outputs, getattr(pl_module, "classes", ()), step)
+
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _wanted(self, trainer: pl.Trainer) -> bool:
+        due = trainer.state.fn != "fit" or trainer.current_epoch % self.every_n_epochs == 0
+        return self.draw is not None and due and not trainer.sanity_checking
+
+
+def as_image(picture: Any) -> Image.Image:
+    if not isinstance(picture, Image.Image):
+        content = io.BytesIO()
+        picture.savefig(content, format="png", dpi=110)
+        picture = Image.open(content)
+    return picture.convert("RGB")
+
+
+def save_image(picture: Image.Image, path: Path) -> None:
+    content = io.BytesIO()
+    picture.save(content, "png", compress_level=1)
+    write_atomically(path, content.getvalue())

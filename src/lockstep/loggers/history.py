@@ -1,0 +1,82 @@
+"""metrics.csv. Lightning's own CSV logger erases the file when a run resumes."""
+
+import csv
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities import rank_zero_only
+
+from lockstep.files import as_text, write_atomically, writing
+
+
+class History(Logger):
+    def __init__(self, save_dir: str | Path) -> None:
+        super().__init__()
+        self.path = Path(save_dir) / "metrics.csv"
+        self.rows: list[dict[str, Any]] = []
+        self._columns = ["epoch", "step"]
+        self._written = 0
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.path.parent)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """config.yaml has them."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {"step": step, **metrics}
+        self.rows.append(row)
+        if new := [key for key in row if key not in self._columns]:
+            self._columns += new
+            self._written = 0
+        if self._written == 0:
+            write_atomically(self.path, _lines([[*map(as_text, self._columns)], *map(self._cells, self.rows)]))
+        else:
+            with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+                file.write(_lines([self._cells(row)]))
+        self._written = len(self.rows)
+
+    def _cells(self, row: dict[str, Any]) -> list[Any]:
+        return [row.get(column, "") for column in self._columns]
+
+    def sync(self) -> int:
+        """Make the rows outlast a power cut, as a checkpoint is about to count them."""
+        if self._written:
+            with writing(self.path), self.path.open("a") as file:
+                os.fsync(file.fileno())
+        return len(self.rows)
+
+    @rank_zero_only
+    def resume(self, count: int) -> None:
+        """Keep the rows that were logged before the checkpoint. The later ones will be logged again."""
+        if count and self.path.is_file():
+            header, *lines = csv.reader(self.path.read_text(encoding="utf-8").splitlines())
+            self._columns = [name.removeprefix("'") for name in header]
+            self.rows = [
+                {
+                    key: int(cell) if cell.isdigit() else float(cell)
+                    for key, cell in zip(self._columns, line, strict=False)
+                    if cell
+                }
+                for line in lines[:count]
+            ]
+
+
+def _lines(rows: list[list[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()

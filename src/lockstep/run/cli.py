@@ -1,0 +1,81 @@
+"""The commands. Nothing heavy is imported until the options are known to be good."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+
+from lockstep.messages import UsageError
+from lockstep.run import options
+
+USAGE = """usage: lockstep COMMAND [options]
+
+  train    train a model, then test its best checkpoint
+  eval     evaluate a checkpoint and write its predictions
+  verify   check that an experiment computes the same on one device, dp and ddp
+  new      start a project of your own
+
+`lockstep COMMAND --help` says more."""
+
+
+def _command(run: Callable[[list[str]], int]) -> Callable[..., int]:
+    @wraps(run)
+    def guarded(arguments: list[str] | None = None) -> int:
+        try:
+            return run(sys.argv[1:] if arguments is None else arguments)
+        except UsageError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+
+    return guarded
+
+
+@_command
+def train(arguments: list[str]) -> int:
+    request = options.parse("train", arguments)
+    if request.multirun:
+        from lockstep.run.sweep import sweep
+
+        return sweep(request)
+    config = request.compose()
+    from lockstep.run import launcher, training
+
+    return launcher.run(training.train, config)
+
+
+@_command
+def evaluate(arguments: list[str]) -> int:
+    request = options.parse("eval", arguments)
+    config = request.compose()
+    from lockstep.run import evaluation, launcher
+
+    return launcher.run(lambda config, place: evaluation.evaluate(config, place, request), config)
+
+
+@_command
+def verify(arguments: list[str]) -> int:
+    config = options.parse("verify", arguments).compose()
+    from lockstep.run.verifying import verify_experiment
+
+    return verify_experiment(config)
+
+
+@_command
+def new(arguments: list[str]) -> int:
+    from lockstep.run import scaffold
+
+    return scaffold.new(arguments)
+
+
+def main() -> int:
+    commands = {"train": train, "eval": evaluate, "verify": verify, "new": new}
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name in commands:
+        return commands[name](sys.argv[2:])
+    asked = name in ("-h", "--help")
+    print(
+        USAGE if asked or not name else f"Error: there is no command {name!r}.\n\n{USAGE}",
+        file=sys.stdout if asked else sys.stderr,
+    )
+    return 0 if asked else 2

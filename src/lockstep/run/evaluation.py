@@ -1,0 +1,98 @@
+"""eval.py: rebuild the model and the data from a checkpoint, then measure and predict."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from omegaconf import DictConfig, OmegaConf
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from lockstep.datamodule import DataModule
+from lockstep.messages import UsageError, notice
+from lockstep.run import build, folder, options, predictions, provenance, settings, stages, stored
+from lockstep.run.options import Request
+from lockstep.run.settings import Config
+from lockstep.run.topology import Place
+
+
+def evaluate(unresolved: DictConfig, place: Place, request: Request) -> None:
+    with stages.in_run_folder(unresolved, place) as own:
+        checkpoint = stored.read(own["ckpt_path"])
+        config = _with_stored_config(own, checkpoint["lockstep"]["config"], request)
+        path = Path(config["output_dir"])
+
+        pl.seed_everything(config["seed"], verbose=False)
+        data = build.data(config, stored.data_state(checkpoint))
+        model = build.model(config, build.load(data, place))
+        loggers = build.loggers(config)
+        # Evaluation does not depend on how a batch is cut, so the training's shards need no notice.
+        shards = max(config["data"]["shards"] or 1, len(place.devices) * place.tasks.nodes)
+        trainer = build.trainer(config, place, build.each(config, "callbacks"), loggers, shards)
+        _load(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
+        notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {place}.")
+
+        with stages.logging_to(loggers, config):
+            values = stages.measure("val", trainer, model, data) | stages.measure("test", trainer, model, data)
+            rows = _predict(trainer, model, data)
+            if place.rank == 0:
+                folder.write_config(path, provenance.redacted(config))
+                provenance.record(path, place)
+                if rows:
+                    notice(f"Wrote {predictions.write(path, rows)}.")
+                folder.write_metrics(path, values)
+                stages.show(values, config)
+
+
+def _with_stored_config(own: Config, trained: Config, request: Request) -> Config:
+    """Only the model, the data, the seed and the precision come from the checkpoint, and only once they are checked."""
+    taken = {key: trained.get(key) for key in ("model", "data", "seed")}
+    if not all(isinstance(taken[key], dict) for key in ("model", "data")):
+        raise UsageError(f"The config in {own['ckpt_path']} has no model or no data. The file is damaged.")
+    taken["data"] = dict.fromkeys(options.SHARED_DATA_KEYS) | taken["data"]
+    stored.check_harmless(taken, own["trust"])
+    config = own | _overridden(taken, request.on_stored_config)
+    flat = settings.flatten(trained)
+    config["trainer"]["precision"] = own["trainer"]["precision"] or flat.get("trainer.precision")
+    pictures, draw = own.get("callbacks", {}).get("pictures"), flat.get("callbacks.pictures.draw._target_")
+    if pictures and "draw" not in pictures and stored.is_trusted(draw, own["trust"]):
+        pictures.update(draw={"_target_": draw, "_partial_": True}, rows=flat.get("callbacks.pictures.rows"))
+    settings.check(config)
+    return config
+
+
+def _overridden(taken: Config, overrides: list[str]) -> Config:
+    config: Any = OmegaConf.create(taken)
+    for override in sorted(overrides, key=lambda each: "." in options.key_of(each)):  # groups first
+        key = options.key_of(override)
+        if key in ("data", "model"):
+            shared = {name: config.data[name] for name in options.SHARED_DATA_KEYS if key == "data"}
+            config[key] = OmegaConf.to_container(Request("train", [override]).compose(check=False)[key]) | shared  # type: ignore[operator]
+        else:
+            OmegaConf.update(config, key, options.value_of(override), merge=False)
+    resolved = settings.resolve(config)
+    return {key: resolved[key] for key in taken}
+
+
+def _load(model: Any, checkpoint: dict[str, Any], path: str) -> None:
+    model.on_load_checkpoint(checkpoint)
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"The weights in {path} do not fit the model. Use the code and options it had. {reason}"
+        ) from error
+
+
+def _predict(trainer: Any, model: pl.LightningModule, data: Any) -> list[Any]:
+    if not (is_overridden("predict_step", model) or is_overridden("forward", model)):
+        notice(f"{type(model).__name__} has no predict_step, so there are no predictions.")
+        return []
+    trainer.limit_predict_batches = trainer.limit_test_batches or 1.0
+    if isinstance(data, DataModule) or is_overridden("predict_dataloader", data or model):
+        return trainer.predict(model, datamodule=data)
+    stage = next((stage for stage in ("test", "val") if stages.has(stage, model, data)), None)
+    if stage is None or not is_overridden("predict_step", model):  # `forward` alone would be handed the labels too
+        notice("There are no predictions: they need a predict_dataloader, or a predict_step for the test data.")
+        return []
+    return trainer.predict(model, getattr(data or model, f"{stage}_dataloader")())

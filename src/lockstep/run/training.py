@@ -1,0 +1,94 @@
+"""train.py: train, then test the best checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from omegaconf import DictConfig
+
+from lockstep.callbacks.checkpoints import Checkpoints
+from lockstep.callbacks.monitor_check import MonitorCheck
+from lockstep.loggers.history import History
+from lockstep.messages import notice
+from lockstep.module import Module
+from lockstep.parallel import group
+from lockstep.parallel.processes import Interrupted
+from lockstep.run import build, folder, provenance, resuming, stages, stored
+from lockstep.run.settings import Config
+from lockstep.run.topology import Place
+
+
+def train(unresolved: DictConfig, place: Place) -> None:
+    with stages.in_run_folder(unresolved, place) as config:
+        try:
+            values = _train(config, place)
+        except Interrupted:
+            if not config.get("sweep"):
+                _say_how_to_resume(config)
+            raise
+        if place.rank == 0 and not config.get("sweep"):
+            stages.show(values, config)
+
+
+def _train(config: Config, place: Place) -> dict[str, float]:
+    path, last = Path(config["output_dir"]), resuming.find_checkpoint(config)
+    if group.current.broadcast("whether the run is finished", last is not None and resuming.is_finished(config)):
+        notice("This run is finished. To train it further, raise trainer.max_epochs.")
+        return folder.read_metrics(path)
+
+    pl.seed_everything(config["seed"], verbose=False)
+    data = build.data(config, stored.data_state(last) if last else None)
+    model = build.model(config, build.load(data, place))
+    if last is None and place.rank == 0:  # the strategy gives the other ranks these weights
+        _load_starting_weights(model, config)
+
+    loggers, callbacks = build.loggers(config), build.each(config, "callbacks")
+    history = next(logger for logger in loggers if isinstance(logger, History))
+    checkpoints = next((callback for callback in callbacks if isinstance(callback, Checkpoints)), None)
+    if checkpoints is None:  # no choice of callbacks may lose the run
+        callbacks.append(
+            checkpoints := Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"])
+        )
+    shards = last["lockstep"]["shards"] if last else config["data"]["shards"]
+    record = resuming.RunRecord(config, place, history)
+    trainer = build.trainer(config, place, [MonitorCheck(), record, *callbacks], loggers, shards)
+    _announce(place, model, data, last)
+    resume_from, last = checkpoints.last_model_path if last else None, None
+
+    with stages.logging_to(loggers, config):
+        trainer.fit(model, datamodule=data, ckpt_path=resume_from, weights_only=True)
+        if trainer.should_stop:
+            notice(f"Stopped early, after {trainer.global_step} steps.")
+        if place.rank == 0:
+            model.load_state_dict(stored.read(checkpoints.best_model_path)["state_dict"])
+        values = checkpoints.best_values | stages.measure("test", trainer, model, data)
+        if place.rank == 0:
+            folder.write_config(path, record.config)
+            folder.write_metrics(path, values)
+    return values
+
+
+def _load_starting_weights(model: pl.LightningModule, config: Config) -> None:
+    if config["ckpt_path"]:
+        if config["trainer"]["precision"] == "64-true":
+            model.double()  # first, or the weights are rounded
+        build.load_weights(model, stored.read(config["ckpt_path"], foreign=True), config["ckpt_path"])
+    elif isinstance(model, Module):
+        model.load_pretrained()
+
+
+def _announce(place: Place, model: pl.LightningModule, data: Any, last: dict | None) -> None:
+    sizes = ", ".join(
+        f"{len(rows):,} {name}" for name, rows in getattr(data, "splits", {}).items() if name != "predict"
+    )
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    source = f" on {type(data).__name__}" * (data is not None) + f" ({sizes})" * bool(sizes)
+    notice(f"Training {type(model).__name__} ({weights:,} parameters){source}: {place}.")
+    if last:
+        notice(f"Resuming at step {last['global_step']}.")
+
+
+def _say_how_to_resume(config: Config) -> None:
+    saved = Path(config["output_dir"], "checkpoints", "last.ckpt").is_file()
+    again = provenance.command(("resume", "output_dir"), (f"output_dir={config['output_dir']}", "resume=true"))
+    notice(f"Stopped by a signal{'' if saved else ', before the first checkpoint'}. To resume:\n  {again}")

@@ -1,0 +1,164 @@
+"""A worker process, from the fork to its exit."""
+
+import atexit
+import faulthandler
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+from pytorch_lightning.utilities import rank_zero_only
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities.warnings import PossibleUserWarning
+
+from lockstep.messages import UsageError, notice
+from lockstep.parallel import group, processes, watchdog
+from lockstep.parallel.executor import NotFiniteError
+from lockstep.run.topology import Place
+
+CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
+STACK_SIGNAL = signal.SIGUSR2
+ENDED = -1  # in the pulse: the worker has said all there is to say
+
+
+def main(work: Callable[[Place], None], place: Place, pulse: Any, listener: socket.socket | None) -> NoReturn:
+    status, ended = CRASHED, threading.Event()
+    heart = threading.Thread(target=_beat, args=(pulse, ended), name="heartbeat", daemon=True)
+    try:
+        processes.die_with_parent()
+        heart.start()
+        _take_signals()
+        _quieten()
+        _join(place, listener)
+        work(place)
+        status = 0
+    except processes.Interrupted as stop:
+        status = int(stop.code or CRASHED)
+    except BaseException as error:
+        status = DIVERGED if isinstance(error, NotFiniteError) else BAD_INPUT if _is_bad_input(error) else CRASHED
+        _report(error, place)
+    finally:
+        try:
+            _clean_up(run_exit_hooks=status == 0 or status > INTERRUPTED)
+            ended.set()
+            heart.join()
+            pulse[1] = ENDED
+        finally:
+            os._exit(status)  # a stuck replica's thread would hold up a normal exit
+
+
+def _beat(pulse: Any, ended: threading.Event) -> None:
+    while not ended.wait(0.1):
+        pulse[0] += 1
+        pulse[1] = watchdog.armed
+
+
+def _take_signals() -> None:
+    def stop(number: int, _frame: Any) -> None:
+        signal.signal(number, signal.SIG_IGN)  # the scheduler and the launcher may both send it
+        raise processes.Interrupted(number)
+
+    processes.supervised = True
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher counts Ctrl-Cs, and passes the first on
+    signal.signal(signal.SIGTERM, stop)  # while training, there is a checkpoint to write first
+    signal.signal(signal.SIGUSR1, stop)
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, 2)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+
+
+def _quieten() -> None:
+    """Lockstep says itself what runs where. Lightning's advice is about things that it has taken over."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+
+
+def _join(place: Place, listener: socket.socket | None) -> None:
+    tasks, devices = place.tasks, place.own_devices
+    os.environ.update(LOCAL_RANK=str(place.local_rank), NODE_RANK=str(tasks.node), MASTER_PORT=str(tasks.port))
+    rank_zero_only.rank = place.rank  # type: ignore[attr-defined]
+    on_gpu = devices[0].type == "cuda"
+    identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
+    if listener is not None and place.rank > 0:
+        listener.close()
+    ranks = group.join(
+        place.rank, place.size, tasks.address, tasks.port, "nccl" if on_gpu else "gloo", tasks.nodes == 1, listener
+    )
+    held = [identity for each in ranks.exchange("the check of devices", identities) for identity in each]
+    if len(set(held)) < len(held):
+        raise UsageError("Two tasks were given the same GPU. Ask for as many GPUs as there are tasks on a node.")
+    if place.remark:
+        notice(place.remark)
+
+
+def _try_gpu(device: torch.device) -> str:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(
+            f"The GPU {device} is present but unusable: {str(error).splitlines()[0]}. "
+            "Install a torch built for this GPU and driver, or set trainer.gpus=0 for the CPU."
+        ) from error
+    return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+
+
+def _is_bad_input(error: BaseException) -> bool:
+    return isinstance(error, UsageError | MisconfigurationException)
+
+
+def _report(error: BaseException, place: Place) -> None:
+    """Print the run's first error, and not the others that follow from it."""
+    lost = isinstance(error, group.PeerLostError)
+    if lost:
+        time.sleep(2)  # the rank that ended, or its launcher, knows why
+    if not _first_to_fail():
+        time.sleep(1)  # an exit would have the launcher end the rank that is printing
+        return
+    if lost or _is_bad_input(error):
+        text = str(error)
+        if "DataLoader worker process" in text:  # torch wraps a loader worker's error in its traceback
+            text = text.rpartition("UsageError: ")[2].strip()
+    else:
+        where = f"Rank {place.rank}" if place.size > 1 else "The run"
+        text = f"{where} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
+    print(f"Error: {text}", file=sys.stderr, flush=True)
+
+
+def _first_to_fail() -> bool:
+    count = [1]
+
+    def claim() -> None:
+        with suppress(RuntimeError):
+            count[0] = group.current.store.clone().add("failures", 1)
+
+    if group.current.size > 1:
+        thread = threading.Thread(target=claim, daemon=True)  # the store's host may be the one that is gone
+        thread.start()
+        thread.join(2)
+    return count[0] == 1
+
+
+def _clean_up(run_exit_hooks: bool) -> None:
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises when its loader workers end
+    for child in multiprocessing.active_children():
+        child.kill()
+    if run_exit_hooks:
+        atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()

@@ -1,0 +1,18 @@
+"""Tables for the terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[f"{cell:.5g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def results(values: dict[str, float]) -> str:
+    """A row for each metric, and a column for each stage."""
+    split = {key: key.partition("/")[::2] if key.startswith(("val/", "test/")) else ("value", key) for key in values}
+    stages, names = (list(dict.fromkeys(parts[at] for parts in split.values())) for at in (0, 1))
+    found = {parts: values[key] for key, parts in split.items()}
+    return table([["", *stages], *([name, *(found.get((stage, name), "") for stage in stages)] for name in names)])

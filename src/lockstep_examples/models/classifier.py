@@ -1,0 +1,34 @@
+"""A 784-128-10 perceptron that tells digits apart."""
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torchmetrics.classification import MulticlassAccuracy
+
+import lockstep
+
+
+class Classifier(lockstep.Module):
+    def __init__(self, hidden: int = 128) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(784, hidden), nn.ReLU(), nn.Linear(hidden, 10))
+        self.accuracy = MulticlassAccuracy(10, average="micro", validate_args=False)
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        return self.net(pictures)
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        pictures, labels = batch
+        loss = cross_entropy(self(pictures), labels)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def evaluation_step(self, batch: list[Tensor], stage: str) -> dict[str, Tensor]:
+        pictures, labels = batch
+        logits = self(pictures)
+        self.accuracy.update(logits, labels)
+        self.log(f"{stage}/loss", cross_entropy(logits, labels))
+        self.log(f"{stage}/accuracy", self.accuracy, prog_bar=True)
+        return {"image": pictures, "prediction": logits.argmax(1), "target": labels}
+
+    def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return self(batch[0]).argmax(1)

@@ -1,0 +1,41 @@
+"""A variational autoencoder. Its loss is the negative evidence lower bound, in nats per picture."""
+
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+import lockstep
+
+
+class VAE(lockstep.Module):
+    def __init__(self, hidden: int = 400, latent: int = 20) -> None:
+        super().__init__()
+        self.latent = latent
+        self.encoder = nn.Sequential(nn.Flatten(), nn.Linear(784, hidden), nn.ReLU(), nn.Linear(hidden, 2 * latent))
+        self.decoder = nn.Sequential(
+            nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, 784), nn.Unflatten(1, (1, 28, 28))
+        )
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        mean, _ = self.encoder(pictures).chunk(2, dim=1)
+        return self.decoder(mean).sigmoid()
+
+    def loss(self, pictures: Tensor, stage: str) -> Tensor:
+        mean, log_variance = self.encoder(pictures).type_as(pictures).chunk(2, dim=1)
+        logits = self.decoder(mean + (log_variance / 2).exp() * lockstep.randn_like(mean))
+        reconstruction = binary_cross_entropy_with_logits(logits, pictures, reduction="sum") / len(pictures)
+        kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
+        self.log(f"{stage}/loss", reconstruction + kl, prog_bar=True)
+        self.log_dict({f"{stage}/reconstruction": reconstruction, f"{stage}/kl": kl})
+        return reconstruction + kl
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return self.loss(batch[0], "train")
+
+    def evaluation_step(self, batch: list[Tensor], stage: str) -> dict[str, Tensor]:
+        pictures = batch[0]
+        self.loss(pictures, stage)
+        from_prior = self.decoder(lockstep.randn_like(pictures.new_empty(len(pictures), self.latent))).sigmoid()
+        return {"target": pictures, "prediction": self(pictures), "from_prior": from_prior}
+
+    def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return self(batch[0])
