@@ -4,6 +4,7 @@ from urllib.error import URLError
 import pytest
 import torch
 from examples.detection_files import write_coco, write_picture
+from examples.detection_runs import TINY
 from pycocotools.coco import COCO as Oracle
 from safetensors.torch import save_file
 from torchvision.models import resnet18
@@ -14,11 +15,9 @@ from lockstep_examples.data.coco import COCO
 from lockstep_examples.detection import weights
 from lockstep_examples.models.faster_rcnn import FasterRCNN
 
-TINY = {"min_size": 64, "max_size": 64, "box_batch_size_per_image": 8, "rpn_post_nms_top_n_test": 8}
-
 
 def small(weights=None, classes=("cat",), **options):
-    return FasterRCNN(["background", *classes], range(len(classes) + 1), weights, backbone="resnet18", **options)
+    return FasterRCNN(["background", *classes], range(len(classes) + 1), weights, "resnet18", options=options)
 
 
 def mock_coco_download(monkeypatch, download):
@@ -38,7 +37,7 @@ def test_the_default_model_computes_what_torchvisions_coco_detector_does(monkeyp
         state[weights.HEAD + key].view(91, -1)[unused] = 0  # rows go by name, and these share one
     mock_coco_download(monkeypatch, lambda: state)
     theirs = fasterrcnn_resnet50_fpn(weights="COCO_V1", box_score_thresh=0, **TINY).eval()
-    ours = FasterRCNN(weights.COCO.meta["categories"], range(91), box_score_thresh=0, **TINY).eval()
+    ours = FasterRCNN(weights.COCO.meta["categories"], range(91), options={"box_score_thresh": 0, **TINY}).eval()
     ours.load_pretrained()
     trainable = [[name for name, p in net.named_parameters() if p.requires_grad] for net in (ours.net, theirs)]
     assert trainable[0] == trainable[1]
@@ -93,7 +92,7 @@ def test_weights_that_cannot_be_had_name_the_other_choices(tmp_path, monkeypatch
 
 
 def test_a_misspelt_option_is_refused():
-    with pytest.raises(UsageError, match=r"model\.box_nms_tresh"):
+    with pytest.raises(UsageError, match="no argument box_nms_tresh"):
         small(box_nms_tresh=0.3)
 
 

@@ -22,12 +22,12 @@ PYRAMID_LEVELS = 5
 def build_detector(
     num_classes: int,
     pretrained: bool,
-    backbone: str = "resnet50",
-    trainable_layers: int = 3,
-    anchor_sizes: Sequence[int] = (32, 64, 128, 256, 512),
-    **options: Any,
+    backbone: str,
+    trainable_layers: int,
+    anchor_sizes: Sequence[int],
+    options: dict[str, Any],
 ) -> FasterRCNN:
-    """By default this is `fasterrcnn_resnet50_fpn`. `options` go to torchvision's `FasterRCNN`.
+    """What `fasterrcnn_resnet50_fpn` builds, on any ResNet. `options` go to torchvision's `FasterRCNN`.
 
     That function freezes BatchNorm only when it downloads weights, so it cannot rebuild a trained model offline.
     """
@@ -57,7 +57,7 @@ def _check(backbone: str, trainable_layers: int, anchor_sizes: Sequence[int], op
         raise UsageError("model.anchor_sizes needs one size for each of five levels, such as [16,32,64,128,256].")
     # torchvision ignores arguments that it does not know.
     if unknown := options.keys() - inspect.signature(FasterRCNN).parameters.keys():
-        raise UsageError(f"model.{min(unknown)} is not an argument of torchvision's FasterRCNN. Check its spelling.")
+        raise UsageError(f"torchvision's FasterRCNN has no argument {min(unknown)}. Check model.options.")
 
 
 def _leave_half_precision(module: nn.Module, inputs: Any, outputs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Faster R-CNN, scored by COCO's average precision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +19,23 @@ class FasterRCNN(lockstep.Module):
     """`classes` and `category_ids` are indexed by label, and label 0 is the background."""
 
     def __init__(
-        self, classes: Sequence[str], category_ids: Sequence[int], weights: str | None = "coco", **options: Any
+        self,
+        classes: Sequence[str],
+        category_ids: Sequence[int],
+        weights: str | None = "coco",
+        backbone: str = "resnet50",
+        trainable_layers: int = 3,
+        anchor_sizes: Sequence[int] = (32, 64, 128, 256, 512),
+        min_size: int | Sequence[int] = 800,
+        max_size: int = 1333,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.classes = list(classes)
         self.category_ids = list(category_ids)
         self.weights = weights
-        self.net = build_detector(len(classes), pretrained=weights is not None, **options)
+        options = {"min_size": min_size, "max_size": max_size, **(options or {})}
+        self.net = build_detector(len(classes), weights is not None, backbone, trainable_layers, anchor_sizes, options)
         self.average_precision = AveragePrecision(self.classes, self.net.roi_heads.detections_per_img)
 
     def load_pretrained(self) -> None:

@@ -1,0 +1,76 @@
+"""Runs that the strategy tests compare. As a script: `detection_runs.py RUN DEVICES FOLDER`, under ddp."""
+
+import sys
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from examples.detection_files import coco_eval_samples
+from torchvision.models.detection import fasterrcnn_resnet50_fpn
+
+import lockstep
+from lockstep_examples.data.scenes import Scenes
+from lockstep_examples.detection.average_precision import AveragePrecision
+from lockstep_examples.models.faster_rcnn import FasterRCNN
+
+TINY = {"min_size": 64, "max_size": 64, "box_batch_size_per_image": 8, "rpn_post_nms_top_n_test": 8}
+
+
+def make_trainer(strategy, devices, **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    return pl.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **quiet, **options)
+
+
+def train(strategy, devices):
+    """Validate, train, validate, train and validate, noting what each replica's detector returns."""
+    torch.manual_seed(0)
+    data = Scenes(train_size=2, val_size=2, test_size=0, height=64, width=64, batch_size=2, shards=2)
+    data.setup("fit")
+    model = FasterRCNN(**data.model_args(), weights=None, options=TINY)
+    model.net = fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=11, **TINY).eval()  # arrives in eval mode
+    frozen = model.net.backbone.body.bn1.requires_grad_(False)
+    trainer = make_trainer(strategy, devices, max_epochs=2, precision="64-true")
+    steps = {}
+
+    def note(net, inputs, output):
+        keys = sorted(output if isinstance(output, dict) else output[0])
+        steps.setdefault(id(net), []).append(("train" if len(inputs) == 2 else "val", keys))
+
+    model.net.register_forward_hook(note)
+    model.make_optimizer = lambda parameters: torch.optim.SGD(parameters, lr=1e-4)
+    start = {name: value.clone() for name, value in model.state_dict().items()}
+    trainer.fit(model, data)
+    return {
+        "steps": list(steps.values()),
+        "changes": {name: value - start[name] for name, value in model.state_dict().items()},
+        "frozen_batches": int(frozen.num_batches_tracked),
+        "logged": sorted(trainer.callback_metrics),
+    }
+
+
+class Replay(lockstep.Module):
+    """Its samples are ready-made predictions and targets."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.metric = AveragePrecision(classes)
+
+    def evaluation_step(self, batch, stage):
+        self.metric.update([found for found, _ in batch], [true for _, true in batch])
+
+    def on_test_epoch_end(self):
+        self.log_dict(self.metric.compute())
+
+
+def score(strategy, devices):
+    classes, samples = coco_eval_samples()
+    loader = torch.utils.data.DataLoader(samples, batch_size=7, collate_fn=list)  # the last batch leaves a shard empty
+    return make_trainer(strategy, devices).test(Replay(classes), loader, verbose=False)[0]
+
+
+if __name__ == "__main__":
+    run, devices, folder = sys.argv[1:]
+    ddp = lockstep.DDPStrategy()
+    result = {"train": train, "score": score}[run](ddp, int(devices))
+    torch.save(result, Path(folder) / f"{ddp.global_rank}.pt")
+    ddp.barrier()
