@@ -12,6 +12,7 @@ optimizer:
   lr: 1e-4
 trainer:
   max_epochs: 12
+  log_every_n_steps: 10
 callbacks:
   pictures:
     draw: {_target_: lockstep_examples.detection.pictures.draw_boxes, _partial_: true}
