@@ -10,9 +10,13 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def results(values: dict[str, float]) -> str:
+def results(values: dict[str, float], most: int = 24) -> str:
     """A row for each metric, and a column for each stage."""
     split = {key: key.partition("/")[::2] if key.startswith(("val/", "test/")) else ("value", key) for key in values}
     stages, names = (list(dict.fromkeys(parts[at] for parts in split.values())) for at in (0, 1))
+    names.sort(key=lambda name: ("/" in name, name == "samples"))  # details, such as a value per class, come last
     found = {parts: values[key] for key, parts in split.items()}
-    return table([["", *stages], *([name, *(found.get((stage, name), "") for stage in stages)] for name in names)])
+    shown = table(
+        [["", *stages], *([name, *(found.get((stage, name), "") for stage in stages)] for name in names[:most])]
+    )
+    return shown + f"\nand {len(names) - most} more in metrics.json" * (len(names) > most)

@@ -29,7 +29,7 @@ class Crew:
         self.followers = [Follower(main, device) for device in devices[1:]]
         self.replicas = [main, *self.followers]
         self._threads = [ThreadPoolExecutor(1, f"replica {at}") for at in range(1, len(devices))]
-        self._draws: dict[str, bool] = {}  # whether a step uses the generators that the threads share
+        self.draws: dict[str, bool] = {}  # whether a step uses the generators that the threads share
 
     def equip(self, metrics: Metrics) -> None:
         for replica in self.replicas:
@@ -44,7 +44,7 @@ class Crew:
             return self._shift(0, step, shards, seed_host, seed)
         owned = cut(range(shard_count), len(self.replicas))
         shifts = [[shard for shard in shards if shard.number in numbers] for numbers in owned]
-        if self._draws.get(step.hook) is False:
+        if self.draws.get(step.hook) is False:
             before = host_state()
             done = self._together(step, shifts, seed)
             if host_state() == before:
@@ -73,7 +73,7 @@ class Crew:
 
         done = [self._shift(at, step, shards, reseed, seed) for at, shards in enumerate(shifts)]
         states = [*states[1:], host_state()]
-        self._draws[step.hook] = self._draws.get(step.hook, False) or states[::2] != states[1::2]
+        self.draws[step.hook] = self.draws.get(step.hook, False) or states[::2] != states[1::2]
         return done
 
     def _shift(self, at: int, step: Step, shards: list[Shard], reseed: Callable[[int], None] | None, seed: int) -> Work:

@@ -174,6 +174,8 @@ class EpochLoop(_TrainingEpochLoop):
         trainer._logger_connector.on_batch_end()
         progress.increment_completed()
         trainer._logger_connector.update_train_step_metrics()
+        if keepers and self._run_ends() and not trainer._logger_connector.should_update_logs:
+            trainer._logger_connector.log_metrics(self._results.metrics(on_step=True)["log"])  # however short the run
         self._results.rows = 0  # type: ignore[attr-defined]
         self._at_boundary(signal, due, bool(keepers))
 

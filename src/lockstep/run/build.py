@@ -19,6 +19,7 @@ from lockstep.messages import UsageError, notice
 from lockstep.module import Module
 from lockstep.parallel import group
 from lockstep.parallel.strategies import DDPStrategy, DPStrategy
+from lockstep.run import stored
 from lockstep.run.options import SHARED_DATA_KEYS
 from lockstep.run.settings import Config
 from lockstep.run.topology import Place
@@ -131,9 +132,16 @@ def _compile(module: nn.Module) -> None:
             child.compile()
 
 
-def load_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
-    """For fine-tuning: what does not fit, such as a head for other classes, starts afresh."""
-    own, given = module.state_dict(), checkpoint["state_dict"]
+def load_starting_weights(module: pl.LightningModule, config: Config) -> None:
+    """From `ckpt_path`, if given. What does not fit, such as a head for other classes, starts afresh."""
+    path = config["ckpt_path"]
+    if not path:
+        if isinstance(module, Module):
+            module.load_pretrained()
+        return
+    if config["trainer"]["precision"] == "64-true":
+        module.double()  # first, or the weights are rounded
+    own, given = module.state_dict(), stored.read(path, foreign=True)["state_dict"]
     fitting = {key: given[key] for key in own if getattr(given.get(key), "shape", None) == own[key].shape}
     if not fitting:
         raise UsageError(

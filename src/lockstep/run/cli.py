@@ -56,7 +56,7 @@ def evaluate(arguments: list[str]) -> int:
 @_command
 def verify(arguments: list[str]) -> int:
     config = options.parse("verify", arguments).compose()
-    from lockstep.run.verifying import verify_experiment
+    from lockstep.verification.experiment import verify_experiment
 
     return verify_experiment(config)
 

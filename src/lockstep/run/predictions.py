@@ -22,13 +22,13 @@ def write(folder: Path, batches: list[Any]) -> str:
     rows = columns["prediction"]
     if all(isinstance(row, list) and all(isinstance(item, Mapping) for item in row) for row in rows):
         write_atomically(folder / "predictions.json", json.dumps([item for row in rows for item in row]))
-        return f"the detections of {len(rows):,} samples to predictions.json"
+        return f"predictions.json (samples: {len(rows):,})"
     text = io.StringIO()
     cells = [_cells(folder, name, column) for name, column in columns.items()]
     lines = zip(range(len(rows)), *cells, strict=True)
     csv.writer(text, lineterminator="\n").writerows([["index", *map(as_text, columns)], *lines])
     write_atomically(folder / "predictions.csv", text.getvalue())
-    return f"{len(rows):,} predictions to predictions.csv"
+    return f"predictions.csv (samples: {len(rows):,})"
 
 
 def _columns(batches: list[Any]) -> dict[str, list]:

@@ -12,7 +12,6 @@ import torch
 
 from lockstep.messages import UsageError
 from lockstep.run import places
-from lockstep.run.settings import Config
 
 FORMAT = 1
 _LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")

@@ -10,7 +10,6 @@ from lockstep.callbacks.checkpoints import Checkpoints
 from lockstep.callbacks.monitor_check import MonitorCheck
 from lockstep.loggers.history import History
 from lockstep.messages import notice
-from lockstep.module import Module
 from lockstep.parallel import group
 from lockstep.parallel.processes import Interrupted
 from lockstep.run import build, folder, provenance, resuming, stages, stored
@@ -40,7 +39,7 @@ def _train(config: Config, place: Place) -> dict[str, float]:
     data = build.data(config, stored.data_state(last) if last else None)
     model = build.model(config, build.load(data, place))
     if last is None and place.rank == 0:  # the strategy gives the other ranks these weights
-        _load_starting_weights(model, config)
+        build.load_starting_weights(model, config)
 
     loggers, callbacks = build.loggers(config), build.each(config, "callbacks")
     history = next(logger for logger in loggers if isinstance(logger, History))
@@ -66,15 +65,6 @@ def _train(config: Config, place: Place) -> dict[str, float]:
             folder.write_config(path, record.config)
             folder.write_metrics(path, values)
     return values
-
-
-def _load_starting_weights(model: pl.LightningModule, config: Config) -> None:
-    if config["ckpt_path"]:
-        if config["trainer"]["precision"] == "64-true":
-            model.double()  # first, or the weights are rounded
-        build.load_weights(model, stored.read(config["ckpt_path"], foreign=True), config["ckpt_path"])
-    elif isinstance(model, Module):
-        model.load_pretrained()
 
 
 def _announce(place: Place, model: pl.LightningModule, data: Any, last: dict | None) -> None:

@@ -36,6 +36,7 @@ def main(work: Callable[[Place], None], place: Place, pulse: Any, listener: sock
     heart = threading.Thread(target=_beat, args=(pulse, ended), name="heartbeat", daemon=True)
     try:
         processes.die_with_parent()
+        atexit._clear()  # the launcher's
         heart.start()
         _take_signals()
         _quieten()
