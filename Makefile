@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: help setup train test test-slow lint format bench soak
+
+help: ## List the commands
+	@grep -E '^[a-z-]+:.*## ' Makefile | awk -F ':.*## ' '{printf "  make %-10s %s\n", $$1, $$2}'
+
+setup: .venv/installed ## Create .venv and install everything
+
+.venv/installed: requirements.txt requirements-dev.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@
+
+train: setup ## Train; pass options as ARGS="experiment=vae trainer.gpus=2"
+	$(BIN)/python train.py $(ARGS)
+
+test: setup ## Run the quick tests
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: setup ## Run the other tests
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: setup ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: setup ## Fix what ruff can
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: setup ## Measure speed against the baselines; pass ARGS="--mnist DIR"
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+soak: setup ## Kill and resume a run 30 times
+	$(BIN)/python benchmarks/soak.py $(ARGS)
