@@ -85,7 +85,7 @@ class Table(lockstep.DataModule):
             rows = self._split(labelled)
         else:
             rows = {"test": labelled} if len(labelled) > 1 else {}  # R² needs two
-            notice(f"The model was trained on another table. {len(rows.get('test', ())):,} rows are tested.")
+            notice(f"The model was trained on another table, so this one is not split{'' if rows else ' or tested'}.")
         splits: dict[str, Dataset] = {name: lockstep.TensorRows(*(t[rows[name]] for t in tensors)) for name in rows}
         return splits | {"predict": lockstep.TensorRows(*tensors)}
 
