@@ -1,4 +1,4 @@
-"""What `callbacks.pictures.draw` can name. Each takes the module and the first rows that its evaluation step returned."""
+"""What `callbacks.pictures.draw` can name. Each takes the module and the first rows of its evaluation outputs."""
 
 from typing import Any
 

@@ -31,7 +31,7 @@ class MonitorCheck(pl.Callback):
             excused = isinstance(watcher, Keeper) and not _validates(trainer)
             if key and key not in logged and not excused and (trained or not key.startswith("train")):
                 raise UsageError(
-                    f"Nothing logs the monitored key {key!r}. The model logs: {', '.join(logged) or 'no validation values'}. "
+                    f"Nothing logs the monitored key {key!r}. The model logs: {', '.join(logged) or 'nothing'}. "
                     "Set monitor.key and monitor.mode, or log this key."
                 )
 

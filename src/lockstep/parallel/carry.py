@@ -1,7 +1,5 @@
-"""What a run carries from batch to batch outside its state dict: metric states and the lists that steps fill."""
+"""What a run carries from batch to batch outside its state dict: metric states and the lists that it fills."""
 
-import copy
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,48 +10,78 @@ from torchmetrics import Metric
 from lockstep.messages import notice
 from lockstep.parallel import attributes, metrics
 
-
-def capture(module: nn.Module, lists: Iterable[str]) -> dict[str, dict]:
-    states = {
-        name: {key: _copy(value) for key, value in part.metric_state.items()} | {"_update_count": part.update_count}
-        for name, part in module.named_modules()
-        if isinstance(part, Metric)
-    }
-    return {"metrics": states, "lists": {name: _copy(getattr(module, name)) for name in lists}}
+Carried = dict[str, Any]
 
 
-def restore(module: nn.Module, carried: dict[str, dict], device: torch.device | None = None) -> None:
-    """With a `device`, the tensors come from a checkpoint, which was loaded on the CPU."""
-    if device is not None:
-        carried = apply_to_collection(carried, Tensor, Tensor.to, device)
-    for name, state in carried["metrics"].items():
-        metrics.load(module.get_submodule(name), state)  # type: ignore[arg-type]
-    for name, value in carried["lists"].items():
-        target = getattr(module, name, None)
-        if isinstance(target, dict):  # in place, to keep a defaultdict one
-            target.clear()
-            target.update(value)
-        else:
-            setattr(module, name, value)
+class Carry:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self.module, self.device = module, device
+        self._at_first = self._lengths()
+
+    def _lengths(self) -> dict[str, int]:
+        return {name: _length(value) for name, value in attributes.containers(self.module).items()}
+
+    def filled(self) -> list[str]:
+        return [name for name, length in self._lengths().items() if length != self._at_first.get(name, 0)]
+
+    def capture(self, every_list: bool = False) -> Carried:
+        states = {
+            name: _copy(part.metric_state) | {"_update_count": part.update_count}
+            for name, part in self.module.named_modules()
+            if isinstance(part, Metric)
+        }
+        names = self._lengths() if every_list else self.filled()
+        return {"metrics": states, "lists": {name: _copy(getattr(self.module, name)) for name in names}}
+
+    def undo(self, earlier: Carried) -> None:
+        """Back to a capture of every list."""
+        self._put(earlier["metrics"], {name: earlier["lists"].get(name, []) for name in self.filled()})
+
+    def for_checkpoint(self, carried: Carried) -> Carried:
+        """Without what would keep the checkpoint from loading with `weights_only=True`."""
+        kept: Carried = {kind: {} for kind in ("metrics", "lists")}
+        for kind, held in kept.items():
+            for name, value in carried[kind].items():
+                if _plain(value):
+                    held[name] = value
+                else:
+                    notice(
+                        f"Warning: self.{name} holds more than tensors, numbers and text, so it is not saved.",
+                        once=True,
+                    )
+        # A checkpoint loads on the CPU, and a step may or may not have moved what it appended.
+        placed: list[bool] = []
+        apply_to_collection(kept["lists"], Tensor, lambda tensor: placed.append(tensor.device.type == self.device.type))
+        return kept | {"on_device": placed}
+
+    def load(self, stored: Carried) -> None:
+        placed = iter(stored["on_device"])
+        lists = apply_to_collection(stored["lists"], Tensor, lambda t: t.to(self.device) if next(placed) else t)
+        self._put(apply_to_collection(stored["metrics"], Tensor, Tensor.to, self.device), lists)
+
+    def _put(self, states: dict[str, dict], lists: dict[str, Any]) -> None:
+        for name, state in states.items():
+            metrics.load(self.module.get_submodule(name), state)  # type: ignore[arg-type]
+        for name, value in lists.items():
+            target = getattr(self.module, name, None)
+            if isinstance(target, dict):  # in place, so that a defaultdict stays one
+                target.clear()
+                target.update(value)
+            else:
+                setattr(self.module, name, value)
 
 
-def storable(carried: dict[str, dict]) -> dict[str, dict]:
-    """Without what would keep the checkpoint from loading with `weights_only=True`."""
-    kept = {kind: {name: value for name, value in held.items() if _plain(value)} for kind, held in carried.items()}
-    for name in (name for kind, held in carried.items() for name in held if name not in kept[kind]):
-        notice(f"Warning: self.{name} holds more than tensors, numbers and text, so the checkpoint leaves it out.")
-    return kept
-
-
-def all_lists(module: nn.Module) -> list[str]:
-    return list(attributes.containers(module))
+def _length(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_length, value.values()))
+    return len(value) + sum(map(_length, value)) if isinstance(value, list) else 0
 
 
 def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _copy(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return copy.copy(value) if value and isinstance(value[0], Tensor) else [_copy(item) for item in value]
+    if isinstance(value, list):  # its tensors are appended and then left alone, so they need no copy
+        return [item if isinstance(item, Tensor) else _copy(item) for item in value]
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 from lockstep.messages import UsageError, notice
 from lockstep.parallel.group import Group
 
-_STEP_END = """{name}.{stage}_step_end comes from Lightning 1, and Lightning 2 never calls it. Move its code into the step:
+_STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called. Move its code into the step:
 
     def {stage}_step(self, batch, batch_idx):
         predictions = self(batch[0])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lockstep.messages import UsageError, notice
 from lockstep.parallel import attributes, gradients, internals, metrics, processes
+from lockstep.parallel.carry import Carry
 from lockstep.parallel.crew import Crew
 from lockstep.parallel.gradients import Grads, Reducer
 from lockstep.parallel.group import Group
@@ -46,7 +47,7 @@ class Executor:
         self.module = trainer.lightning_module
         self.gradients: Grads = []  # of the last batch, until Lightning's backward asks for them
         self.predictions: Any = None  # of the last batch, from all ranks
-        self.filled_lists: set[str] = set()
+        self.carry = Carry(self.module, self.device)
         self.changed_attributes: dict[str, Any] = {}
         self._reducer = Reducer(self.group, self.device, layout.ordered)
         self._merger = Merger(self.device)
@@ -175,7 +176,6 @@ class Executor:
                 values = self.metrics.replay([report.calls for report in reports], sizes)
         if any(report.appends for report in reports):
             attributes.replay(self.module, [report.appends for report in reports], sizes, self._merger)
-            self.filled_lists.update(path[0] for report in reports for path in report.appends)
         if any(report.logs for report in reports):
             internals.results(self.trainer).merge([report.logs for report in reports], sizes, values)
 

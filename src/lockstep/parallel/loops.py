@@ -16,7 +16,7 @@ from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signatu
 from torch.utils._pytree import tree_leaves
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel import carry, processes
+from lockstep.parallel import processes
 from lockstep.parallel.executor import Executor
 from lockstep.parallel.logs import Results
 from lockstep.parallel.shards import Batch
@@ -121,6 +121,7 @@ class Optimization(_AutomaticOptimization):
 
 
 class EpochLoop(_TrainingEpochLoop):
+    _results: Any
     # How far the last batch has got: "trained", then "validated", then "closed".
     phase = "closed"
     midway = False  # resuming inside an epoch
@@ -210,18 +211,18 @@ class EpochLoop(_TrainingEpochLoop):
         if self._run_ends() and not self._num_ready_batches_reached():
             _keep(self.trainer)  # before Lightning counts the epoch as finished, so that the run can go on from here
 
-    def carried(self) -> dict:
-        executor = _executor(self.trainer)
-        return carry.capture(executor.module, executor.filled_lists) | {"logs": self._results.state()}  # type: ignore[attr-defined]
-
     def on_save_checkpoint(self) -> dict:
-        state = super().on_save_checkpoint()
+        state, executor = super().on_save_checkpoint(), _executor(self.trainer)
         if self.trainer.state.fn != "fit" or self.trainer.state.finished:
             return state
-        carried = dict(self.before_validation if self.phase == "trained" and self.before_validation else self.carried())
-        values = self.trainer._logger_connector._callback_metrics
-        extra = {"phase": self.phase, "logs": carried.pop("logs"), "values": dict(values)}
-        return state | {"lockstep": carry.storable(carried) | extra | {"seed": _executor(self.trainer).layout.seed}}
+        interrupted = self.phase == "trained" and self.before_validation
+        state["lockstep"] = executor.carry.for_checkpoint(interrupted or executor.carry.capture()) | {
+            "phase": self.phase,
+            "logs": self._results.state(),
+            "values": dict(self.trainer._logger_connector._callback_metrics),
+            "seed": executor.layout.seed,
+        }
+        return state
 
     def on_load_checkpoint(self, state_dict: dict) -> None:
         super().on_load_checkpoint(state_dict)
@@ -273,9 +274,7 @@ class FitLoop(_FitLoop):
         executor.settle("the start of an epoch")
 
     def _restore(self, loaded: dict) -> None:
-        executor = _executor(self.trainer)
-        carry.restore(executor.module, loaded, executor.device)
-        executor.filled_lists.update(loaded["lists"])
+        _executor(self.trainer).carry.load(loaded)
         self.epoch_loop._results.restore(loaded["logs"])  # type: ignore[attr-defined]
 
     def on_run_start(self) -> None:
@@ -308,6 +307,7 @@ class FitLoop(_FitLoop):
 
 
 class EvaluationLoop(_EvaluationLoop):
+    _results: Any
     samples = 0  # of the last evaluation
     values: dict[str, float]  # that it logged
 
@@ -315,13 +315,13 @@ class EvaluationLoop(_EvaluationLoop):
         trainer, executor = self.trainer, _executor(self.trainer)
         self.samples, self.values = 0, {}
         if trainer.sanity_checking:
-            untouched = carry.capture(executor.module, carry.all_lists(executor.module))
+            untouched = executor.carry.capture(every_list=True)
             outputs = super().run()
-            carry.restore(executor.module, {**untouched, "lists": _only(untouched["lists"], executor.filled_lists)})
+            executor.carry.undo(untouched)
             return outputs
         if trainer.state.fn == "fit":
             loop: Any = trainer.fit_loop.epoch_loop
-            loop.before_validation = loop.carried()
+            loop.before_validation = executor.carry.capture()
         outputs = super().run()
         executor.settle("the end of an evaluation")
         return outputs
@@ -373,10 +373,6 @@ class EvaluationLoop(_EvaluationLoop):
         trainer._logger_connector.on_epoch_end()
         for values in (*self._logged_outputs, self._results.metrics(on_step=False)["callback"]):
             self.values |= {name: float(value) for name, value in values.items() if value.numel() == 1}
-
-
-def _only(named: dict, names: set[str]) -> dict:
-    return {name: value for name, value in named.items() if name in names}
 
 
 class PredictionLoop(_PredictionLoop):

@@ -26,7 +26,7 @@ from lockstep.run.topology import Place
 
 
 def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> Any:
-    """Hydra's, with short errors for a wrong name or argument. `optional` arguments go only to a class that has them."""
+    """Hydra's, with short errors for a wrong name or argument. `optional` ones go only to a class that has them."""
     name = config["_target_"]
     try:
         target = hydra.utils._locate(name)

@@ -143,6 +143,4 @@ def _rebuild(scheduler: Any, fresh_state: dict, fresh_groups: list[dict]) -> Non
     with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer has
         for _ in range(steps):
             scheduler.step()
-    notice(
-        f"The run's length has changed, so its {type(scheduler).__name__} schedule is rebuilt and goes on at step {steps}."
-    )
+    notice(f"The run has a new length, so its {type(scheduler).__name__} schedule is rebuilt from step {steps} on.")

@@ -1,0 +1,76 @@
+"""Runs one side of a comparison in fresh processes, and times it."""
+
+import os
+import pickle
+import resource
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+
+from lockstep.parallel import group
+from lockstep.run import launcher
+from lockstep.run.topology import Place
+
+GPUS = torch.cuda.device_count()
+
+
+def now():
+    for index in range(GPUS if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_allocated(index):
+            torch.cuda.synchronize(index)
+    return time.perf_counter()
+
+
+def typical(marks):
+    """The median time between marks. The first interval is warm-up, if there are others."""
+    spans = [later - earlier for earlier, later in pairwise(marks)]
+    return statistics.median(spans[1:] or spans)
+
+
+class Clock(pl.Callback):
+    """Marks each epoch, so that its validation, checkpoints and pictures count, or else each step."""
+
+    marks = []  # noqa: RUF012 - one per process, read after the run
+
+    def __init__(self, steps=False):
+        self.steps = steps
+
+    def on_train_epoch_start(self, *_):
+        if not self.steps:
+            self.marks.append(now())
+
+    def on_train_end(self, *_):
+        self.on_train_epoch_start()
+
+    def on_before_optimizer_step(self, *_):
+        if self.steps:
+            self.marks.append(now())
+
+
+def run(side, *arguments, strategy="single", devices=1, threads=None, gpu=True, **options):
+    """Returns what `side(place, ...)` returns on rank 0, with that process's peak memory and traffic."""
+    kinds = [torch.device("cuda", at) if GPUS and gpu else torch.device("cpu") for at in range(devices)]
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def work(place):
+            os.chdir(scratch)
+            if threads:
+                os.environ["OMP_NUM_THREADS"] = str(threads)
+                torch.set_num_threads(threads)
+            log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            result = side(place, *arguments, **options)
+            result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            if place.rank == 0:
+                Path("result").write_bytes(pickle.dumps(result))
+            group.current.exchange("the end")
+
+        if launcher.launch(work, Place(strategy, tuple(kinds)), timeout=None):
+            raise SystemExit(Path(scratch, "log").read_text())
+        return pickle.loads(Path(scratch, "result").read_bytes())

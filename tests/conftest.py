@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("LOCKSTEP_TEST_DATA"):
+        pytest.skip("set LOCKSTEP_TEST_DATA to the folder with the full data sets")
+    return Path(os.environ["LOCKSTEP_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _process_settings():
+    """A Trainer changes these for the whole process."""
+    yield
+    import torch
+
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,169 @@
+"""Real processes without the wait: each is forked from a server that has already imported Lightning."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import cloudpickle
+import psutil
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+
+import lockstep
+from lockstep.run import cli, launcher
+from lockstep.run.topology import Place
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "lockstep.loggers", "cloudpickle"])
+
+
+def _child(function, arguments, log, cwd, environment):
+    os.setsid()
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update({key: value for key, value in environment.items() if value is not None})
+    sys.argv = [str(ROOT / "train.py"), *map(str, arguments)]
+    status = function(list(arguments))
+    sys.stdout.flush()
+    os._exit(status)
+
+
+class Job:
+    """A command in a session of its own, so that whatever it leaves behind can be found."""
+
+    def __init__(self, function, *arguments, cwd=None, **environment):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._log = Path(self._scratch.name, "log")
+        self._log.touch()
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
+        self._process = SERVER.Process(
+            target=_child, args=(function, arguments, self._log, cwd or self._scratch.name, environment)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait(self, seconds=300):
+        self._process.join(seconds)
+        self.status = self._process.exitcode
+        if self.status is None:
+            for process in self.processes():
+                process.kill()
+            raise AssertionError(f"Still running after {seconds} s:\n{self.output}")
+        return self
+
+    def succeeds(self):
+        assert self.wait().status == 0, self.output
+        return self
+
+    def refuses(self, *words):
+        assert self.wait().status == 2, self.output
+        assert "Traceback" not in self.output, self.output
+        assert self.output.count("Error: ") == 1, self.output
+        assert all(word in self.output for word in words), self.output
+        return self
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def leaves_nothing(self, seconds=30):
+        until(lambda: not self.processes(), seconds)
+        return self
+
+
+def _command(name):
+    def start(*arguments, **options):
+        return Job(_run, name, *map(str, arguments), **options)
+
+    return start
+
+
+def _run(arguments):
+    del sys.argv[1]
+    return getattr(cli, arguments[0])(arguments[1:])
+
+
+train, evaluate, verify = map(_command, ("train", "evaluate", "verify"))
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.02)
+
+
+def checkpoint(folder, name="last"):
+    return torch.load(Path(folder, "checkpoints", f"{name}.ckpt"), weights_only=True)
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_device=False)
+
+
+def stock_trainer(shards=None, strategy_options=None, **options):
+    return pl.Trainer(accelerator="cpu", devices=1, **QUIET | {"precision": "64-true", "max_epochs": 2} | options)
+
+
+def _trainer_for(place):
+    def make(shards=None, strategy_options=None, **options):
+        strategy = (lockstep.DDPStrategy if place.strategy == "ddp" else lockstep.DPStrategy)(
+            shards,
+            parallel_devices=list(place.devices),
+            cluster_environment=LightningEnvironment(),
+            **{"seed": 0} | (strategy_options or {}),
+        )
+        return pl.Trainer(strategy=strategy, **QUIET | {"precision": "64-true", "max_epochs": 2} | options)
+
+    return make
+
+
+def _ranks(arguments):
+    folder, count = Path(arguments[0]), arguments[1]
+
+    def work(place):
+        result = pickle.loads((folder / "function").read_bytes())(_trainer_for(place))
+        (folder / str(place.rank)).write_bytes(pickle.dumps(result))
+
+    return launcher.launch(work, Place("ddp", (CPU,) * count), timeout=60)
+
+
+def start_ranks(count, function, folder, **environment):
+    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+    Path(folder, "function").write_bytes(cloudpickle.dumps(function))
+    return Job(_ranks, str(folder), count, **environment)
+
+
+def on(layout, function, devices=None, **environment):
+    """Call `function(make_trainer)` under a layout such as "dp2" or "ddp3". Returns each rank's result."""
+    strategy, count = layout[:-1], int(layout[-1])
+    if strategy != "ddp":
+        return [function(_trainer_for(Place(strategy, devices or (CPU,) * count)))]
+    with tempfile.TemporaryDirectory() as folder:
+        start_ranks(count, function, folder, **environment).succeeds()
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]

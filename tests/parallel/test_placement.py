@@ -1,0 +1,69 @@
+"""Without a GPU: fake tensors have devices but no values, and refuse to mix cuda:0 with cuda:1."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from harness import stock_trainer
+from torch._subclasses import FakeTensorMode
+
+import lockstep
+from lockstep.parallel.internals import Transfer
+from lockstep.parallel.merge import Merger
+from lockstep.parallel.metrics import Metrics
+from lockstep.parallel.replicas import Follower, Replica
+from lockstep.parallel.shards import Shard
+from lockstep.parallel.steps import Step
+from lockstep_examples.models.classifier import Classifier
+from lockstep_examples.models.denoiser import Denoiser
+from lockstep_examples.models.vae import VAE
+
+FIRST, SECOND = torch.device("cuda", 0), torch.device("cuda", 1)
+
+
+class Awkward(lockstep.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(28, 28)
+        self.plain_tensor, self.listed = torch.ones(28), [self.layer]
+        self.closure = lambda x: self.layer(x)
+        self.register_buffer("buffer", torch.ones(28))
+
+    def evaluation_step(self, batch, stage):
+        return {"prediction": self.listed[0](self.closure(batch[0])) * self.plain_tensor * self.buffer}
+
+
+@pytest.fixture(autouse=True)
+def _no_memory_format(monkeypatch):
+    """Fake parameters cannot change theirs."""
+    monkeypatch.setattr(torch.nn.Sequential, "to", lambda self, memory_format: self)
+
+
+def outputs_of(make, second_batch_on):
+    transfer = Transfer(stock_trainer(precision="32-true"))
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        with FIRST:
+            main = Replica(make(), FIRST)
+        follower, metrics = Follower(main, SECOND), Metrics(main)
+        for replica in (main, follower):
+            metrics.equip(replica)
+
+        def move(replica, data):
+            return transfer(replica.module, FIRST if replica is main else second_batch_on, data, 0)
+
+        step = Step("validation_step", (0,), 4, 0, nullcontext, move, None, main.buffers(), {}, metrics)
+        data = [torch.rand(2, 1, 28, 28), torch.zeros(2, dtype=torch.long)]
+        outputs = [step.run(replica, Shard(at, [0, 1], data)).output for at, replica in enumerate((main, follower))]
+        return outputs, Merger(FIRST).merge(outputs, [2, 2])
+
+
+@pytest.mark.parametrize("make", [Awkward, Classifier, Denoiser, VAE])
+def test_each_shard_runs_wholly_on_its_device_and_the_outputs_meet_on_the_first(make):
+    outputs, merged = outputs_of(make, SECOND)
+    assert [output["prediction"].device for output in (*outputs, merged)] == [FIRST, SECOND, FIRST]
+    assert len(merged["prediction"]) == 4
+
+
+def test_a_mix_of_devices_would_be_caught():
+    with pytest.raises(RuntimeError, match="device"):
+        outputs_of(Awkward, FIRST)

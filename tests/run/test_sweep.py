@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pytest
+from harness import assert_same, checkpoint, metrics, train
+from PIL import Image
+from subjects import TOY, layout
+
+from lockstep.run import summary
+
+
+def test_a_sweep_under_ddp_gives_each_trial_its_own_settings_and_goes_on_after_a_failure(tmp_path):
+    sweep = (
+        "-m",
+        *TOY,
+        *layout("ddp2"),
+        "optimizer=sgd",
+        "optimizer.lr=1e200,0.01,0.1",
+        "seed=1,2",
+        "output_dir=sweep",
+    )
+    job = train(*sweep, cwd=tmp_path).wait()
+    assert job.status == 1, job.output
+    assert [path.name for path in tmp_path.iterdir()] == ["sweep"]
+    trials = pd.read_csv(tmp_path / "sweep" / "trials.csv")
+    assert trials["status"].tolist() == ["diverged"] * 2 + ["finished"] * 4
+
+    train(*TOY, "optimizer=sgd", "optimizer.lr=0.1", "seed=2", f"output_dir={tmp_path}/alone").succeeds()
+    last = tmp_path / "sweep" / "optimizer.lr-0.1_seed-2"
+    assert_same(checkpoint(last)["state_dict"], checkpoint(tmp_path / "alone")["state_dict"])
+
+    table = pd.read_csv(tmp_path / "sweep" / "summary.csv").set_index("optimizer.lr")
+    scores = [metrics(tmp_path / "sweep" / f"optimizer.lr-0.1_seed-{seed}")["val/rmse"] for seed in (1, 2)]
+    assert table.loc[0.1, ["val/rmse_mean", "val/rmse_std"]].tolist() == pytest.approx(
+        [np.mean(scores), np.std(scores, ddof=1)]
+    )
+    assert table.loc[1e200, ["rank", "finished"]].tolist() == [3, 0]
+    assert "±" in job.output
+    assert np.asarray(Image.open(tmp_path / "sweep" / "summary.png")).std() > 10
+
+    train(*sweep, cwd=tmp_path).refuses("resume=true")
+    written = (last / "checkpoints" / "last.ckpt").stat().st_mtime_ns
+    assert train(*sweep, "resume=true", cwd=tmp_path).wait().output.count("This run is finished") == 4
+    assert (last / "checkpoints" / "last.ckpt").stat().st_mtime_ns == written
+
+
+def test_a_signal_stops_the_whole_sweep(tmp_path):
+    job = train("-m", *TOY, "seed=1,2", f"output_dir={tmp_path}", FAULT="SIGTERM train 2 0").wait()
+    assert job.status == 143
+    assert job.output.count("resume=true") == 1
+    assert not (tmp_path / "seed-2").exists()
+
+
+def test_a_mistake_in_the_last_trial_shows_before_the_first_runs(tmp_path):
+    train("-m", *TOY, "data.batch_size=7,0", f"output_dir={tmp_path}").refuses("data.batch_size=0")
+    assert not list(tmp_path.iterdir())
+
+
+def test_settings_are_ranked_by_validation_and_never_by_test_and_stay_text(tmp_path):
+    trials = [
+        summary.Trial(
+            name, {"note": name}, "finished", {"val/accuracy": val, "test/accuracy": test}, "val/accuracy", "max"
+        )
+        for name, val, test in (("lucky", 0.8, 0.99), ("=best()", 0.9, 0.5))
+    ]
+    summary.write(tmp_path, trials)
+    assert pd.read_csv(tmp_path / "summary.csv")["note"].tolist() == ["'=best()", "lucky"]

@@ -1,0 +1,37 @@
+"""Every experiment in configs/experiment/ is checked across layouts, so a new one needs no new test."""
+
+import pytest
+from harness import ROOT, metrics, train, verify
+
+EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs" / "experiment").glob("*.yaml"))
+TINY_DETECTOR = (
+    *("model.weights=null", "model.min_size=64", "model.max_size=64", "model.options.box_batch_size_per_image=8"),
+    *("model.options.rpn_post_nms_top_n_test=8", "data.height=64", "data.width=64", "data.train_size=6"),
+    *("data.val_size=5", "data.test_size=2", "optimizer=sgd", "optimizer.lr=1e-5"),
+)
+
+
+def is_heavy(name):
+    return name.startswith("faster_rcnn")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * is_heavy(name)) for name in EXPERIMENTS]
+)
+def test_one_device_dp_and_ddp_give_the_same_weights_and_metrics(name):
+    job = verify(f"experiment={name}", *TINY_DETECTOR * is_heavy(name)).wait(800)
+    assert job.status == 0, job.output
+    assert all(column in job.output for column in ("dp on 2", "dp on 3", "ddp on 2", "ddp on 3", "val/"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "key", "least", "most"),
+    [("classifier", "test/accuracy", 0.975, 1), ("denoiser", "test/psnr", 25, 40), ("vae", "test/loss", 80, 106)],
+)
+def test_the_default_settings_reach_their_target_on_mnist(name, key, least, most, real_data, tmp_path):
+    options = ("data=mnist", f"data.root={real_data}/mnist", "strategy=dp", "trainer.gpus=2", f"output_dir={tmp_path}")
+    job = train(f"experiment={name}", *options).wait(800)
+    assert job.status == 0, job.output
+    assert least <= metrics(tmp_path)[key] <= most
+    assert metrics(tmp_path)["test/samples"] == 10_000
