@@ -1,12 +1,12 @@
 """Which devices a run uses, and which processes this command must start. Never initialises CUDA."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from glob import glob
 from typing import Any
 
 import torch
-from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 from lockstep.messages import UsageError
 from lockstep.run.settings import Config
@@ -72,7 +72,8 @@ def plan(config: Config) -> Place:
     devices, remark = _devices(trainer, tasks)
     if tasks.per_node not in (1, len(devices)):
         raise UsageError(
-            f"{tasks.starter} started {tasks.per_node} tasks on each node for {len(devices)} devices. "
+            f"{tasks.starter} started {tasks.per_node} tasks on each node, but the run has {len(devices)} "
+            f"device{'s' * (len(devices) > 1)} there. "
             f"Start one task per device or one per node, or set trainer.gpus={tasks.per_node}."
         )
     several, strategy = len(devices) * tasks.nodes > 1, config["strategy"]
@@ -93,18 +94,25 @@ def find_tasks() -> Tasks:
         nodes, per_node = int(env["GROUP_WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
         tasks = Tasks("torchrun", nodes, per_node, int(env["GROUP_RANK"]), int(env["LOCAL_RANK"]))
         return _even(replace(tasks, address=env["MASTER_ADDR"], port=int(env["MASTER_PORT"])), env["WORLD_SIZE"])
-    # A batch script has SLURM_PROCID too, but it is one process however many tasks the job may start.
-    if "SLURM_PROCID" not in env or (env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env):
-        return Tasks()
     total = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")
-    if total == "1":
+    if total == "1" or not _started_by_srun():
         return Tasks()
     nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
     hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
-    address = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(hosts)
+    address = env.get("MASTER_ADDR") or re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]  # gpu[07-09],big: gpu07
+    # Every task must arrive at the same port, and steps that share a node at different ones.
     step = int(env.get("SLURM_JOB_ID", "0")) * 16 + int(env.get("SLURM_STEP_ID", "0"))
-    tasks = Tasks("srun", nodes, int(total) // nodes, int(env.get("SLURM_NODEID", "0")), int(env["SLURM_LOCALID"]))
-    return _even(replace(tasks, address=address, port=int(env.get("MASTER_PORT", 15000 + step % 15000))), total)
+    port = int(env.get("MASTER_PORT") or 15000 + step % 14999)
+    node, local = int(env.get("SLURM_NODEID", "0")), int(env["SLURM_LOCALID"])
+    return _even(Tasks("srun", nodes, int(total) // nodes, node, local, address, port), total)
+
+
+def _started_by_srun() -> bool:
+    """A batch script and the shell of `srun --pty` have a task's variables too, but no other task runs the command."""
+    env = os.environ
+    batch_script = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
+    typed = "SLURM_PTY_PORT" in env and os.isatty(0) and env.get("SLURM_TASK_PID") != str(os.getpid())
+    return "SLURM_PROCID" in env and not batch_script and not typed
 
 
 def _even(tasks: Tasks, total: str) -> Tasks:
@@ -130,30 +138,37 @@ def _devices(trainer: Config, tasks: Tasks) -> tuple[list[torch.device], str]:
     present = torch.cuda.device_count()
     if not present:
         return cpus, _without_gpu(accelerator, asked=bool(gpus), count=count)
-    if tasks.starter == "srun" and present == 1 and tasks.per_node > 1:  # --gpus-per-task=1: each sees its own as 0
-        return [torch.device("cuda", 0)] * count, ""
+    if tasks.starter == "srun" and tasks.per_node > 1:
+        if present > 1 and os.environ.get("SLURM_GPUS_ON_NODE") == str(present * tasks.per_node):
+            raise UsageError(
+                f"srun gave {present} GPUs to each of a node's {tasks.per_node} tasks, which would use one each. "
+                "Use --gpus-per-task=1, or --ntasks-per-node=1."
+            )
+        if present == 1 and not isinstance(wanted, list):  # each task sees its own as 0; the workers check that
+            return [torch.device("cuda", 0)] * count, ""
     indices = wanted if isinstance(wanted, list) else range(present if wanted == -1 else count)
     if max(indices) >= present:
+        asked = f"trainer.gpus={wanted}" if gpus or devices else f"Starting {wanted} tasks on a node"
+        fewer = f"Use trainer.gpus={present}" if tasks.per_node == 1 else "Use trainer.gpus=-1 and one task per GPU"
         raise UsageError(
-            f"trainer.gpus={wanted} needs more GPUs than the {present} visible here. "
-            f"Use trainer.gpus={present}, or trainer.accelerator=cpu to try the command on CPU replicas."
+            f"{asked} needs more GPUs than the {present} visible here. "
+            f"{fewer}, or trainer.accelerator=cpu to try the command on CPU replicas."
         )
     return [torch.device("cuda", index) for index in indices], ""
 
 
 def _without_gpu(accelerator: str, asked: bool, count: int) -> str:
-    if (
-        glob("/dev/nvidia[0-9]*")
-        and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-        and "SLURM_JOB_ID" not in os.environ
-    ):
+    env = os.environ
+    # A SLURM job sees the device files of GPUs that it was not given, and names those that it was given.
+    hidden = env.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in env else "all") in ("", "-1", "NoDevFiles")
+    if glob("/dev/nvidia[0-9]*") and not hidden:
         raise UsageError(
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, install a torch built for your driver, or set trainer.gpus=0 for the CPU."
         )
     if accelerator != "auto":
         raise UsageError(f"trainer.accelerator={accelerator}, but there is no GPU. Remove it to run on the CPU.")
-    if asked and "SLURM_JOB_ID" in os.environ:
+    if asked and "SLURM_JOB_ID" in env:
         raise UsageError(
             "This SLURM job has no GPU. Ask for some with --gpus-per-node, or set trainer.accelerator=cpu."
         )
