@@ -1,0 +1,165 @@
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lockstep.run import cli
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def python(*arguments, cwd):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def installed_from(tmp_path, monkeypatch):
+    def pretend(record):
+        info = tmp_path / "site" / "lockstep_lightning-0.1.0.dist-info"
+        info.mkdir(parents=True)
+        if record:
+            (info / "direct_url.json").write_text(json.dumps(record))
+        monkeypatch.syspath_prepend(info.parent)
+
+    return pretend
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_example_becomes_the_projects_own_code_and_its_default_experiment(example, tmp_path):
+    assert cli.new([str(tmp_path / "acorn"), "--example", example]) == 0
+    files = contents(tmp_path / "acorn")
+    assert not [name for name, text in files.items() if "lockstep_examples" in text]
+    assert [name for name in files if name.startswith("configs/experiment/")] == [f"configs/experiment/{example}.yaml"]
+    assert len([name for name in files if re.match(r"src/acorn/models/[a-z]", name)]) == 1
+
+    named = re.findall(r"from (acorn[\w.]*) import|_target_: (acorn[\w.]*)\.\w+", "\n".join(files.values()))
+    assert len(named) >= 3
+    assert {f"src/{''.join(module).replace('.', '/')}.py" for module in named} <= files.keys()
+
+    config = yaml.safe_load(python("acorn/train.py", "--cfg", "job", cwd=tmp_path))
+    assert config["name"] == example
+    assert {config[group]["_target_"].split(".")[0] for group in ("model", "data")} == {"acorn"}
+
+
+@pytest.mark.parametrize("name", ["acorn", "the_longest_name_that_a_package_can_be_given"])
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_new_project_passes_its_own_style_checks(example, name, tmp_path):
+    cli.new([str(tmp_path / name), "--example", example])
+    python("-m", "ruff", "check", ".", cwd=tmp_path / name)
+    python("-m", "ruff", "format", "--check", ".", cwd=tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("folder", "package"),
+    [
+        ("My Häuser-2.0", "my_hauser_2_0"),
+        ("3d", "project_3d"),
+        ("模型", "project"),
+        ("class", "class_project"),
+        ("random", "random_project"),
+        ("torch", "torch_project"),
+        ("lockstep", "lockstep_project"),
+        ("train", "train_project"),
+    ],
+)
+def test_any_folder_name_gives_a_package_that_can_be_imported_and_hides_nothing(folder, package, tmp_path):
+    cli.new([str(tmp_path / folder)])
+    assert [path.name for path in (tmp_path / folder / "src").iterdir()] == [package]
+
+
+def test_the_current_folder_will_do_if_it_is_empty(tmp_path, monkeypatch):
+    (tmp_path / "acorn").mkdir()
+    monkeypatch.chdir(tmp_path / "acorn")
+    assert cli.new(["."]) == 0
+    assert Path("src/acorn/models/classifier.py").is_file()
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [(".", "not an empty folder"), ("train.py", "not an empty folder"), ("train.py/inside", "Cannot make a project")],
+)
+def test_an_occupied_place_is_refused_and_left_as_it_was(target, cause, tmp_path, capsys):
+    (tmp_path / "train.py").write_text("mine")
+    assert cli.new([str(tmp_path / target)]) == 2
+    assert cause in capsys.readouterr().err
+    assert contents(tmp_path) == {"train.py": "mine"}
+
+
+GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc123", "requested_revision": "main"}}
+
+
+@pytest.mark.parametrize(
+    ("record", "source"),
+    [
+        ({"url": "https://me:SECRET@example.com/a.git", **GIT}, "git+https://example.com/a.git@abc123"),
+        ({"url": "https://SECRET@example.com:8443/a.git", **GIT}, "git+https://example.com:8443/a.git@abc123"),
+        ({"url": "ssh://git:SECRET@example.com/a.git", **GIT}, "git+ssh://git@example.com/a.git@abc123"),
+        ({"url": "file:///a", "subdirectory": "b", **GIT}, "git+file:///a@abc123#subdirectory=b"),
+        ({"url": "https://example.com/a.whl?token=SECRET", "archive_info": {}}, "https://example.com/a.whl"),
+        ({"url": "file:///my%20clone", "dir_info": {"editable": True}}, "file:///my%20clone"),
+    ],
+)
+def test_the_requirement_is_where_lockstep_came_from_without_credentials(record, source, installed_from, tmp_path):
+    installed_from(record)
+    cli.new([str(tmp_path / "acorn")])
+    files = contents(tmp_path / "acorn")
+    assert files["requirements.txt"].splitlines()[-1] == f"lockstep-lightning @ {source}"
+    assert "-e ." not in files["requirements.txt"]
+    assert "SECRET" not in "".join(files.values())
+
+
+def test_a_source_that_is_gone_is_pointed_out(installed_from, tmp_path, capsys):
+    installed_from({"url": (tmp_path / "deleted.whl").as_uri(), "archive_info": {}})
+    assert cli.new([str(tmp_path / "acorn")]) == 0
+    assert "deleted.whl, which is gone" in capsys.readouterr().err
+
+
+def test_an_unknown_source_is_an_error_and_never_the_bare_name(installed_from, tmp_path, capsys):
+    installed_from(None)
+    assert cli.new([str(tmp_path / "acorn")]) == 2
+    assert "pip install SOURCE" in capsys.readouterr().err
+    assert not (tmp_path / "acorn").exists()
+
+
+def test_the_makefile_has_the_projects_commands_and_hands_docker_a_wheel(installed_from, tmp_path):
+    installed_from({"url": "file:///clone", "dir_info": {}})
+    cli.new([str(tmp_path / "acorn")])
+
+    def make(*arguments):
+        return subprocess.check_output(["make", *arguments], cwd=tmp_path / "acorn", text=True)
+
+    commands = set(re.findall(r"^  make (\S+)", make("help"), re.M))
+    assert commands == {"help", "setup", "train", "test", "lint", "format", "upgrade", "docker"}
+    assert '--wheel-dir wheels "lockstep-lightning @ file:///clone"' in make("--dry-run", "docker")
+    assert "wheels/lockstep_lightning-" in (tmp_path / "acorn" / "Dockerfile").read_text()
+
+
+def test_making_a_project_imports_neither_torch_nor_an_example(tmp_path):
+    program = "import sys; from lockstep.run import cli; cli.new(['acorn']); print(*sys.modules)"
+    modules = set(python("-c", program, cwd=tmp_path).split())
+    assert "lockstep.run.scaffold" in modules
+    assert not {"torch", "lockstep_examples"} & modules
+
+
+def test_the_docker_build_is_given_every_file_that_the_package_ships():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    patterns = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)
+    assert set(wheel["force-include"]) <= {path.name for pattern in patterns for path in ROOT.glob(pattern)}
+
+
+@pytest.mark.slow
+def test_a_detector_project_passes_its_own_tests(tmp_path):
+    cli.new([str(tmp_path / "acorn"), "--example", "faster_rcnn_small"])
+    assert "1 passed" in python("-m", "pytest", cwd=tmp_path / "acorn")
