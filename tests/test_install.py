@@ -82,8 +82,9 @@ def test_from_a_git_url_a_new_project_trains_evaluates_and_passes_its_tests(sour
 
     project = tmp_path / "acorn"
     run(bin / "lockstep", "new", project)
-    requirement = f"lockstep-lightning @ git+{source.as_uri()}@{run(*git, 'rev-parse', 'HEAD')}\n"
-    assert (project / "requirements.txt").read_text().endswith(requirement)
+    requirement = (project / "requirements.txt").read_text().splitlines()[-1]
+    assert requirement.endswith(f"/source@{run(*git, 'rev-parse', 'HEAD')}")
+    run(bin / "python", "-m", "pip", "install", "--no-deps", "--force-reinstall", requirement)  # as `make upgrade` does
 
     run(bin / "python", "train.py", "trainer.max_epochs=1", "output_dir=run", cwd=project)
     config = check_eval_repeats_the_training(bin, ["python", "eval.py"], project)

@@ -106,7 +106,7 @@ GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc123", "requested_revision": "
         ({"url": "https://me:SECRET@example.com/a.git", **GIT}, "git+https://example.com/a.git@abc123"),
         ({"url": "https://SECRET@example.com:8443/a.git", **GIT}, "git+https://example.com:8443/a.git@abc123"),
         ({"url": "ssh://git:SECRET@example.com/a.git", **GIT}, "git+ssh://git@example.com/a.git@abc123"),
-        ({"url": "file:///a", "subdirectory": "b", **GIT}, "git+file:///a@abc123#subdirectory=b"),
+        ({"url": "file:///a", "subdirectory": "b", **GIT}, "git+file://localhost/a@abc123#subdirectory=b"),
         ({"url": "https://example.com/a.whl?token=SECRET", "archive_info": {}}, "https://example.com/a.whl"),
         ({"url": "file:///my%20clone", "dir_info": {"editable": True}}, "file:///my%20clone"),
     ],

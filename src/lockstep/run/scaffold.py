@@ -164,7 +164,8 @@ def _requirement() -> str:
     if parts.scheme == "file" and not Path(url2pathname(parts.path)).exists():
         notice(f"Lockstep was installed from {url}, which is gone. Correct the last line of requirements.txt.")
     if vcs := record.get("vcs_info"):
-        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+        # pip 23 refuses `NAME @ git+file:///PATH` for its lack of a host.
+        url = f"{vcs['vcs']}+{url.replace('file:///', 'file://localhost/')}@{vcs['commit_id']}"
     if "subdirectory" in record:
         url += f"#subdirectory={record['subdirectory']}"
     return f"{DISTRIBUTION} @ {url}"
