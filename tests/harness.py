@@ -29,6 +29,7 @@ SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation
 
 def _child(function, arguments, log, cwd, environment):
     os.setsid()
+    multiprocessing.set_start_method("fork", force=True)  # as in any other process
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

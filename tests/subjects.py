@@ -62,8 +62,8 @@ class Points(Dataset):
         return len(self.x)
 
     def __getitem__(self, index):
+        fault("loader" if self.augment else "evaluation-loader")
         if self.augment:
-            fault("loader")
             with open(os.environ.get("LOADED", os.devnull), "a") as log:
                 print(index, file=log)
         return self.x[index] + (torch.rand(4) / 10 if self.augment else 0), self.y[index]

@@ -53,7 +53,10 @@ class DataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> Any:
         if "train" not in self.splits:
-            raise UsageError(f"{type(self).__name__} found no samples to train on. Check the data options.")
+            raise UsageError(
+                f"{type(self).__name__} found no samples to train on. Check the data options. "
+                "To resume a run, restore the data that it had."
+            )
         return self._loader("train")
 
     def val_dataloader(self) -> Any:

@@ -51,7 +51,7 @@ class Module(pl.LightningModule):
         length = {name: self._total_steps() for name in LENGTH_ARGUMENTS if name in accepted and name not in given}
         scheduler = self.make_scheduler(optimizer, **length)
         per_step = any(name in accepted for name in LENGTH_ARGUMENTS)
-        config = {"scheduler": scheduler, "interval": "step" if per_step else "epoch"}
+        config: dict[str, Any] = {"scheduler": scheduler, "interval": "step" if per_step else "epoch"}
         if isinstance(scheduler, ReduceLROnPlateau):
             config |= {"monitor": self.plateau_monitor, "frequency": self.trainer.check_val_every_n_epoch or 1}
         return {"optimizer": optimizer, "lr_scheduler": config}

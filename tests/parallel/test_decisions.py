@@ -1,6 +1,7 @@
 """Ranks that disagree take one decision and go on, and what cannot be made right is refused."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -200,6 +201,15 @@ class Mixing(Net):
         return lockstep.mean_over(self.loss(*batch), 5) + 1
 
 
+class Holder(Net):
+    def __init__(self):
+        super().__init__()
+        self.helper = SimpleNamespace(net=self.net)
+
+    def loss(self, x, y):
+        return self.helper.net(x).mean()
+
+
 class InPlace(Net):
     def on_train_batch_start(self, batch, batch_idx):
         batch[0].mul_(2)
@@ -218,6 +228,7 @@ class InPlace(Net):
         (Net(), DataLoader(Points(5, 0), sampler=DistributedSampler(range(5), 2, 0)), {}, "DistributedSampler"),
         (Net(), {"a": batches(), "b": batches()}, {}, "StackDataset"),
         (Net(), batches(), {"deterministic": True, "strategy": lockstep.DPStrategy(shards=1)}, "pinned at 1"),
+        (Holder(), batches(), {}, "main module's weights"),
         (Mixing(), batches(), {}, "final loss"),
         (InPlace(), batches(), {}, "on_after_batch_transfer"),
     ],

@@ -27,6 +27,7 @@ TRAINER = """
 """
 METRIC = "_computed _copy_state_dict _defaults _forward_cache _reductions _update_count distributed_available_fn"
 OWNERS = {
+    "_wandb_init": lambda: pl.loggers.WandbLogger(offline=True),
     TRAINER: lambda: pl.Trainer(logger=False, accelerator="cpu"),
     METRIC: MeanMetric,
     "_enable_compute_groups _groups_checked": lambda: MetricCollection([MeanMetric()]),

@@ -16,7 +16,7 @@ def ends(tmp_path):
     def run(name, fault, *options, within):
         mark = tmp_path / "mark"
         job = train(*TOY, *layout(name), *options, f"output_dir={tmp_path}/run", FAULT=fault, FAULT_MARK=str(mark))
-        until(mark.exists)
+        until(lambda: mark.exists() or "Error" in job.output or "Run folder" in job.output)
         assert job.wait(within).leaves_nothing(5).status not in (0, None), job.output
         assert job.output.count("\nError: ") == 1, job.output
         assert "by peer" not in job.output, job.output
@@ -27,7 +27,7 @@ def ends(tmp_path):
 
 @pytest.mark.parametrize(("name", "where"), [("ddp3", "Rank 1 failed"), ("dp2", "The run failed")])
 def test_a_workers_error_is_shown_once_with_its_traceback(ends, name, where):
-    output = ends(name, "raise train 2 1", "data.num_workers=1", within=20)
+    output = ends(name, "raise train 2 1", "data.num_workers=1", "+model.dropout=0.0", within=20)
     assert where in output
     assert output.count("Traceback") == output.count("ZeroDivisionError: a bug in the user's model") == 1
     assert "subjects.py" in output
@@ -57,6 +57,7 @@ def test_a_worker_that_dies_is_named(ends, fault, words):
         ("ddp2", "loop val * 0", (), "Rank 0 is behind", "in evaluation_step"),
         ("ddp2", "loop loader * 1", (), "Rank 1 is behind", "in __getitem__"),
         ("ddp2", "loop loader * 1", ("data.num_workers=1",), "Rank 1 is behind", "queues.py|connection.py"),
+        ("single1", "loop evaluation-loader * 0", (), "The run is behind", "in __getitem__"),
         ("ddp2", "SIGSTOP train 2 1", (), "Rank 1 is behind", "in training_step"),
         ("ddp2", "SIGSTOP train 2 0", (), "Rank 0 is behind", "in training_step"),
         ("ddp2", "hold train 2 1", (), "Rank 1 is behind", "in training_step"),

@@ -87,7 +87,11 @@ def test_without_a_key_wandb_goes_offline_with_one_line_and_a_resumed_run_is_the
     nobody["WANDB_BASE_URL"] = "http://127.0.0.1:9"
     command = (*TOY, "logger=wandb", f"output_dir={tmp_path}/run", "resume=true")
     assert train(*command, FAULT="SIGTERM train 5 0", **nobody).wait().status == 143
-    said = [line for line in train(*command, **nobody).succeeds().output.splitlines() if "wandb" in line]
+    said = [
+        line
+        for line in train(*command, **nobody).succeeds().output.splitlines()
+        if "wandb" in line.replace(str(tmp_path), "")
+    ]
     assert len(said) == 1
     assert "wandb sync" in said[0]
     assert len({run.run_id for run in of_kind(tmp_path / "run", "run")}) == 1

@@ -21,7 +21,8 @@ def assert_same_run(folder, expected, tolerance=1e-9):
         assert_same(own["optimizer_states"][0]["state"], other["optimizer_states"][0]["state"], tolerance)
         assert own["global_step"] == other["global_step"]
     own, other = checkpoint(folder), checkpoint(expected)
-    assert own["lr_schedulers"] == [pytest.approx(state) for state in other["lr_schedulers"]]
+    for one, expected_state in zip(own["lr_schedulers"], other["lr_schedulers"], strict=True):
+        assert one == expected_state | ({"best": pytest.approx(expected_state["best"])} if "best" in one else {})
     waits = [[state.get("wait_count") for state in each["callbacks"].values()] for each in (own, other)]
     assert waits[0] == waits[1]
     histories = [pd.read_csv(each / "metrics.csv") for each in (folder, expected)]

@@ -37,4 +37,4 @@ class MonitorCheck(pl.Callback):
 
 
 def _validates(trainer: pl.Trainer) -> bool:
-    return trainer.enable_validation and (trainer.val_dataloaders is None or bool(sum(trainer.num_val_batches)))  # type: ignore[arg-type]
+    return trainer.enable_validation and (trainer.val_dataloaders is None or bool(sum(trainer.num_val_batches)))

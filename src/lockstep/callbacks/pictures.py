@@ -29,7 +29,7 @@ class Pictures(pl.Callback):
         self._rows = Rows(limit=rows)
 
     def on_validation_batch_end(
-        self, trainer: pl.Trainer, _module: Any, outputs: Any, _batch: Any, _index: int, dataloader_idx: int = 0
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if dataloader_idx == 0 and self._wanted(trainer):
             self._rows.add(trainer, outputs)

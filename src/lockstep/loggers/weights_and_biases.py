@@ -40,7 +40,7 @@ class WeightsAndBiases(WandbLogger):
             "x_disable_meta": True,
             "disable_git": True,
         }
-        options = {
+        options: dict[str, Any] = {
             "id": self._run_id(),
             "mode": mode,
             "settings": settings,
@@ -49,6 +49,7 @@ class WeightsAndBiases(WandbLogger):
         super().__init__(
             save_dir=save_dir, **options | {key: value for key, value in kwargs.items() if value is not None}
         )
+        self._wandb_init.pop("anonymous")  # Lightning always passes it, and the client warns about it
 
     @rank_zero_only
     def _run_id(self) -> str:

@@ -42,7 +42,7 @@ class Carry:
         kept: Carried = {kind: {} for kind in ("metrics", "lists")}
         for kind, held in kept.items():
             for name, value in carried[kind].items():
-                if _plain(value):
+                if is_plain(value):
                     held[name] = value
                 else:
                     notice(
@@ -85,9 +85,9 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if type(value) is dict:
-        return all(map(_plain, value.items()))
+        return all(map(is_plain, value.items()))
     if type(value) in (list, tuple):
-        return all(map(_plain, value))
+        return all(map(is_plain, value))
     return type(value) in (Tensor, int, float, bool, str, type(None))

@@ -38,7 +38,7 @@ def check_module(module: pl.LightningModule, fitting: bool) -> None:
     if any(
         isinstance(part, nn.modules.lazy.LazyModuleMixin) and part.has_uninitialized_params()
         for part in module.modules()
-    ):  # type: ignore[misc]
+    ):
         raise UsageError(f"{name} has lazy layers without weights. Run one forward pass before you call the Trainer.")
 
 

@@ -105,8 +105,8 @@ class Executor:
             self._keep_buffers(list(buffers.values()), outcomes)
         else:
             with_loss, parts, masks = [], [], [0]
-        weights = [report.rows if report.count is None else report.count for report in with_loss]
-        counted = any(report.count is not None for report in with_loss) and sum(weights)
+        weights: list[float] = [report.rows if report.count is None else report.count for report in with_loss]
+        counted = sum(weights) if any(report.count is not None for report in with_loss) else 0
         used = 0
         for mask in masks:
             used |= mask

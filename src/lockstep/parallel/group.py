@@ -36,7 +36,7 @@ class Group:
         self.waiting = False  # inside a collective, so not the rank that is behind
         self.traffic: Counter[str] = Counter()
         # Decisions travel on gloo whatever the device, so that they never wait for a GPU.
-        self._control = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT) if size > 1 else None
+        self._control: Any = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT) if size > 1 else None
         self._capacity = SMALL_MESSAGE
 
     def exchange(self, topic: str, value: Any = None) -> list[Any]:

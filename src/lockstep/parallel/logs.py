@@ -46,6 +46,11 @@ class _Tally:
     weight: float = 0.0
     computed: Tensor | None = None
 
+    def value(self, reduction: str) -> float:
+        if reduction != "mean":
+            return self.total
+        return self.total / self.weight if self.weight else math.nan
+
 
 def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric: str | None, **options: Any) -> Log:
     function = options.get("reduce_fx", "mean")
@@ -127,10 +132,7 @@ class Results(dict):
             if not isinstance(tally.computed, Tensor):
                 raise ValueError(f"The metric logged as {key.name!r} must compute a tensor, not {tally.computed!r}")
         elif tally.computed is None:
-            value = (
-                (tally.total / tally.weight if tally.weight else math.nan) if key.reduction == "mean" else tally.total
-            )
-            tally.computed = torch.tensor(value, dtype=torch.float64)
+            tally.computed = torch.tensor(tally.value(key.reduction), dtype=torch.float64)
         return tally.computed
 
     def metrics(self, on_step: bool) -> dict[str, dict]:
@@ -180,7 +182,7 @@ class Results(dict):
                 self.setdefault((key, loader), _Tally())
                 continue
             self[key, loader] = _Tally(None, *next(iter(ranks.values())))
-            values = {rank: total / (weight or 1) for rank, (total, weight) in ranks.items()}
+            values = {rank: _Tally(None, *sums).value(key.reduction) for rank, sums in ranks.items()}
             if len(set(map(repr, values.values()))) > 1:
                 differing[key.name] = values
         return differing

@@ -121,7 +121,9 @@ class Optimization(_AutomaticOptimization):
 
 
 class EpochLoop(_TrainingEpochLoop):
+    trainer: Any
     _results: Any
+    batch_progress: Any
     # How far the last batch has got: "trained", then "validated", then "closed".
     phase = "closed"
     midway = False  # resuming inside an epoch
@@ -152,10 +154,10 @@ class EpochLoop(_TrainingEpochLoop):
         view = executor.begin(batch, ("train", trainer.current_epoch, index), 0)
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(view)
-        self._results.rows = batch.rows  # type: ignore[attr-defined]
+        self._results.rows = batch.rows
         with _unchanged(None if batch.whole is None else view):
             response = _hooks(trainer, "on_train_batch_start", view, index)
-        if trainer.strategy.may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):  # type: ignore[attr-defined]
+        if trainer.strategy.may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):
             progress.increment_by(0, is_last_batch=True)
             progress.increment_processed()
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
@@ -177,7 +179,7 @@ class EpochLoop(_TrainingEpochLoop):
         trainer._logger_connector.update_train_step_metrics()
         if keepers and self._run_ends() and not trainer._logger_connector.should_update_logs:
             trainer._logger_connector.log_metrics(self._results.metrics(on_step=True)["log"])  # however short the run
-        self._results.rows = 0  # type: ignore[attr-defined]
+        self._results.rows = 0
         self._at_boundary(signal, due, bool(keepers))
 
     def _at_boundary(self, signal: int, due: bool, kept: bool) -> None:
@@ -231,6 +233,7 @@ class EpochLoop(_TrainingEpochLoop):
 
 class FitLoop(_FitLoop):
     epoch_loop: EpochLoop
+    epoch_progress: Any
 
     @property
     def done(self) -> bool:
@@ -258,7 +261,7 @@ class FitLoop(_FitLoop):
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             epochs.current.processed += 1
         for counters in (epochs.total, epochs.current):
-            counters.ready = counters.started = counters.completed = counters.processed  # type: ignore[attr-defined]
+            counters.ready = counters.started = counters.completed = counters.processed
 
     def on_advance_start(self) -> None:
         loop, executor = self.epoch_loop, _executor(self.trainer)
@@ -275,7 +278,7 @@ class FitLoop(_FitLoop):
 
     def _restore(self, loaded: dict) -> None:
         _executor(self.trainer).carry.load(loaded)
-        self.epoch_loop._results.restore(loaded["logs"])  # type: ignore[attr-defined]
+        self.epoch_loop._results.restore(loaded["logs"])
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -318,6 +321,7 @@ class EvaluationLoop(_EvaluationLoop):
             untouched = executor.carry.capture(every_list=True)
             outputs = super().run()
             executor.carry.undo(untouched)
+            executor.watchdog.stop()  # `train_dataloader` comes next, and may download
             return outputs
         if trainer.state.fn == "fit":
             loop: Any = trainer.fit_loop.epoch_loop
@@ -325,6 +329,10 @@ class EvaluationLoop(_EvaluationLoop):
         outputs = super().run()
         executor.settle("the end of an evaluation")
         return outputs
+
+    def on_run_start(self) -> None:
+        _executor(self.trainer).watchdog.progress("the start of an evaluation")
+        super().on_run_start()
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, executor, progress = self.trainer, _executor(self.trainer), self.batch_progress
@@ -337,7 +345,7 @@ class EvaluationLoop(_EvaluationLoop):
         arguments = self._build_kwargs(view, batch_idx, loader)
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(view, loader)
-        self._results.rows = batch.rows  # type: ignore[attr-defined]
+        self._results.rows = batch.rows
         if batch.shards:
             _hooks(trainer, f"on_{stage}_batch_start", *arguments.values())
         progress.increment_started()
@@ -349,7 +357,7 @@ class EvaluationLoop(_EvaluationLoop):
         signal, _ = executor.settle(f"the end of {stage} batch {batch_idx}")
         trainer._logger_connector.on_batch_end()
         progress.increment_completed()
-        self._results.rows = 0  # type: ignore[attr-defined]
+        self._results.rows = 0
         self.samples += batch.rows
         if not trainer.sanity_checking:
             self._has_run = True
@@ -376,6 +384,10 @@ class EvaluationLoop(_EvaluationLoop):
 
 
 class PredictionLoop(_PredictionLoop):
+    def on_run_start(self) -> None:
+        _executor(self.trainer).watchdog.progress("the start of prediction")
+        super().on_run_start()
+
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer: Any = self.trainer
         executor = _executor(trainer)

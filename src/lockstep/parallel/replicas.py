@@ -67,9 +67,9 @@ class Replica:
         try:
             yield ended
         finally:
-            for (at, name), buffer in own.items():
+            for (at, name), original in own.items():
                 ended.append(self.modules[at]._buffers[name])
-                self.modules[at]._buffers[name] = buffer
+                self.modules[at]._buffers[name] = original
 
 
 class Follower(Replica):
@@ -139,11 +139,13 @@ class Follower(Replica):
             return partial(inner(value.func), *inner(value.args), **inner(value.keywords))
         if isinstance(value, types.FunctionType) and value.__closure__:
             cells = tuple(map(self._cell, value.__closure__))
-            twin = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
-            twin.__kwdefaults__ = value.__kwdefaults__
-            return twin
+            function = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+            function.__kwdefaults__ = value.__kwdefaults__
+            return function
         return value
 
     def _cell(self, cell: types.CellType) -> types.CellType:
-        twin = self._twins.get(id(cell.cell_contents))
-        return cell if twin is None else types.CellType(twin)
+        try:
+            return types.CellType(self._twins[id(cell.cell_contents)])
+        except (KeyError, ValueError):  # not a part of the model, or not yet assigned
+            return cell

@@ -144,9 +144,10 @@ class ShardedStrategy(ParallelStrategy):
         self._undo.enter_context(isolate_rng(include_cuda=False))
         if deterministic:
             torch.set_num_threads(1)  # a kernel's order of addition depends on its threads
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+            for backend in backends:
                 self._undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = False  # type: ignore[attr-defined]
+                backend.allow_tf32 = False
             torch.backends.cudnn.benchmark = False
         elif "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, threads // len(self.parallel_devices)))

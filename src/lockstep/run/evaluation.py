@@ -45,7 +45,7 @@ def evaluate(unresolved: DictConfig, place: Place, request: Request) -> None:
 
 def _with_stored_config(own: Config, trained: Config, request: Request) -> Config:
     """Only the model, the data, the seed and the precision come from the checkpoint, and only once they are checked."""
-    taken = {key: trained.get(key) for key in ("model", "data", "seed")}
+    taken: Config = {key: trained.get(key) for key in ("model", "data", "seed")}
     if not all(isinstance(taken[key], dict) for key in ("model", "data")):
         raise UsageError(f"The config in {own['ckpt_path']} has no model or no data. The file is damaged.")
     taken["data"] = dict.fromkeys(options.SHARED_DATA_KEYS) | taken["data"]

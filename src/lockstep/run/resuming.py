@@ -12,6 +12,7 @@ from lockstep.files import writing
 from lockstep.loggers.history import History
 from lockstep.messages import UsageError, notice
 from lockstep.module import LENGTH_ARGUMENTS
+from lockstep.parallel.carry import is_plain
 from lockstep.run import folder, provenance, settings, stages, stored
 from lockstep.run.settings import Config
 from lockstep.run.topology import Place
@@ -96,9 +97,11 @@ class RunRecord(pl.Callback):
             "history_rows": self.history.sync(),
             "data_class": type(trainer.datamodule).__qualname__,
         }
-        # The config has them, and Lightning would store them as objects that `weights_only=True` refuses.
-        for key in [key for key in checkpoint if "hyper_parameters" in key or "hparams" in key]:
-            del checkpoint[key]
+        for key in [key for key in checkpoint if "hyper_parameters" in key]:
+            if is_plain(checkpoint[key]):
+                checkpoint[key] = provenance.redacted(checkpoint[key])
+            else:  # `weights_only=True` would refuse the file, and the config has them too
+                del checkpoint[key]
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
         self._samples = checkpoint["lockstep"]["samples"]

@@ -17,7 +17,7 @@ class Denoiser(lockstep.Module):
             *(nn.Conv2d(channels, 2 * channels, 4, stride=2, padding=1), nn.ReLU()),
             *(nn.ConvTranspose2d(2 * channels, channels, 4, stride=2, padding=1), nn.ReLU()),
             nn.ConvTranspose2d(channels, 1, 4, stride=2, padding=1),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        ).to(memory_format=torch.channels_last)
         self.psnr = PeakSignalNoiseRatio(data_range=1, dim=(-2, -1))
 
     def forward(self, noisy: Tensor) -> Tensor:
