@@ -15,7 +15,7 @@ class MonitorCheck(pl.Callback):
         self._check(trainer, trained=False)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not _validates(trainer):
+        if not trainer.enable_validation:
             self._check(trainer, trained=False)
             notice("There is no validation, so best.ckpt holds the last weights unless a training value is monitored.")
 
@@ -28,13 +28,9 @@ class MonitorCheck(pl.Callback):
         logged = sorted({key for keys in ranks for key in keys})
         for watcher in (*trainer.callbacks, *trainer.lr_scheduler_configs):
             key = getattr(watcher, "monitor", None)
-            excused = isinstance(watcher, Keeper) and not _validates(trainer)
+            excused = isinstance(watcher, Keeper) and not trainer.enable_validation
             if key and key not in logged and not excused and (trained or not key.startswith("train")):
                 raise UsageError(
                     f"Nothing logs the monitored key {key!r}. The model logs: {', '.join(logged) or 'nothing'}. "
                     "Set monitor.key and monitor.mode, or log this key."
                 )
-
-
-def _validates(trainer: pl.Trainer) -> bool:
-    return trainer.enable_validation and (trainer.val_dataloaders is None or bool(sum(trainer.num_val_batches)))

@@ -1,10 +1,7 @@
 """The ranks of a run, and every way in which they talk."""
 
 import io
-import os
 import pickle
-import socket
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep.messages import UsageError, silence_notices
+from lockstep.messages import UsageError
 
-JOIN_TIMEOUT = timedelta(minutes=10)
 # The watchdog decides what a stall is. A backend that gave up first could not name the rank.
 BACKEND_TIMEOUT = timedelta(days=7)
 SMALL_MESSAGE, LARGE_MESSAGE = 2**10, 2**16
@@ -29,7 +25,7 @@ class PeerLostError(RuntimeError):
 
 
 class Group:
-    """A group of one, until `join` gives it more."""
+    """A group of one, unless the ranks have met."""
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
         self.rank, self.size, self.store = rank, size, store
@@ -99,41 +95,7 @@ class Group:
         return [row.tobytes() for row in received.numpy()]
 
 
-current = Group()  # one per process, like torch's own default group
-
-
-def join(rank: int, size: int, address: str, port: int, backend: str, one_machine: bool, listener: Any = None) -> Group:
-    """Meet the other ranks, once per process. `listener` is a socket that the launcher has bound for rank 0."""
-    global current
-    if size == 1 or current.size > 1:
-        return current
-    if one_machine:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
-    try:
-        store = _store(rank, size, address, port, one_machine, listener)
-    except (dist.DistError, OSError) as error:
-        raise UsageError(
-            f"Rank {rank} of {size} could not meet the others at {address}:{port} ({str(error).splitlines()[0]}). "
-            "Check that every node was started, and that MASTER_ADDR and MASTER_PORT are reachable and free."
-        ) from error
-    if not dist.is_initialized():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
-    current = Group(rank, size, dist.PrefixStore("lockstep", store))
-    silence_notices(rank > 0)
-    return current
-
-
-def _store(rank: int, size: int, address: str, port: int, one_machine: bool, listener: Any) -> Any:
-    if dist.is_torchelastic_launched():
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=JOIN_TIMEOUT))
-        return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    descriptor = None
-    if one_machine:
-        address = "127.0.0.1"
-        if rank == 0:  # left to itself, the store listens on every interface
-            descriptor = (listener or socket.create_server((address, port))).detach()
-    return dist.TCPStore(address, port, size, rank == 0, JOIN_TIMEOUT, master_listen_fd=descriptor)
+current = Group()  # one per process, like torch's own default group; `meeting.join` replaces it
 
 
 class _Pickler(pickle.Pickler):

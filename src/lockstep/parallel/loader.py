@@ -176,6 +176,7 @@ def _has_shared_memory() -> bool:
     if size < ENOUGH_SHARED_MEMORY:
         notice(
             f"Loading without workers: /dev/shm has only {size >> 20} MB. The results are the same. "
-            "To use workers in a container, pass --shm-size=2g to `docker run`."
+            "To use workers in a container, pass --shm-size=2g to `docker run`.",
+            once=True,
         )
     return size >= ENOUGH_SHARED_MEMORY

@@ -33,11 +33,11 @@ def defer_stop_signals(ctrl_c: bool) -> None:
             signal.signal(number, note)
 
 
-def die_with_parent() -> None:
+def die_with_parent(number: int = signal.SIGKILL) -> None:
     """Have Linux kill this process when its parent dies, even if it is stuck or stopped."""
     if sys.platform == "linux":
         parent, set_death_signal = os.getppid(), 1
-        ctypes.CDLL(None).prctl(set_death_signal, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(set_death_signal, number)
         if os.getppid() != parent:
             os._exit(1)
 

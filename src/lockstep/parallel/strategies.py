@@ -17,7 +17,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel import checks, group, internals, loops, metrics, processes
+from lockstep.parallel import checks, group, internals, loops, meeting, metrics, processes
 from lockstep.parallel.checkpoint_io import AtomicCheckpointIO
 from lockstep.parallel.executor import Executor, Layout
 from lockstep.parallel.loader import ShardedLoader
@@ -174,7 +174,9 @@ class ShardedStrategy(ParallelStrategy):
 
     # Batches
 
-    def process_dataloader(self, dataloader: Any) -> ShardedLoader:
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, list) and not dataloader:  # a split that the data does not have
+            return dataloader
         checks.check_loader(dataloader, self.group)
         trainer = self.trainer
         training = trainer.training and not trainer.sanity_checking
@@ -286,5 +288,5 @@ class DDPStrategy(ShardedStrategy):
             torch.cuda.set_device(self.root_device)
         backend = "nccl" if self.root_device.type == "cuda" else "gloo"
         place = (self.global_rank, self.world_size, cluster.main_address, cluster.main_port)
-        self.group = group.join(*place, backend, one_machine=self.num_nodes == 1)
+        self.group = meeting.join(*place, backend, one_machine=self.num_nodes == 1)
         super().setup_environment()

@@ -1,5 +1,6 @@
 """The commands. Nothing heavy is imported until the options are known to be good."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -24,7 +25,13 @@ def _command(run: Callable[[list[str]], int]) -> Callable[..., int]:
             return run(sys.argv[1:] if arguments is None else arguments)
         except UsageError as error:
             print(f"Error: {error}", file=sys.stderr)
+            if "TORCHELASTIC_RUN_ID" in os.environ:
+                from lockstep.parallel.meeting import excuse
+
+                excuse(error)
             return 2
+        except BrokenPipeError:  # as in `--help | head`
+            os._exit(1)
         except KeyboardInterrupt:
             return 130
 

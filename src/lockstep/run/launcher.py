@@ -16,7 +16,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from lockstep.parallel.processes import STOP_SIGNALS
+from lockstep.parallel.processes import STOP_SIGNALS, die_with_parent
 from lockstep.run import settings, topology, worker
 from lockstep.run.topology import Place
 
@@ -42,6 +42,8 @@ def run(work: Callable[[DictConfig, Place], None], config: DictConfig) -> int:
 def launch(work: Callable[[Place], None], place: Place, timeout: float | None) -> int:
     """Returns the run's exit status."""
     listener = None
+    if place.tasks.starter == "torchrun":
+        die_with_parent(signal.SIGTERM)  # a torchrun that is killed leaves its tasks running
     if place.size > 1 and not place.tasks.starter:
         listener = socket.create_server(("127.0.0.1", 0))
         place = replace(place, tasks=replace(place.tasks, port=listener.getsockname()[1]))

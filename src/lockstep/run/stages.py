@@ -44,6 +44,17 @@ def _check_nodes_agree(config: Config, place: Place) -> None:
             )
 
 
+def check_folder_is_shared(config: Config, last: dict[str, Any] | None) -> None:
+    """Each rank reads the checkpoint for itself."""
+    found = group.current.exchange("the check of the folder", f"step {last['global_step']}" if last else "nothing")
+    for rank, other in enumerate(found):
+        if other != found[0]:
+            raise UsageError(
+                f"Rank 0 finds {found[0]} in {config['output_dir']}/checkpoints/last.ckpt, but rank {rank} finds "
+                f"{other}. Put output_dir on a file system that all nodes share."
+            )
+
+
 def differences(before: Config, after: Config) -> str:
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     listed = [f"{key} ({before.get(key)} against {after.get(key)})" for key in keys[:6]]

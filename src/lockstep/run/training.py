@@ -31,6 +31,7 @@ def train(unresolved: DictConfig, place: Place) -> None:
 
 def _train(config: Config, place: Place) -> dict[str, float]:
     path, last = Path(config["output_dir"]), resuming.find_checkpoint(config)
+    stages.check_folder_is_shared(config, last)
     if group.current.broadcast("whether the run is finished", last is not None and resuming.is_finished(config)):
         notice("This run is finished. To train it further, raise trainer.max_epochs.")
         return folder.read_metrics(path)
@@ -51,6 +52,8 @@ def _train(config: Config, place: Place) -> dict[str, float]:
     shards = last["lockstep"]["shards"] if last else config["data"]["shards"]
     record = resuming.RunRecord(config, place, history)
     trainer = build.trainer(config, place, [MonitorCheck(), record, *callbacks], loggers, shards)
+    if not stages.has("val", model, data):
+        trainer.limit_val_batches = 0
     _announce(place, model, data, last)
     resume_from, last = checkpoints.last_model_path if last else None, None
 

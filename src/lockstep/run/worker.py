@@ -22,7 +22,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel import group, processes, watchdog
+from lockstep.parallel import group, meeting, processes, watchdog
 from lockstep.parallel.executor import NotFiniteError
 from lockstep.run.topology import Place
 
@@ -94,7 +94,7 @@ def _join(place: Place, listener: socket.socket | None) -> None:
     identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
     if listener is not None and place.rank > 0:
         listener.close()
-    ranks = group.join(
+    ranks = meeting.join(
         place.rank, place.size, tasks.address, tasks.port, "nccl" if on_gpu else "gloo", tasks.nodes == 1, listener
     )
     held = [identity for each in ranks.exchange("the check of devices", identities) for identity in each]
@@ -110,10 +110,12 @@ def _try_gpu(device: torch.device) -> str:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()
     except (RuntimeError, AssertionError) as error:
-        raise UsageError(
+        refusal = UsageError(
             f"The GPU {device} is present but unusable: {str(error).splitlines()[0]}. "
             "Install a torch built for this GPU and driver, or set trainer.gpus=0 for the CPU."
-        ) from error
+        )
+        meeting.excuse(refusal)
+        raise refusal from error
     return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
 
 
