@@ -47,8 +47,14 @@ def adam_with_one_cycle(parameters, steps, fused):
     return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=steps)
 
 
-def bare_loop(place, name, mnist, epochs):
+def without_lightning():
+    """Importing it sets this variable, which slows every optimizer step."""
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     torch.manual_seed(0)
+
+
+def bare_loop(place, name, mnist, epochs):
+    without_lightning()
     device, splits = place.devices[0], MNIST(mnist).load()
     (x, y), (val_x, val_y) = ([tensor.to(device) for tensor in splits[split].tensors] for split in ("train", "val"))
     net = {"classifier": Classifier, "denoiser": Denoiser}[name]().net.to(device)
@@ -119,7 +125,7 @@ DETECTOR = (
 
 
 def bare_detector(place):
-    torch.manual_seed(0)
+    without_lightning()
     device, config = place.devices[0], Request("train", list(DETECTOR)).compose().model
     data = Scenes(train_size=4 * DETECTOR_STEPS, val_size=0, test_size=0, height=240, width=320, batch_size=4)
     data.setup("fit")

@@ -20,7 +20,7 @@ TRAINER = """
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._num_ready_batches_reached
     fit_loop.epoch_loop._results fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._should_check_val_fx
     fit_loop.epoch_loop._skip_next_val fit_loop.epoch_loop.advance fit_loop.epoch_loop.on_advance_end
-    fit_loop.epoch_loop.automatic_optimization._training_step
+    fit_loop.epoch_loop.automatic_optimization._training_step fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn
     test_loop._build_kwargs test_loop._build_step_args_from_hook_kwargs test_loop._evaluation_step test_loop._has_run
     test_loop._logged_outputs test_loop._on_evaluation_epoch_end test_loop._seen_batches_per_dataloader
     predict_loop._predict_step predict_loop._predictions predict_loop._return_predictions
@@ -32,7 +32,7 @@ OWNERS = {
     METRIC: MeanMetric,
     "_enable_compute_groups _groups_checked": lambda: MetricCollection([MeanMetric()]),
     "_compiled_call_impl _current_fx_name _device _non_persistent_buffers_set": pl.LightningModule,
-    "_foreach_norm _dynamo.convert_frame.compile_lock": lambda: torch,
+    "_foreach_norm _C._storage_Use_Count _dynamo.convert_frame.compile_lock": lambda: torch,
 }
 
 

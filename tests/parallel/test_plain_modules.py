@@ -264,6 +264,24 @@ def test_lambdas_hooks_and_attributes_set_by_hooks_reach_every_replica(layout):
     matches_stock(layout, Indirect)
 
 
+def test_hooks_around_the_backward_see_what_they_would_and_kept_gradients_stay(layout):
+    class Watching(Plain):
+        def __init__(self):
+            super().__init__()
+            self.kept = []
+
+        def on_before_backward(self, loss):
+            self.kept.append(loss.detach())
+
+        def on_after_backward(self):
+            self.kept.append(self.net[0].weight.grad.detach())  # not a copy
+
+        def on_before_zero_grad(self, optimizer):
+            self.kept.append(self.net[0].bias.grad is None)
+
+    matches_stock(layout, Watching)
+
+
 def test_lbfgs_matches(layout):
     class Searching(Plain):
         def configure_optimizers(self):

@@ -75,8 +75,8 @@ class Crew:
         done = [self._shift(at, step, shards, reseed, seed) for at, shards in enumerate(shifts)]
         if any(parameter.grad is not None for parameter in self.main.parameters):  # its own were taken
             raise UsageError(
-                "A dp replica used the main module's weights, through TorchScript, a torch.compile wrapper or an object "
-                "that holds a layer. Call layers as attributes, write self.net.compile() to compile, or use ddp."
+                "A dp replica used the main module's weights, through TorchScript, a torch.compile wrapper or an "
+                "object that holds a layer. Call layers as attributes, compile with self.net.compile(), or use ddp."
             )
         states = [*states[1:], host_state()]
         self.draws[step.hook] = self.draws.get(step.hook, False) or states[::2] != states[1::2]

@@ -16,6 +16,7 @@ from lockstep.parallel.carry import Carry
 from lockstep.parallel.crew import Crew
 from lockstep.parallel.gradients import Grads, Reducer
 from lockstep.parallel.group import Group
+from lockstep.parallel.hooks import Heard
 from lockstep.parallel.logs import Results
 from lockstep.parallel.merge import Merger, weighted_mean
 from lockstep.parallel.randomness import derive, seed_device, seed_host
@@ -47,12 +48,13 @@ class Executor:
         self.module = trainer.lightning_module
         self.gradients: Grads = []  # of the last batch, until Lightning's backward asks for them
         self.predictions: Any = None  # of the last batch, from all ranks
+        self.heard = Heard(trainer)
         self.carry = Carry(self.module, self.device)
         self.changed_attributes: dict[str, Any] = {}
         self._reducer = Reducer(self.group, self.device, layout.ordered)
         self._merger = Merger(self.device)
         self._transfer = internals.Transfer(trainer)
-        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._steps_run: dict[str, int] = {}
         self._hook_calls: dict = {}
         self._hire()
@@ -161,7 +163,7 @@ class Executor:
     def _scale(self, loss: Tensor, share: float) -> Tensor:
         factor = share / self.trainer.accumulate_grad_batches
         loss = loss if factor == 1 else loss * factor
-        return loss if self._scaler is None else self._scaler.scale(loss)
+        return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _exchange(self, hook: str, outcomes: list[Outcome], extra: Any) -> tuple[list[Report], list[Any]]:
         reports = [outcome.report for outcome in outcomes]
@@ -187,7 +189,7 @@ class Executor:
 
     def _finite(self, reports: list[Report]) -> bool:
         what, bad = "loss", [report for report in reports if not math.isfinite(report.loss) and report.count != 0]
-        if not bad and self._scaler is None:  # with fp16 the scaler expects overflows, and skips those steps
+        if not bad and self.scaler is None:  # with fp16 the scaler expects overflows, and skips those steps
             # A device adds its shards' gradients as it goes, so only the first is known to be at fault.
             what, bad = "gradient", [report for report in reports if not math.isfinite(report.checksum)][:1]
         if not bad:

@@ -52,6 +52,7 @@ class Reducer:
         self.group, self.device, self.ordered = group, device, ordered
         self._held: Grads = []
         self._used = 0
+        self._flats: dict[torch.dtype, Tensor] = {}
 
     def reduce(
         self, parameters: Sequence[Tensor], parts: list[Grads], used_anywhere: int, factor: float, last: bool
@@ -102,7 +103,7 @@ class Reducer:
             if wanted >> at & 1:
                 offsets[at] = lengths.get(parameter.dtype, 0)
                 lengths[parameter.dtype] = offsets[at] + -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
-        flats = {dtype: torch.empty(length, dtype=dtype, device=self.device) for dtype, length in lengths.items()}
+        flats = {dtype: self._buffer(dtype, length) for dtype, length in lengths.items()}
         views = [
             flats[p.dtype].as_strided(p.shape, torch.empty_like(p, device="meta").stride(), offsets[at])
             if at in offsets
@@ -110,6 +111,13 @@ class Reducer:
             for at, p in enumerate(parameters)
         ]
         return list(flats.values()), views
+
+    def _buffer(self, dtype: torch.dtype, length: int) -> Tensor:
+        """The last step's, unless a gradient in it is still held. On a CPU, fresh memory costs as much as the sum."""
+        flat = self._flats.get(dtype)
+        if flat is None or len(flat) != length or torch._C._storage_Use_Count(flat.untyped_storage()._cdata) > 2:
+            flat = self._flats[dtype] = torch.zeros(length, dtype=dtype, device=self.device)
+        return flat
 
 
 def _fill(views: Grads, grads: Grads) -> None:

@@ -1,7 +1,5 @@
 """Lightning's loops, extended to run shards, to decide as one, and to resume exactly. Uses its private names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +14,7 @@ from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signatu
 from torch.utils._pytree import tree_leaves
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel import processes
+from lockstep.parallel import gradients, processes
 from lockstep.parallel.executor import Executor
 from lockstep.parallel.logs import Results
 from lockstep.parallel.shards import Batch
@@ -50,10 +48,8 @@ def position(trainer: pl.Trainer) -> tuple[int, int]:
     return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
-def accumulation(trainer: pl.Trainer) -> tuple[bool, bool]:
-    """Whether the batch is the first, and whether it is the last, of an optimizer step."""
-    loop = trainer.fit_loop.epoch_loop
-    return loop.batch_idx % trainer.accumulate_grad_batches == 0, not loop._should_accumulate()
+def optimizer_steps_next(trainer: pl.Trainer) -> bool:
+    return not trainer.fit_loop.epoch_loop._should_accumulate()
 
 
 def stored_seed(checkpoint: dict, default: int | None) -> int | None:
@@ -70,7 +66,10 @@ def _keepers(trainer: Any) -> list[Keeper]:
 
 
 def _hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
-    with _executor(trainer).batch_hooks():
+    executor = _executor(trainer)
+    if not executor.heard[name]:
+        return None
+    with executor.batch_hooks():
         call._call_callback_hooks(trainer, name, *arguments)
         return call._call_lightning_module_hook(trainer, name, *arguments)
 
@@ -101,20 +100,21 @@ def _agree(trainer: Any, topic: str) -> None:
             )
 
 
-@contextmanager
-def _unchanged(batch: Any) -> Iterator[None]:
-    """Hooks get a copy of a batch that is cut, so a change to it would be lost without a word."""
-    versions = [(leaf, leaf._version) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
-    yield
-    if any(leaf._version != version for leaf, version in versions):
-        raise UsageError(
-            "An on_train_batch_start hook changed the batch in place, which the shards cannot see. "
-            "Change it in on_after_batch_transfer or in training_step instead."
-        )
+def _versions(batch: Any) -> list[tuple[torch.Tensor, int]]:
+    return [(leaf, leaf._version) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
 
 
 class Optimization(_AutomaticOptimization):
+    def _make_zero_grad_fn(self, batch_idx: int, optimizer: Any) -> Any:
+        self.stale: list = []
+        heard, zero_grad = _executor(self.trainer).heard, super()._make_zero_grad_fn(batch_idx, optimizer)
+        if zero_grad is None or heard["on_before_zero_grad"] or heard["optimizer_zero_grad"]:
+            return zero_grad
+        self.stale = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return None
+
     def _training_step(self, kwargs: Any) -> ClosureResult:
+        gradients.take(self.stale)  # now: Lightning would drop the old gradients only once the new ones exist
         # Unlike Lightning's, this lets a distributed step return None: the ranks skip it together.
         output = call._call_strategy_hook(self.trainer, "training_step", *kwargs.values())
         return ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
@@ -155,8 +155,13 @@ class EpochLoop(_TrainingEpochLoop):
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(view)
         self._results.rows = batch.rows
-        with _unchanged(None if batch.whole is None else view):
-            response = _hooks(trainer, "on_train_batch_start", view, index)
+        watched = [] if batch.whole is None else _versions(view)
+        response = _hooks(trainer, "on_train_batch_start", view, index)
+        if any(tensor._version != version for tensor, version in watched):  # it is a copy, so the change would be lost
+            raise UsageError(
+                "An on_train_batch_start hook changed the batch in place, which the shards cannot see. "
+                "Change it in on_after_batch_transfer or in training_step instead."
+            )
         if trainer.strategy.may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):
             progress.increment_by(0, is_last_batch=True)
             progress.increment_processed()

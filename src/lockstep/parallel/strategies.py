@@ -17,7 +17,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel import checks, group, internals, loops, meeting, metrics, processes
+from lockstep.parallel import checks, group, hooks, internals, loops, meeting, metrics, processes
 from lockstep.parallel.checkpoint_io import AtomicCheckpointIO
 from lockstep.parallel.executor import Executor, Layout
 from lockstep.parallel.loader import ShardedLoader
@@ -131,8 +131,7 @@ class ShardedStrategy(ParallelStrategy):
             # Lightning cannot clip for a fused optimizer that unscales by itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self.may_skip_epoch = is_overridden("on_train_batch_start", module)
-        self._reads = {stage: _reads_batches(trainer, stage) for stage in ("train", "validation", "test")}
-        self._zeroes_plainly = not any(is_overridden(h, module) for h in ("optimizer_zero_grad", "on_before_zero_grad"))
+        self._reads = {stage: hooks.reads_batches(trainer, stage) for stage in ("train", "validation", "test")}
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, ordered)
         self.executor = Executor(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(lambda: self.executor.crew.close())
@@ -142,6 +141,9 @@ class ShardedStrategy(ParallelStrategy):
         threads = torch.get_num_threads()
         self._undo.callback(torch.set_num_threads, threads)
         self._undo.enter_context(isolate_rng(include_cuda=False))
+        # Lightning sets this for its launchers. Left on, every optimizer step asks the driver for its GPUs anew.
+        if (nvml := os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)) is not None:
+            self._undo.callback(os.environ.update, PYTORCH_NVML_BASED_CUDA_CHECK=nvml)
         if deterministic:
             torch.set_num_threads(1)  # a kernel's order of addition depends on its threads
             backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
@@ -181,23 +183,21 @@ class ShardedStrategy(ParallelStrategy):
         trainer = self.trainer
         training = trainer.training and not trainer.sanity_checking
         stage = "train" if training else "test" if trainer.testing else "validation"
-        whole = self.shard_count > 1 and _reads_batches(trainer, "predict" if trainer.predicting else stage)
+        whole = self.shard_count > 1 and hooks.reads_batches(trainer, "predict" if trainer.predicting else stage)
         position = partial(loops.position, trainer) if training else lambda: (0, 0)
         seed = derive(self.seed, training)
         return ShardedLoader(dataloader, self.group, self.root_device, self.shard_count, seed, position, whole)
 
     def training_step(self, _batch: Any, *arguments: Any) -> Any:
-        first, last = loops.accumulation(self.trainer)
-        if first and self._zeroes_plainly:  # Lightning would drop the old gradients only after the new ones exist
-            self.optimizers[0].zero_grad()
-        return self.executor.train(arguments, self._reads["train"], last)
+        return self.executor.train(arguments, self._reads["train"], loops.optimizer_steps_next(self.trainer))
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The shards have run their backward. Hand over the sum, between Lightning's usual hooks."""
-        module = self.trainer.lightning_module
-        closure_loss = self.precision_plugin.pre_backward(closure_loss, module)
+        module, plugin, heard = self.executor.module, self.precision_plugin, self.executor.heard
+        if heard["on_before_backward"] or self.executor.scaler is not None:
+            closure_loss = plugin.pre_backward(closure_loss, module)
         self.executor.hand_over()
-        return self.precision_plugin.post_backward(closure_loss, module)
+        return plugin.post_backward(closure_loss, module) if heard["on_after_backward"] else closure_loss
 
     def validation_step(self, _batch: Any, *arguments: Any) -> Any:
         return self.executor.evaluate("validation_step", arguments, self._reads["validation"])
@@ -233,14 +233,6 @@ class ShardedStrategy(ParallelStrategy):
 
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
-
-
-def _reads_batches(trainer: Any, stage: str) -> bool:
-    """Joining batches and outputs takes time, so it is done only for a hook that may look at them."""
-    owners = [trainer.lightning_module, *(c for c in trainer.callbacks if not isinstance(c, pl.callbacks.ProgressBar))]
-    hooks = [getattr(owner, f"on_{stage}_batch_{edge}") for owner in owners for edge in ("start", "end")]
-    writers = stage == "predict" and any(isinstance(c, pl.callbacks.BasePredictionWriter) for c in owners)
-    return writers or any(not str(getattr(hook, "__module__", "")).startswith("pytorch_lightning.") for hook in hooks)
 
 
 class DPStrategy(ShardedStrategy):
