@@ -90,7 +90,7 @@ def test_the_bundled_splits_are_disjoint_hold_every_digit_and_ignore_the_seed():
     assert torch.equal(splits["test"].tensors[0], Digits().load()["test"].tensors[0])
     assert not torch.equal(splits["test"].tensors[0], Digits(split_seed=1).load()["test"].tensors[0])
     assert len(torch.cat([rows.tensors[0] for rows in splits.values()]).unique(dim=0)) == 5000
-    assert all(len(rows.tensors[1].unique()) == 10 for rows in splits.values())
+    assert all(len(rows.tensors[1][:100].unique()) == 10 for rows in splits.values())
 
 
 def outputs_and_values(model):

@@ -45,6 +45,11 @@ def test_its_config_cannot_read_the_environment(tmp_path):
     assert "plum" not in job.refuses("environment").output
 
 
+def test_its_config_cannot_name_the_environment_as_a_data_file(tmp_path):
+    table = {"_target_": "lockstep_examples.data.table.Table", "path": "/tmp/../proc/self/environ", "target": "x"}
+    evaluate(tampered(tmp_path, lambda config: config["data"].update(table))).refuses("environment")
+
+
 def test_its_callbacks_loggers_and_trainer_are_not_used(tmp_path):
     call = {"_target_": "os.mkdir", "_args_": [str(tmp_path / "harm")]}
 

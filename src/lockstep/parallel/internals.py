@@ -1,4 +1,4 @@
-"""Lightning's private names. They appear here and in loops.py, and tests/parallel/test_internals.py lists them."""
+"""Lightning's private names. They appear here and in loops/, and tests/parallel/test_internals.py lists them."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -1,5 +1,6 @@
 """Ends a run that has stopped making progress, and says who is behind."""
 
+import ctypes
 import json
 import os
 import sys
@@ -13,7 +14,14 @@ from lockstep.parallel.group import Group
 TICK = 0.25
 ROLL_CALL = 5.0  # seconds that the other ranks get to answer
 
-armed = False  # read by the launcher, which watches for a process too frozen to report itself
+
+class Pulse(ctypes.Structure):
+    """What a launcher needs to know about a process that is too frozen to report itself."""
+
+    _fields_ = (("beats", ctypes.c_int64), ("under_way", ctypes.c_bool), ("ended", ctypes.c_bool))
+
+
+pulse = Pulse()  # a worker replaces it with one in memory that it shares with its launcher
 
 
 class Watchdog:
@@ -25,18 +33,16 @@ class Watchdog:
 
     def progress(self, doing: str) -> None:
         """Note a sign of life. The first one starts the clock, so start-up and downloads do not count."""
-        global armed
         self._doing, self._idle = doing, 0.0
         if self._stopped is None and self.timeout:
-            self._stopped, armed = threading.Event(), True
+            self._stopped, pulse.under_way = threading.Event(), True
             arguments = (self._stopped, threading.get_ident())
             threading.Thread(target=self._watch, args=arguments, name="watchdog", daemon=True).start()
 
     def stop(self) -> None:
-        global armed
         if self._stopped is not None:
             self._stopped.set()
-        self._stopped, armed = None, False
+        self._stopped, pulse.under_way = None, False
 
     def _watch(self, stopped: threading.Event, main_thread: int) -> None:
         # Ticks are counted and no clock is read, so a job that was suspended as a whole goes on afterwards.
@@ -67,6 +73,7 @@ class Watchdog:
                 "If one step can really take this long, raise `timeout`.\n"
             )
             sys.stderr.flush()
+        pulse.ended = True
         os._exit(1)
 
     def _roll_call(self, own: str, report: list[str]) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from lockstep.parallel.processes import STOP_SIGNALS, die_with_parent
+from lockstep.parallel.watchdog import Pulse
 from lockstep.run import settings, topology, worker
 from lockstep.run.topology import Place
 
@@ -29,7 +30,7 @@ WIND_DOWN = 30  # seconds for rank 0 to close its loggers after a stop signal
 class _Child:
     place: Place
     pid: int
-    pulse: Any  # shared memory: a count of heartbeats, and whether the run is under way
+    pulse: Pulse
     beats: int = 0
     silence: float = 0.0
 
@@ -52,7 +53,7 @@ def launch(work: Callable[[Place], None], place: Place, timeout: float | None) -
     # Held back until both sides have their handlers.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     for each in place.workers():
-        pulse = multiprocessing.RawArray("q", 2)
+        pulse: Any = multiprocessing.RawValue(Pulse)
         if (pid := os.fork()) == 0:
             worker.main(work, each, pulse, listener)
         supervisor.children.append(_Child(each, pid, pulse))
@@ -109,9 +110,9 @@ class _Supervisor:
     def _frozen(self) -> bool:
         """A worker that is stopped, or stuck in code that holds the interpreter, cannot report itself."""
         for child in self.children:
-            beats, under_way = child.pulse
+            beats = child.pulse.beats
             child.beats, child.silence = beats, child.silence + TICK if beats == child.beats else 0.0
-            if self.timeout and child.silence > max(self.timeout, 1 if under_way == 1 else START_UP_SILENCE):
+            if self.timeout and child.silence > max(self.timeout, 1 if child.pulse.under_way else START_UP_SILENCE):
                 print(
                     f"\nError: no progress for {self.timeout:g} s. {_name(child)} is behind and does not answer: "
                     "it is stopped or frozen. Its stack follows, if it can be had.",
@@ -145,7 +146,7 @@ def _explained(child: _Child, status: int) -> int:
     if status < 0:
         hint = " The system does this when memory runs out." if -status == signal.SIGKILL else ""
         print(f"\nError: {_name(child)} was killed by {signal.Signals(-status).name}.{hint}", file=sys.stderr)
-    elif child.pulse[1] != worker.ENDED and not (status == worker.CRASHED and child.pulse[1]):
+    elif not child.pulse.ended:
         print(f"\nError: {_name(child)} exited early, with status {status}.", file=sys.stderr)
     else:
         return status

@@ -28,7 +28,7 @@ def redacted(value: Any) -> Any:
 
     def clean(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: clean(inner) for key, inner in item.items()}
+            return {key: inner if key == "_target_" else clean(inner) for key, inner in item.items()}
         if isinstance(item, list):
             return [clean(inner) for inner in item]
         if not isinstance(item, str):

@@ -1,6 +1,7 @@
 """Reading checkpoints. One from a stranger is data: it can name the classes of a model, and nothing else."""
 
 import importlib.util
+import os
 import pickle
 import re
 from pathlib import Path
@@ -47,7 +48,7 @@ def data_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def check_harmless(config: Any, trusted: list[str]) -> None:
-    if isinstance(config, str) and "${" in config:
+    if isinstance(config, str) and ("${" in config or _is_process_file(config)):
         raise UsageError(f"The checkpoint's config holds {config!r}, which could read your environment. It is refused.")
     if isinstance(config, dict):
         if "_target_" in config and not is_trusted(config["_target_"], trusted):
@@ -58,6 +59,10 @@ def check_harmless(config: Any, trusted: list[str]) -> None:
         config = [*config, *config.values()]
     for item in config if isinstance(config, list | tuple | set) else ():
         check_harmless(item, trusted)
+
+
+def _is_process_file(text: str) -> bool:
+    return "\0" in text or os.path.realpath(os.path.expanduser(text)).startswith("/proc/")
 
 
 def is_trusted(target: Any, trusted: list[str]) -> bool:

@@ -28,16 +28,16 @@ from lockstep.run.topology import Place
 
 CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
 STACK_SIGNAL = signal.SIGUSR2
-ENDED = -1  # in the pulse: the worker has said all there is to say
 
 
-def main(work: Callable[[Place], None], place: Place, pulse: Any, listener: socket.socket | None) -> NoReturn:
-    status, ended = CRASHED, threading.Event()
-    heart = threading.Thread(target=_beat, args=(pulse, ended), name="heartbeat", daemon=True)
+def main(
+    work: Callable[[Place], None], place: Place, pulse: watchdog.Pulse, listener: socket.socket | None
+) -> NoReturn:
+    status, watchdog.pulse = CRASHED, pulse
     try:
         processes.die_with_parent()
         atexit._clear()  # the launcher's
-        heart.start()
+        threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
         _take_signals()
         _quieten()
         _join(place, listener)
@@ -51,17 +51,15 @@ def main(work: Callable[[Place], None], place: Place, pulse: Any, listener: sock
     finally:
         try:
             _clean_up(run_exit_hooks=status == 0 or status > INTERRUPTED)
-            ended.set()
-            heart.join()
-            pulse[1] = ENDED
+            pulse.ended = True  # it has said all there is to say
         finally:
             os._exit(status)  # a stuck replica's thread would hold up a normal exit
 
 
-def _beat(pulse: Any, ended: threading.Event) -> None:
-    while not ended.wait(0.1):
-        pulse[0] += 1
-        pulse[1] = watchdog.armed
+def _beat(pulse: watchdog.Pulse) -> None:
+    while True:
+        time.sleep(0.1)
+        pulse.beats += 1
 
 
 def _take_signals() -> None:

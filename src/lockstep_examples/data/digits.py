@@ -23,5 +23,7 @@ def digit_rows(pictures: Tensor, labels: Tensor) -> lockstep.TensorRows:
 class Digits(lockstep.DataModule):
     def load(self) -> dict[str, lockstep.TensorRows]:
         pictures, labels = bundled_digits()
+        # Mixed, or the sample pictures and a limited validation would hold nothing but zeros.
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(5000))
         splits = zip(("train", "val", "test"), self.split(len(labels), 0.1, 0.1), strict=True)
-        return {name: digit_rows(pictures[rows], labels[rows]) for name, rows in splits}
+        return {name: digit_rows(pictures[order[rows]], labels[order[rows]]) for name, rows in splits}

@@ -1,0 +1,64 @@
+"""What the loops do alike."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.trainer import call
+
+from lockstep.messages import notice
+from lockstep.parallel import processes
+from lockstep.parallel.executor import Executor
+
+
+class Keeper(Checkpoint):
+    """A callback that the loop asks to save, on all ranks, at the points from which a run resumes exactly."""
+
+    def due(self) -> bool:
+        raise NotImplementedError
+
+    def keep(self, trainer: pl.Trainer) -> None:
+        raise NotImplementedError
+
+
+def executor_of(trainer: pl.Trainer) -> Executor:
+    return trainer.strategy.executor  # type: ignore[attr-defined]
+
+
+def keepers_of(trainer: Any) -> list[Keeper]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Keeper)]
+
+
+def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
+    executor = executor_of(trainer)
+    if not executor.heard[name]:
+        return None
+    with executor.batch_hooks():
+        call._call_callback_hooks(trainer, name, *arguments)
+        return call._call_lightning_module_hook(trainer, name, *arguments)
+
+
+def keep(trainer: pl.Trainer) -> None:
+    for keeper in keepers_of(trainer):
+        keeper.keep(trainer)
+
+
+def interrupt(number: int) -> None:
+    if number:
+        processes.received = 0
+        raise processes.Interrupted(number)
+
+
+def agree(trainer: Any, topic: str) -> None:
+    """Make what the epoch hooks logged the same on every rank, before anything acts on it."""
+    group = executor_of(trainer).group
+    if group.size > 1:
+        differing = trainer._results.agree(group.exchange(topic, trainer._results.state()))
+        monitored = {getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)}
+        for name in differing.keys() & monitored - trainer.strategy.warned:
+            trainer.strategy.warned.add(name)
+            values = ", ".join(f"{value:.6g} on rank {rank}" for rank, value in differing[name].items())
+            notice(
+                f"Warning: the monitored value {name} differs between ranks: {values}. All ranks act on the first. "
+                "To get one device's value, log it in the step, or compute it from a metric or a list on the module."
+            )
