@@ -8,7 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Timer
 
-from lockstep.parallel.loops import Keeper
+from lockstep.parallel.loops.common import Keeper
 
 
 class Checkpoints(Keeper):

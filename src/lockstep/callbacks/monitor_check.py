@@ -5,7 +5,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel.loops import Keeper
+from lockstep.parallel.loops.common import Keeper
 
 
 class MonitorCheck(pl.Callback):

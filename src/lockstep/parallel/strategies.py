@@ -21,6 +21,7 @@ from lockstep.parallel import checks, group, hooks, internals, loops, meeting, m
 from lockstep.parallel.checkpoint_io import AtomicCheckpointIO
 from lockstep.parallel.executor import Executor, Layout
 from lockstep.parallel.loader import ShardedLoader
+from lockstep.parallel.loops.common import Keeper
 from lockstep.parallel.randomness import derive
 from lockstep.parallel.watchdog import Watchdog
 
@@ -101,7 +102,7 @@ class ShardedStrategy(ParallelStrategy):
 
     def _defer_signals(self) -> None:
         if self.trainer.state.fn == "fit" and threading.current_thread() is threading.main_thread():
-            processes.defer_stop_signals(ctrl_c=any(isinstance(each, loops.Keeper) for each in self.trainer.callbacks))
+            processes.defer_stop_signals(ctrl_c=any(isinstance(each, Keeper) for each in self.trainer.callbacks))
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         self.precision_plugin.convert_module(self.trainer.lightning_module)  # first, or float64 weights are rounded

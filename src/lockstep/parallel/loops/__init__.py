@@ -4,29 +4,10 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lockstep.messages import UsageError, notice
-from lockstep.parallel import gradients, processes
-from lockstep.parallel.executor import Executor
 from lockstep.parallel.logs import Results
-from lockstep.parallel.loops.common import Keeper
 from lockstep.parallel.loops.epoch import EpochLoop, Optimization
 from lockstep.parallel.loops.evaluation import EvaluationLoop, PredictionLoop
 from lockstep.parallel.loops.fit import FitLoop
-from lockstep.parallel.shards import Batch
-
-__all__ = [
-    "Batch",
-    "Executor",
-    "Keeper",
-    "UsageError",
-    "gradients",
-    "install",
-    "notice",
-    "optimizer_steps_next",
-    "position",
-    "processes",
-    "stored_seed",
-]
 
 
 def install(trainer: pl.Trainer, shard_count: int) -> None:
