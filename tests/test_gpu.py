@@ -65,12 +65,12 @@ def test_ddp_on_gpu_tensors_matches_a_plain_loop():
 def test_a_step_waits_for_the_gpu_once_however_much_it_logs():
     class Chatty(Net):
         def training_step(self, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("warn" if batch_idx == 2 else "default")
+            torch.cuda.set_sync_debug_mode("warn" if batch_idx == 4 else "default")
             loss = self.loss(*batch)
             self.log_dict({f"value {at}": loss + at for at in range(20)}, prog_bar=True)
             return loss
 
-    loader = torch.utils.data.DataLoader(lockstep.TensorRows(torch.rand(32, 4), torch.rand(32, 1)), 8)
+    loader = torch.utils.data.DataLoader(lockstep.TensorRows(torch.rand(48, 4), torch.rand(48, 1)), 8)
     with pytest.warns(UserWarning) as caught:
         on("dp1", lambda make: make(shards=2, max_epochs=1, limit_val_batches=0).fit(Chatty(), loader), (GPU,))
     assert sum("called a synchronizing CUDA operation" in str(each.message) for each in caught) == 1

@@ -2,6 +2,7 @@
 
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -210,6 +211,11 @@ class Holder(Net):
         return self.helper.net(x).mean()
 
 
+class Replacing(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0] = batch[0] * 2
+
+
 class InPlace(Net):
     def on_train_batch_start(self, batch, batch_idx):
         batch[0].mul_(2)
@@ -229,6 +235,7 @@ class InPlace(Net):
         (Net(), {"a": batches(), "b": batches()}, {}, "StackDataset"),
         (Net(), batches(), {"deterministic": True, "strategy": lockstep.DPStrategy(shards=1)}, "pinned at 1"),
         (Holder(), batches(), {}, "main module's weights"),
+        (Replacing(), batches(), {}, "on_after_batch_transfer"),
         (Mixing(), batches(), {}, "final loss"),
         (InPlace(), batches(), {}, "on_after_batch_transfer"),
     ],
@@ -266,3 +273,61 @@ def test_unpinned_layers_too_few_shards_and_changed_attributes_get_a_notice(caps
     assert "pinned at 2" in capsys.readouterr().err
     on("dp2", lambda make: make().fit(Toy(), Lines(shards=2)))
     assert capsys.readouterr().err == ""
+
+
+CHANGES = {
+    "results": lambda self: self.results.update({len(self.results): 1.0}),
+    "window": lambda self: self.window.append(self.window.pop(0) + 1),
+    "hits": lambda self: self.hits.add_(1),
+    "teacher": lambda self: self.teacher.data.mul_(0.5),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_state_that_cannot_be_merged_is_named(name, capsys):
+    class Stateful(Net):
+        def __init__(self):
+            super().__init__()
+            self.results, self.window, self.teacher = {}, [0, 0], torch.nn.Parameter(torch.ones(1))
+            self.register_buffer("hits", torch.zeros(1))
+
+        def evaluation_step(self, batch, stage):
+            CHANGES[name](self)
+
+    on("dp2", lambda make: make().validate(Stateful(), batches(), verbose=False))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"self.{name}." in warning
+
+
+def test_appends_that_were_mistaken_for_one_per_batch_are_an_error():
+    class Picky(Net):
+        def __init__(self):
+            super().__init__()
+            self.large = []
+
+        def evaluation_step(self, batch, stage):
+            for value in batch[0][batch[0] > 1]:
+                self.large.append(value)
+
+    loader = DataLoader(TensorDataset(torch.tensor([0.0, 2, 0, 2, 2, 2, 0, 2])), 4)
+    with pytest.raises(lockstep.UsageError, match=r"self\.large\.extend"):
+        on("dp2", lambda make: make().validate(Picky(), loader))
+
+
+def test_each_predict_draws_new_numbers_and_ddp_works_in_inference_mode():
+    class Sampling(Toy):
+        def predict_step(self, batch, batch_idx):
+            assert torch.is_inference_mode_enabled()
+            return torch.rand(len(batch[0]))
+
+    def run(make_trainer):
+        torch.manual_seed(0)
+        model, data = Sampling(), Lines(batch_size=5, shards=2)
+        # Lightning uses inference mode under NCCL, but not under gloo.
+        with mock.patch("torch.distributed.get_backend", return_value="nccl"):
+            tested = make_trainer().test(model, data, verbose=False)
+            return tested, [torch.cat(make_trainer().predict(model, data)) for _ in range(2)]
+
+    expected = on("dp1", run)[0]
+    assert_same(on("ddp2", run), [expected] * 2)
+    assert len(torch.cat(expected[1]).unique()) == 18

@@ -138,7 +138,12 @@ def test_lists_on_self_hold_what_one_device_would_append(layout):
         def validation_step(self, batch, batch_idx, dataloader_idx=0):
             errors = self.errors(batch)
             self.outputs.append(
-                {"loss": errors.mean(), "errors": errors, "hits": (errors < 0.3).sum(), "at": batch_idx}
+                {
+                    "loss": errors.mean(),
+                    "errors": errors,
+                    "hits": (errors < 0.3).sum(),
+                    "at": (batch_idx, dataloader_idx),
+                }
             )
             for error in errors:
                 self.rows.append(error)

@@ -42,6 +42,14 @@ class _Shadow(list):
         self.rewritten = True
         super().clear()
 
+    def __setitem__(self, index: Any, item: Any) -> None:
+        self.rewritten |= self[index] is not item  # `lists[0] += rows` assigns the same list again
+        super().__setitem__(index, item)
+
+    def __delitem__(self, index: Any) -> None:
+        self.rewritten = True
+        super().__delitem__(index)
+
     def pop(self, index: Any = -1) -> Any:
         self.rewritten = True
         return super().pop(index)
@@ -63,8 +71,10 @@ def _holds_model(value: Any) -> bool:
 
 
 @contextmanager
-def shadowed(module: nn.Module, originals: dict[str, Any], appends: dict[Path, Appended]) -> Iterator[None]:
-    """Run a step on copies of the containers, and note in `appends` what it added."""
+def shadowed(
+    module: nn.Module, originals: dict[str, Any], appends: dict[Path, Appended], dropped: list[str]
+) -> Iterator[None]:
+    """Run a step on copies of the containers. Notes what it added, and the names of those that it changed otherwise."""
     state = vars(module)
     shadows = {name: _shadow(value) for name, value in originals.items()}
     state.update(shadows)
@@ -74,6 +84,7 @@ def shadowed(module: nn.Module, originals: dict[str, Any], appends: dict[Path, A
         for name, shadow in shadows.items():
             if state.get(name) is shadow:
                 appends.update(_additions(shadow, (name,)))
+                dropped += [name] * _rewritten(shadow, originals[name])
                 state[name] = originals[name]
 
 
@@ -88,6 +99,16 @@ def _shadow(value: Any) -> Any:
     shadow = _Shadow(map(_shadow, value) if len(value) <= _FEW else value)
     shadow.start = len(value)
     return shadow
+
+
+def _rewritten(shadow: Any, original: Any) -> bool:
+    if isinstance(shadow, dict):
+        before = original if isinstance(original, dict) else {}
+        return bool(before.keys() - shadow.keys()) or any(_rewritten(shadow[key], before.get(key)) for key in shadow)
+    if isinstance(shadow, _Shadow):
+        inner = zip(shadow, original, strict=False) if shadow.start <= _FEW else ()
+        return bool(shadow or original) if shadow.rewritten else any(_rewritten(*pair) for pair in inner)
+    return shadow is not original and not (isinstance(shadow, list) and original is None)
 
 
 def _additions(value: Any, path: Path) -> Iterator[tuple[Path, Appended]]:
@@ -117,7 +138,9 @@ def replay(module: nn.Module, shards: Sequence[dict[Path, Appended]], sizes: Seq
 
 def fingerprint(module: nn.Module) -> dict[str, Any]:
     """Differs from an earlier one in the attributes that were changed since."""
-    prints = {}
+    # By value, since a write through `.data` leaves no other trace.
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    prints: dict[str, Any] = {name: repr(tensor.detach().double().sum().item()) for name, tensor in tensors}
     for prefix, part in module.named_modules():
         for name, value in vars(part).items() if not isinstance(part, Metric) else ():
             if name not in _TORCH_OWN and not callable(value):

@@ -38,6 +38,7 @@ class Layout:
     devices: list[torch.device]  # of this process
     shard_count: int
     seed: int
+    prediction_seed: int  # new for each `predict`, or sampling twice would give the same twice
     ordered: bool  # add the gradients in shard order, for results that are equal bit for bit
 
 
@@ -178,6 +179,8 @@ class Executor:
                 values = self.metrics.replay([report.calls for report in reports], sizes)
         if any(report.appends for report in reports):
             attributes.replay(self.module, [report.appends for report in reports], sizes, self._merger)
+        for name in (name for report in reports for name in report.dropped):
+            self._warn_of_change(name, None, f"a step writes into self.{name}. With several shards that is not kept")
         if any(report.logs for report in reports):
             internals.results(self.trainer).merge([report.logs for report in reports], sizes, values)
 
@@ -218,11 +221,16 @@ class Executor:
 
     def _notice_changes(self, hook: str, before: dict[str, Any]) -> None:
         after = attributes.fingerprint(self.module)
-        for name in (name for name in after if after[name] != before.get(name) and name not in self.changed_attributes):
-            self.changed_attributes[name] = after[name]
+        for name in after:
+            if after[name] != before.get(name):
+                self._warn_of_change(name, after[name], f"{hook} changes self.{name}. Each shard does so by itself")
+
+    def _warn_of_change(self, name: str, kind: Any, what: str) -> None:
+        if name not in self.changed_attributes:
+            self.changed_attributes[name] = kind
             notice(
-                f"Warning: {hook} changes self.{name}. Each shard does so by itself, so whatever reads it later "
-                "depends on the devices. Keep state in a buffer, a metric or a list, and use torch's own generator."
+                f"Warning: {what}, so whatever reads it later depends on the devices. Gather values in a metric or "
+                "by appending to a list, change state in on_train_batch_end, and use torch's own generator."
             )
 
     @contextmanager

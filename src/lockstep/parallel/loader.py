@@ -93,7 +93,7 @@ class ShardedLoader:
         self._jobs: list[_Job] = []
         self._epochs_drawn = 0
         self._tensors = self._resident_tensors()
-        self._inner = None if self._tensors else self._inner_loader()
+        self._inner: Any = None if self._tensors else self._inner_loader()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "original":
@@ -114,6 +114,7 @@ class ShardedLoader:
                 _Job(derive(self.seed, epoch, at), mine := self._mine(indices), self.whole and bool(mine))
                 for at, indices in enumerate(plan, done)
             ]
+            self._inner.generator.manual_seed(derive(self.seed, epoch, self.group.rank))  # for `worker_init_fn`
             loaded = iter(self._inner)
         for indices, data in zip(plan, loaded, strict=True):
             shards = [Shard(n, indices[n], part) for n, part in zip(self._own, data, strict=False) if indices[n]]

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from lockstep.messages import UsageError
 from lockstep.parallel.shards import BatchIndex, Weighted
 
 
@@ -82,22 +84,27 @@ class Merger:
         return [self.merge(field, sizes, (*path, at)) for at, field in enumerate(zip(*parts, strict=True))]
 
     def _are_rows(self, parts: Sequence[Sequence], sizes: Sequence[int], path: tuple) -> bool:
-        lengths = [len(part) for part in parts]
+        lengths, appended = [len(part) for part in parts], path[-1:] == ("appended",)
         if len(set(lengths)) > 1:
+            if appended and self._holds_rows.get(path) is False:
+                raise UsageError(
+                    f"The step appends a varying number of items to self.{path[0]}, and earlier ones were taken for "
+                    f"one per batch. Write self.{path[0]}.extend(items), which always adds rows."
+                )
             self._holds_rows[path] = True
         elif path not in self._holds_rows and lengths[0]:
-            self._holds_rows[path] = self._look_like_rows(parts, sizes, appended=path[-1:] == ("appended",))
+            one_each = lengths == list(sizes)
+            if appended and one_each and max(sizes) == 1:  # one per sample, or one per batch? The shapes may tell.
+                return any(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) != 1 for leaf in tree_leaves(parts))
+            self._holds_rows[path] = one_each if appended else self._look_like_rows(parts[0], sizes[0], one_each)
         return self._holds_rows.get(path, True)
 
-    def _look_like_rows(self, parts: Sequence[Sequence], sizes: Sequence[int], appended: bool) -> bool:
-        first, one_each = parts[0], [len(part) for part in parts] == list(sizes)
-        if appended:
-            return one_each and sizes[0] > 1
+    def _look_like_rows(self, first: Sequence, size: int, one_each: bool) -> bool:
         if isinstance(first, tuple):
             return one_each and all(isinstance(item, str | dict) for item in first)
         if all(isinstance(item, Tensor) for item in first):
             unlike = len({(item.ndim, item.dtype) for item in first}) > 1
-            return one_each and not unlike and first[0].shape != (sizes[0],)
+            return one_each and not unlike and first[0].shape != (size,)
         return one_each or all(isinstance(item, Real | str) for item in first)
 
     def _alone(self, item: Any) -> Any:

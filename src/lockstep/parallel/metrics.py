@@ -102,7 +102,7 @@ class Metrics:
         elif method in ("forward", "compute"):
             value = _value_if_defined(stand_in, method, args, kwargs)
         if updates and adds_up is not False and stand_in.update_called:
-            state = {key: detached(held) for key, held in stand_in.metric_state.items()}
+            state = apply_to_collection(stand_in.metric_state, Tensor, partial(self._for_main, replica))
         arguments = detached((args, kwargs), turn) if updates and not (adds_up and state) else None
         own = calls.setdefault(name, [])
         own.append(Call(method, arguments, state))
@@ -110,6 +110,9 @@ class Metrics:
             if turn and isinstance(scalar, Tensor):
                 turn.marks.append((scalar, ValueOf(name, len(own) - 1, key)))
         return value
+
+    def _for_main(self, replica: Replica, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.main.device) if tensor.device == replica.device else tensor.detach()
 
     def replay(self, shards: Sequence[dict[str, list[Call]]], sizes: Sequence[int]) -> dict[tuple[str, int], Any]:
         """Returns what each call gives for the whole batch."""
@@ -129,7 +132,7 @@ class Metrics:
         metric, method = self.main.metrics[name], calls[0].method
         if method in ("compute", "reset"):
             return getattr(metric, method)()
-        states = [self._here(call.state) for call in calls if call.state]
+        states = [call.state for call in calls if call.state]
         if self._adds_up.get(name) and len(states) == len(calls):
             _add(metric, states)
             if method == "forward":

@@ -122,7 +122,7 @@ class Follower(Replica):
         if id(value) in self._twins:
             return self._twins[id(value)]
         if isinstance(value, Tensor):
-            return value.detach().to(self.device)
+            return value.detach().to(self.device if value.device == self.main.device else value.device)
         if depth == 0:
             return value
         inner = partial(self._translate, depth=depth - 1)

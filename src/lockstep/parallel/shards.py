@@ -54,7 +54,7 @@ class Counted(Weighted):
 
 
 class BatchIndex(int):
-    """`batch_idx`, marked so that merging the shards' outputs does not add it up like a count."""
+    """`batch_idx` or `dataloader_idx`, marked so that merging the shards' outputs does not add it up like a count."""
 
 
 @dataclass

@@ -26,6 +26,7 @@ class Report:
     logs: list[Log] = field(default_factory=list)
     calls: dict[str, list[Call]] = field(default_factory=dict)
     appends: dict[attributes.Path, Appended] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)  # containers that it changed other than by appending
     loss: Any = None
     count: float | None = None  # what the loss is a mean over, if not over samples
     checksum: Any = 0.0
@@ -63,8 +64,8 @@ class Step:
             buffers = stack.enter_context(replica.starting_from(self.buffers)) if self.buffers else []
             if self.metrics is not None:
                 stack.enter_context(self.metrics.recording(replica, turn, report.calls))
-                stack.enter_context(attributes.shadowed(module, self.lists, report.appends))
-                arguments = (BatchIndex(arguments[0]), *arguments[1:]) if arguments else ()
+                stack.enter_context(attributes.shadowed(module, self.lists, report.appends, report.dropped))
+                arguments = tuple(map(BatchIndex, arguments))
             batch = self.transfer(replica, shard.data)
             with self.precision():
                 output = _explaining_errors(getattr(module, self.hook), batch, arguments, turn)

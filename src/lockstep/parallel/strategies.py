@@ -119,6 +119,7 @@ class ShardedStrategy(ParallelStrategy):
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
         checks.check_module(module, fitting)
         ordered = torch.are_deterministic_algorithms_enabled()
+        prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
         self._set_up_process(ordered)
         if fitting:
             checks.start_training(module)
@@ -133,7 +134,7 @@ class ShardedStrategy(ParallelStrategy):
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self.may_skip_epoch = is_overridden("on_train_batch_start", module)
         self._reads = {stage: hooks.reads_batches(trainer, stage) for stage in ("train", "validation", "test")}
-        layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, ordered)
+        layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
         self.executor = Executor(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(lambda: self.executor.crew.close())
 

@@ -135,7 +135,7 @@ def _devices(trainer: Config, tasks: Tasks) -> tuple[list[torch.device], str]:
     cpus = [torch.device("cpu")] * count
     if gpus == 0 or accelerator == "cpu":
         return cpus, ""
-    present = torch.cuda.device_count()
+    present = _count_gpus()
     if not present:
         return cpus, _without_gpu(accelerator, asked=bool(gpus), count=count)
     if tasks.starter == "srun" and tasks.per_node > 1:
@@ -155,6 +155,17 @@ def _devices(trainer: Config, tasks: Tasks) -> tuple[list[torch.device], str]:
             f"{fewer}, or trainer.accelerator=cpu to try the command on CPU replicas."
         )
     return [torch.device("cuda", index) for index in indices], ""
+
+
+def _count_gpus() -> int:
+    """In a child: with MIG, or without NVML, counting initialises CUDA, which the workers' fork would not survive."""
+    if (child := os.fork()) == 0:
+        count = 0
+        try:
+            count = torch.cuda.device_count()
+        finally:
+            os._exit(count)
+    return max(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 0)
 
 
 def _without_gpu(accelerator: str, asked: bool, count: int) -> str:

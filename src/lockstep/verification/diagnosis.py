@@ -22,7 +22,7 @@ def likely_cause(run: Callable[[Variant], Trace], reference: Trace, traces: dict
     side_by_side = [trace for variant, trace in traces.items() if in_turn and variant.devices == in_turn.shards]
     if in_turn is None or any(first_difference(traces[in_turn], trace, weights=False) for trace in side_by_side):
         named = f"self.{', self.'.join(changed)}" if changed else "perhaps a global, or inside another object"
-        return f"state kept in a plain attribute between steps ({named}). Use a buffer, a metric or self.global_step."
+        return f"state kept in a plain attribute between steps ({named}). Change it in on_train_batch_end instead."
 
     if reference.layers:
         still = [run(Variant(shards=shards, still=True)) for shards in (None, in_turn.shards)]

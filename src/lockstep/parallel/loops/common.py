@@ -5,8 +5,10 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.trainer import call
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from lockstep.messages import notice
+from lockstep.messages import UsageError, notice
 from lockstep.parallel import processes
 from lockstep.parallel.executor import Executor
 
@@ -33,9 +35,23 @@ def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
     executor = executor_of(trainer)
     if not executor.heard[name]:
         return None
+    # Hooks get a copy of a batch that is cut, so a change to it would be lost without a word.
+    batch = arguments[0] if name.endswith("_start") and executor.cut else None
+    before = _contents(batch)
     with executor.batch_hooks():
         call._call_callback_hooks(trainer, name, *arguments)
-        return call._call_lightning_module_hook(trainer, name, *arguments)
+        response = call._call_lightning_module_hook(trainer, name, *arguments)
+    if _contents(batch) != before:
+        raise UsageError(
+            f"An {name} hook changed the batch, which the shards cannot see. "
+            "Change it in on_after_batch_transfer or in the step instead."
+        )
+    return response
+
+
+def _contents(batch: Any) -> list[tuple[int, int]]:
+    leaves = tree_leaves(getattr(batch, "__dict__", None) or batch)
+    return [(id(leaf), leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0) for leaf in leaves]
 
 
 def keep(trainer: pl.Trainer) -> None:

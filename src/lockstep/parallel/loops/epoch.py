@@ -3,21 +3,14 @@
 from functools import cached_property
 from typing import Any
 
-import torch
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
 from pytorch_lightning.trainer import call
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
-from torch.utils._pytree import tree_leaves
 
-from lockstep.messages import UsageError
 from lockstep.parallel import gradients
 from lockstep.parallel.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of
 from lockstep.parallel.shards import Batch
-
-
-def _versions(batch: Any) -> list[tuple[torch.Tensor, int]]:
-    return [(leaf, leaf._version) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
 
 
 class Optimization(_AutomaticOptimization):
@@ -73,13 +66,7 @@ class EpochLoop(_TrainingEpochLoop):
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(view)
         self._results.rows = batch.rows
-        watched = [] if batch.whole is None else _versions(view)
         response = call_batch_hooks(trainer, "on_train_batch_start", view, index)
-        if any(tensor._version != version for tensor, version in watched):  # it is a copy, so the change would be lost
-            raise UsageError(
-                "An on_train_batch_start hook changed the batch in place, which the shards cannot see. "
-                "Change it in on_after_batch_transfer or in training_step instead."
-            )
         if trainer.strategy.may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):
             progress.increment_by(0, is_last_batch=True)
             progress.increment_processed()

@@ -96,7 +96,7 @@ class PredictionLoop(_PredictionLoop):
         trainer: Any = self.trainer
         executor = executor_of(trainer)
         executor.watchdog.progress(f"prediction batch {batch_idx}")
-        view = executor.begin(batch, ("evaluate", dataloader_idx, batch_idx), dataloader_idx)
+        view = executor.begin(batch, (executor.layout.prediction_seed, dataloader_idx, batch_idx), dataloader_idx)
         arguments = self._build_kwargs(view, batch_idx, dataloader_idx if self.num_dataloaders > 1 else None)
         self.current_batch_indices = batch.own_indices
         if batch.shards:
