@@ -1,10 +1,11 @@
 """Without a GPU: fake tensors have devices but no values, and refuse to mix cuda:0 with cuda:1."""
 
+import gc
 from contextlib import nullcontext
 
 import pytest
 import torch
-from harness import stock_trainer
+from harness import on, start_ranks, stock_trainer
 from torch._subclasses import FakeTensorMode
 
 import lockstep
@@ -33,13 +34,9 @@ class Awkward(lockstep.Module):
         return {"prediction": self.listed[0](self.closure(batch[0])) * self.plain_tensor * self.buffer}
 
 
-@pytest.fixture(autouse=True)
-def _no_memory_format(monkeypatch):
-    """Fake parameters cannot change theirs."""
-    monkeypatch.setattr(torch.nn.Sequential, "to", lambda self, memory_format: self)
-
-
 def outputs_of(make, second_batch_on):
+    gc.disable()  # torch 2.14 can crash when it collects fake constants, so this also runs in a process of its own
+    torch.nn.Sequential.to = lambda self, memory_format: self  # fake parameters cannot change theirs
     transfer = Transfer(stock_trainer(precision="32-true"))
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with FIRST:
@@ -54,16 +51,17 @@ def outputs_of(make, second_batch_on):
         step = Step("validation_step", (0,), 4, 0, nullcontext, move, None, main.buffers(), {}, metrics)
         data = [torch.rand(2, 1, 28, 28), torch.zeros(2, dtype=torch.long)]
         outputs = [step.run(replica, Shard(at, [0, 1], data)).output for at, replica in enumerate((main, follower))]
-        return outputs, Merger(FIRST).merge(outputs, [2, 2])
+        outputs.append(Merger(FIRST).merge(outputs, [2, 2]))
+        return [(output["prediction"].device, len(output["prediction"])) for output in outputs]
 
 
 @pytest.mark.parametrize("make", [Awkward, Classifier, Denoiser, VAE])
 def test_each_shard_runs_wholly_on_its_device_and_the_outputs_meet_on_the_first(make):
-    outputs, merged = outputs_of(make, SECOND)
-    assert [output["prediction"].device for output in (*outputs, merged)] == [FIRST, SECOND, FIRST]
-    assert len(merged["prediction"]) == 4
+    assert on("ddp1", lambda _: outputs_of(make, SECOND)) == [[(FIRST, 2), (SECOND, 2), (FIRST, 4)]]
 
 
-def test_a_mix_of_devices_would_be_caught():
-    with pytest.raises(RuntimeError, match="device"):
-        outputs_of(Awkward, FIRST)
+def test_a_mix_of_devices_would_be_caught(tmp_path):
+    job = start_ranks(1, lambda _: outputs_of(Awkward, FIRST), tmp_path).wait()
+    assert job.status == 1
+    assert "cuda:0" in job.output.splitlines()[-1]
+    assert "cuda:1" in job.output.splitlines()[-1]
