@@ -140,7 +140,7 @@ def fingerprint(module: nn.Module) -> dict[str, Any]:
     """Differs from an earlier one in the attributes that were changed since."""
     # By value, since a write through `.data` leaves no other trace.
     tensors = (*module.named_parameters(), *module.named_buffers())
-    prints: dict[str, Any] = {name: repr(tensor.detach().double().sum().item()) for name, tensor in tensors}
+    prints: dict[str, Any] = {name: repr(tensor.detach().sum().item()) for name, tensor in tensors}
     for prefix, part in module.named_modules():
         for name, value in vars(part).items() if not isinstance(part, Metric) else ():
             if name not in _TORCH_OWN and not callable(value):

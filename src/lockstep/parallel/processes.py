@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import signal
 import sys
 from types import FrameType
@@ -40,6 +41,14 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
         ctypes.CDLL(None).prctl(set_death_signal, number)
         if os.getppid() != parent:
             os._exit(1)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each step's activations to the system, and the next step waits for the same pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting, megabytes in ((trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(setting, megabytes << 20)
 
 
 def start_loader_worker() -> None:

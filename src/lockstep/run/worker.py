@@ -40,6 +40,7 @@ def main(
         threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
         _take_signals()
         _quieten()
+        processes.keep_freed_memory()
         _join(place, listener)
         work(place)
         status = 0
