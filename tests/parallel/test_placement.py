@@ -1,6 +1,5 @@
 """Without a GPU: fake tensors have devices but no values, and refuse to mix cuda:0 with cuda:1."""
 
-import gc
 from contextlib import nullcontext
 
 import pytest
@@ -35,7 +34,9 @@ class Awkward(lockstep.Module):
 
 
 def outputs_of(make, second_batch_on):
-    gc.disable()  # torch 2.14 can crash when it collects fake constants, so this also runs in a process of its own
+    """Patches torch, so it runs in a process of its own."""
+    # A copy of a fake tensor would copy the mode too, whose weak references are then freed twice.
+    FakeTensorMode.__deepcopy__ = lambda self, memo: self
     torch.nn.Sequential.to = lambda self, memory_format: self  # fake parameters cannot change theirs
     transfer = Transfer(stock_trainer(precision="32-true"))
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
