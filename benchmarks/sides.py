@@ -34,6 +34,7 @@ def experiment(place, quality, *overrides, steps=False):
     """What train.py does, with its default logging and callbacks."""
     clock = f"+callbacks.clock={{_target_:timing.Clock,steps:{steps}}}"
     training.train(Request("train", [*overrides, clock, "output_dir=run"]).compose(), place)
+    group.current.exchange("rank 0 has written the results")
     if quality.startswith("train"):
         rows = [line.split(",") for line in Path("run/metrics.csv").read_text().splitlines()]
         value = float([row for row in rows if row[rows[0].index(quality)]][-1][rows[0].index(quality)])
