@@ -145,7 +145,7 @@ def _trainer_for(place):
 
 
 def _ranks(arguments):
-    folder, count = Path(arguments[0]), arguments[1]
+    folder, count, launcher.TICK = Path(arguments[0]), *arguments[1:]
 
     def work(place):
         result = pickle.loads((folder / "function").read_bytes())(_trainer_for(place))
@@ -154,10 +154,10 @@ def _ranks(arguments):
     return launcher.launch(work, Place("ddp", (CPU,) * count), timeout=60)
 
 
-def start_ranks(count, function, folder, **environment):
+def start_ranks(count, function, folder, tick=launcher.TICK, **environment):
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     Path(folder, "function").write_bytes(cloudpickle.dumps(function))
-    return Job(_ranks, str(folder), count, **environment)
+    return Job(_ranks, str(folder), count, tick, **environment)
 
 
 def on(layout, function, devices=None, **environment):

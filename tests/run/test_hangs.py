@@ -4,9 +4,13 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
-from harness import checkpoint, metrics, train, until
+from harness import checkpoint, metrics, start_ranks, train, until
 from subjects import TOY, layout
+
+import lockstep
+from lockstep.parallel import group
 
 ENDLESS = ("trainer.max_epochs=100000", "scheduler=none")
 
@@ -35,6 +39,17 @@ def test_a_workers_error_is_shown_once_with_its_traceback(ends, name, where):
 
 def test_an_error_on_every_rank_is_shown_once(ends):
     assert ends("ddp3", "raise val * *", within=20).count("Traceback") == 1
+
+
+def test_a_rank_that_fails_after_rank_0_has_gone_adds_nothing_to_its_error(tmp_path):
+    def fail(_make_trainer):
+        first = psutil.Process(group.current.broadcast("rank 0's process", os.getpid()))
+        if group.current.rank == 1:
+            until(lambda: first.status() == psutil.STATUS_ZOMBIE)
+        raise lockstep.UsageError(f"From rank {group.current.rank}.")
+
+    job = start_ranks(2, fail, tmp_path, tick=3)  # a launcher that is slow to end rank 1
+    assert job.refuses().output.strip() == "Error: From rank 0."
 
 
 @pytest.mark.parametrize(

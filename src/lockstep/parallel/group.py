@@ -2,9 +2,12 @@
 
 import io
 import pickle
+import sys
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -27,8 +30,8 @@ class PeerLostError(RuntimeError):
 class Group:
     """A group of one, unless the ranks have met."""
 
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
-        self.rank, self.size, self.store = rank, size, store
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, hosts_store: bool = False) -> None:
+        self.rank, self.size, self.store, self._hosts_store = rank, size, store, hosts_store
         self.waiting = False  # inside a collective, so not the rank that is behind
         self.traffic: Counter[str] = Counter()
         # Decisions travel on gloo whatever the device, so that they never wait for a GPU.
@@ -71,6 +74,23 @@ class Group:
                 dist.broadcast(flat, 0)
             for tensor, values in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
                 tensor.copy_(values.view(tensor.shape))
+
+    def report_failure(self, text: str) -> None:
+        """Print the run's first error, and not the others that follow from it."""
+        failures = [1]
+
+        def count() -> None:
+            with suppress(RuntimeError):
+                failures[0] = self.store.clone().add("failures", 1)
+
+        if self.size > 1:
+            thread = threading.Thread(target=count, daemon=True)  # the store's host may be the one that is frozen
+            thread.start()
+            thread.join(2)
+        if failures[0] == 1:
+            print(f"\nError: {text}", file=sys.stderr, flush=True)
+        if failures[0] > 1 or self._hosts_store:
+            time.sleep(2)  # an exit now would end the rank that is printing, or take the store from those that ask
 
     @contextmanager
     def collective(self, sent: Tensor) -> Iterator[None]:

@@ -19,15 +19,22 @@ JOIN_TIMEOUT = timedelta(minutes=10)
 CONNECT_TIMEOUT = timedelta(seconds=20)  # once all ranks have met
 
 
-def join(rank: int, size: int, address: str, port: int, backend: str, one_machine: bool, listener: Any = None) -> Group:
-    """Meet the other ranks, once per process. `listener` is a socket that the launcher has bound for rank 0."""
+def host(listener: socket.socket) -> Any:
+    """A store on a bound socket. Left to itself, a store listens on every interface."""
+    address, port = listener.getsockname()
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def join(rank: int, size: int, address: str, port: int, backend: str, one_machine: bool, hosted: bool = False) -> Group:
+    """Meet the other ranks, once per process. Rank 0 hosts the store, unless a launcher has `hosted` it."""
     if size == 1 or group.current.size > 1:
         return group.current
     if one_machine:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+    hosts = rank == 0 and not hosted and not dist.is_torchelastic_launched()
     try:
-        store = _meet(_store(rank, size, address, port, one_machine, listener), rank, size)
+        store = _meet(_store(rank, size, address, port, one_machine, hosts), rank, size)
     except (dist.DistError, OSError) as error:
         raise UsageError(
             f"Rank {rank} of {size} could not meet the others at {address}:{port} ({str(error).splitlines()[0]}). "
@@ -36,22 +43,18 @@ def join(rank: int, size: int, address: str, port: int, backend: str, one_machin
     _trial = one_machine or _try_network(store, rank, size)  # open until every rank is done with it
     if not dist.is_initialized():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
-    group.current = Group(rank, size, dist.PrefixStore("lockstep", store))
+    group.current = Group(rank, size, dist.PrefixStore("lockstep", store), hosts)
     silence_notices(rank > 0)
     return group.current
 
 
-def _store(rank: int, size: int, address: str, port: int, one_machine: bool, listener: Any) -> Any:
+def _store(rank: int, size: int, address: str, port: int, one_machine: bool, hosts: bool) -> Any:
     if dist.is_torchelastic_launched():
         return next(dist.rendezvous("env://", rank, size, timeout=JOIN_TIMEOUT))[0]
-    descriptor = None
-    if one_machine:
-        address = "127.0.0.1"
-        if rank == 0:  # left to itself, the store listens on every interface
-            descriptor = (listener or socket.create_server((address, port))).detach()
-    return dist.TCPStore(
-        address, port, size, rank == 0, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
-    )
+    address = "127.0.0.1" if one_machine else address
+    if one_machine and hosts:
+        return host(socket.create_server((address, port)))
+    return dist.TCPStore(address, port, size, hosts, JOIN_TIMEOUT, wait_for_workers=False)
 
 
 def _meet(store: Any, rank: int, size: int) -> Any:

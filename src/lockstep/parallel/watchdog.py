@@ -67,12 +67,10 @@ class Watchdog:
             caller = threading.Thread(target=self._roll_call, args=(own, report), daemon=True)
             caller.start()
             caller.join(3 * ROLL_CALL)
-        if report:
-            sys.stderr.write(
-                f"\nError: no progress for {self.timeout:g} s.\n{''.join(report)}"
-                "If one step can really take this long, raise `timeout`.\n"
-            )
-            sys.stderr.flush()
+        self.group.report_failure(
+            f"no progress for {self.timeout:g} s.\n{''.join(report)}"
+            "If one step can really take this long, raise `timeout`."
+        )
         pulse.ended = True
         os._exit(1)
 
@@ -92,9 +90,6 @@ class Watchdog:
                 for rank, key in enumerate(keys)
             ]
             report[:] = answers if any(answers) else [f"Every rank waits for the network, at {self._doing}.\n"]
-            if store.add("failures", 1) > 1:  # another rank is printing the same
-                report.clear()
-                time.sleep(1)
 
 
 def _compiling() -> bool:

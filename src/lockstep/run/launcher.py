@@ -16,6 +16,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from lockstep.parallel import meeting
 from lockstep.parallel.processes import STOP_SIGNALS, die_with_parent
 from lockstep.parallel.watchdog import Pulse
 from lockstep.run import settings, topology, worker
@@ -55,16 +56,17 @@ def launch(work: Callable[[Place], None], place: Place, timeout: float | None) -
     for each in place.workers():
         pulse: Any = multiprocessing.RawValue(Pulse)
         if (pid := os.fork()) == 0:
-            worker.main(work, each, pulse, listener)
+            worker.main(work, each, pulse)
         supervisor.children.append(_Child(each, pid, pulse))
-    if listener is not None:
-        listener.close()
+    # Here, so that it outlasts every worker, and after the forks, because it starts a thread.
+    store = meeting.host(listener) if listener else None
     previous = {number: signal.signal(number, supervisor.on_signal) for number in STOP_SIGNALS}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         return supervisor.wait()
     finally:
         supervisor.end_all()
+        del store
         for number, handler in previous.items():
             signal.signal(number, handler)
 

@@ -13,7 +13,6 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -30,9 +29,7 @@ CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the l
 STACK_SIGNAL = signal.SIGUSR2
 
 
-def main(
-    work: Callable[[Place], None], place: Place, pulse: watchdog.Pulse, listener: socket.socket | None
-) -> NoReturn:
+def main(work: Callable[[Place], None], place: Place, pulse: watchdog.Pulse) -> NoReturn:
     status, watchdog.pulse = CRASHED, pulse
     try:
         processes.die_with_parent()
@@ -41,7 +38,7 @@ def main(
         _take_signals()
         _quieten()
         processes.keep_freed_memory()
-        _join(place, listener)
+        _join(place)
         work(place)
         status = 0
     except processes.Interrupted as stop:
@@ -85,16 +82,15 @@ def _quieten() -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
 
 
-def _join(place: Place, listener: socket.socket | None) -> None:
+def _join(place: Place) -> None:
     tasks, devices = place.tasks, place.own_devices
     os.environ.update(LOCAL_RANK=str(place.local_rank), NODE_RANK=str(tasks.node), MASTER_PORT=str(tasks.port))
     rank_zero_only.rank = place.rank  # type: ignore[attr-defined]
     on_gpu = devices[0].type == "cuda"
     identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
-    if listener is not None and place.rank > 0:
-        listener.close()
+    backend = "nccl" if on_gpu else "gloo"
     ranks = meeting.join(
-        place.rank, place.size, tasks.address, tasks.port, "nccl" if on_gpu else "gloo", tasks.nodes == 1, listener
+        place.rank, place.size, tasks.address, tasks.port, backend, tasks.nodes == 1, hosted=not tasks.starter
     )
     held = [identity for each in ranks.exchange("the check of devices", identities) for identity in each]
     if len(set(held)) < len(held):
@@ -123,13 +119,9 @@ def _is_bad_input(error: BaseException) -> bool:
 
 
 def _report(error: BaseException, place: Place) -> None:
-    """Print the run's first error, and not the others that follow from it."""
     lost = isinstance(error, group.PeerLostError)
     if lost:
         time.sleep(2)  # the rank that ended, or its launcher, knows why
-    if not _first_to_fail():
-        time.sleep(1)  # an exit would have the launcher end the rank that is printing
-        return
     if lost or _is_bad_input(error):
         text = str(error)
         if "DataLoader worker process" in text:  # torch wraps a loader worker's error in its traceback
@@ -137,21 +129,7 @@ def _report(error: BaseException, place: Place) -> None:
     else:
         where = f"Rank {place.rank}" if place.size > 1 else "The run"
         text = f"{where} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
-    print(f"Error: {text}", file=sys.stderr, flush=True)
-
-
-def _first_to_fail() -> bool:
-    count = [1]
-
-    def claim() -> None:
-        with suppress(RuntimeError):
-            count[0] = group.current.store.clone().add("failures", 1)
-
-    if group.current.size > 1:
-        thread = threading.Thread(target=claim, daemon=True)  # the store's host may be the one that is gone
-        thread.start()
-        thread.join(2)
-    return count[0] == 1
+    group.current.report_failure(text)
 
 
 def _clean_up(run_exit_hooks: bool) -> None:
