@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import sides
 from timing import GPUS, run
@@ -29,36 +29,31 @@ class Bench:
         return list(zip(*([contender() for contender in contenders] for _ in range(self.repeats)), strict=True))
 
     def show(self, name, ours, theirs, target, within=None, key="seconds"):
-        """A target such as ">= 10" is a speed-up, and one such as "<= 2" a cost."""
-        faster, bound = target.startswith(">"), float(target[2:] or "inf")
+        """A target such as ">= 10" is a speed-up, and one such as "<= 2" a cost. The number may be left out."""
+        faster = target.startswith(">")
         ratios = [b[key] / a[key] if faster else a[key] / b[key] for a, b in zip(ours, theirs, strict=True)]
-        ratio, (a, b) = (
-            statistics.median(ratios),
-            (statistics.median(run[key] for run in side) for side in (ours, theirs)),
-        )
-        verdict = f"target {target}: {'met' if (ratio >= bound if faster else ratio <= bound) else 'MISSED'}" * bool(
-            target
-        )
-        quality = ""
+        ratio, unit = median(ratios), "MB" if key == "memory" else "s"
+        a, b = (median(run[key] for run in side) for side in (ours, theirs))
+        spread = f"{'faster' if faster else 'as much'} ({min(ratios):.2f} to {max(ratios):.2f})"
+        parts = [f"{a:.3g} against {b:.3g} {unit}: {ratio:.2f}× {spread}"]
         if within is not None:
-            reached = ours[0]["quality"], theirs[0]["quality"]
-            quality = f"; quality {reached[0]:.5g} and {reached[1]:.5g}"
-            if abs(reached[0] - reached[1]) > within * abs(reached[1]):
+            a, b = ours[0]["quality"], theirs[0]["quality"]
+            parts.append(f"quality {a:.5g} and {b:.5g}")
+            if abs(a - b) > within * abs(b):
                 self.unequal.append(name)
-        print(
-            f"{name}\n    {a:.3g} against {b:.3g} {'MB' if key == 'memory' else 's'}: {ratio:.2f}× "
-            f"{'faster' if faster else 'as much'} ({min(ratios):.2f} to {max(ratios):.2f}){quality}; {verdict}",
-            flush=True,
-        )
+        if bound := target[2:]:
+            met = ratio >= float(bound) if faster else ratio <= float(bound)
+            parts.append(f"target {target}: {'met' if met else 'MISSED'}")
+        print(f"{name}\n    {'; '.join(parts)}", flush=True)
 
     def classifier(self):
         counts = sorted({0, 1, 2, min(os.cpu_count() // 2, 8), min(os.cpu_count() - 1, 15)})
         workers = min(counts, key=lambda count: run(sides.usual_recipe, self.mnist, 2, count, 100)["seconds"])
-        options = ("val/accuracy", "experiment=classifier", "trainer.max_epochs=4", *self.on_mnist)
+        options = ("val/accuracy", "experiment=classifier", "trainer.max_epochs=8", *self.on_mnist)
         ours, usual, bare = self.measure(
             partial(run, sides.experiment, *options),
-            partial(run, sides.usual_recipe, self.mnist, 4, workers),
-            partial(run, sides.bare_loop, "classifier", self.mnist, 4),
+            partial(run, sides.usual_recipe, self.mnist, 8, workers),
+            partial(run, sides.bare_loop, "classifier", self.mnist, 8),
         )
         self.show(
             f"Classifier epoch, against the usual recipe at its best, {workers} workers", ours, usual, ">= 10", 0.01
@@ -66,7 +61,7 @@ class Bench:
         self.show("Classifier epoch, against a bare loop", ours, bare, "<= 2", 0.01)
 
     def denoiser(self):
-        epochs = 3 if GPUS else 1
+        epochs = 5 if GPUS else 2
         ours = partial(run, sides.experiment, "val/psnr", f"trainer.max_epochs={epochs}", *self.on_mnist)
         bare = partial(run, sides.bare_loop, "denoiser", self.mnist, epochs)
         self.show("Denoiser epoch, against a bare loop", *self.measure(ours, bare), "<= 1.15", 0.03)
@@ -74,10 +69,10 @@ class Bench:
     def compiled(self):
         options = ("val/psnr", "trainer.max_epochs=3", "trainer.limit_train_batches=100", *self.on_mnist)
         pair = (partial(run, sides.experiment, *options, f"compile={flag}") for flag in (True, False))
-        self.show("100 denoiser steps and a validation, compile=true against false", *self.measure(*pair), "", 0.03)
+        self.show("100 denoiser steps and a validation, compile=true against false", *self.measure(*pair), "<=", 0.03)
 
     def detector(self):
-        ours = partial(run, sides.experiment, "train/loss", *sides.DETECTOR, steps=True)
+        ours = partial(run, sides.experiment, "train/loss", *sides.DETECTOR, clock="step_clock")
         whole, pinned, bare = self.measure(partial(ours, "data.shards=1"), ours, partial(run, sides.bare_detector))
         self.show("Faster R-CNN step with one shard, against a bare loop", whole, bare, "<= 1.05", 0.5)
         self.show("Faster R-CNN step with its 4 pinned shards, against a bare loop", pinned, bare, "<= 1.05", 0.5)
@@ -92,9 +87,12 @@ class Bench:
     def scaling(self):
         if TWO_DEVICES:
             side = partial(run, sides.synthetic, "compute", 64, threads=1)
-            one, dp, ddp = self.measure(side, *(partial(side, strategy=name, devices=2) for name in ("dp", "ddp")))
+            pairs = (partial(side, strategy=name, devices=2) for name in ("dp", "ddp"))
+            unconnected = partial(run, sides.unconnected, 64, threads=1, strategy="ddp", devices=2)
+            one, dp, ddp, limit = self.measure(side, *pairs, unconnected)
             self.show("dp on 2, one thread each, against one device with one thread", dp, one, ">= 1.6", 1e-3)
             self.show("ddp on 2, likewise", ddp, one, ">= 1.7", 1e-3)
+            self.show("Two bare loops that exchange nothing, likewise", limit, one, ">=")
 
     def deterministic(self):
         for name, count in (("single", 1), ("ddp", 2))[: 1 + TWO_DEVICES]:
@@ -102,7 +100,7 @@ class Bench:
             side = partial(run, sides.experiment, *options, strategy=name, devices=count)
             pair = self.measure(partial(side, "trainer.deterministic=true"), side)
             self.show(
-                f"Denoiser epoch on the bundled digits, {name} on {count}, deterministic against not", *pair, "", 0.03
+                f"Denoiser epoch on the bundled digits, {name} on {count}, deterministic against not", *pair, "<=", 0.03
             )
 
     def map(self):

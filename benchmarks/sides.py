@@ -1,7 +1,7 @@
 """Both sides of each comparison. Each returns its time in seconds, and a figure for the quality that it reached."""
 
+import csv
 import gzip
-import json
 import os
 import time
 from pathlib import Path
@@ -10,7 +10,8 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics
 import torchvision
-from timing import Clock, now, typical
+from omegaconf import OmegaConf, open_dict
+from timing import epoch_clock, mark, step_clock, typical
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -30,17 +31,15 @@ QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", 
 BATCH, RATE = 128, 1e-2
 
 
-def experiment(place, quality, *overrides, steps=False):
+def experiment(place, quality, *overrides, clock="epoch_clock"):
     """What train.py does, with its default logging and callbacks."""
-    clock = f"+callbacks.clock={{_target_:timing.Clock,steps:{steps}}}"
-    training.train(Request("train", [*overrides, clock, "output_dir=run"]).compose(), place)
+    config = Request("train", [*overrides, "output_dir=run"]).compose()
+    with open_dict(config):
+        config.callbacks = {"clock": {"_target_": f"timing.{clock}"}} | OmegaConf.to_container(config.callbacks)
+    training.train(config, place)
     group.current.exchange("rank 0 has written the results")
-    if quality.startswith("train"):
-        rows = [line.split(",") for line in Path("run/metrics.csv").read_text().splitlines()]
-        value = float([row for row in rows if row[rows[0].index(quality)]][-1][rows[0].index(quality)])
-    else:
-        value = json.loads(Path("run/metrics.json").read_text())[quality]
-    return {"seconds": typical(Clock.marks), "quality": value}
+    history = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
+    return {"seconds": typical(), "quality": [float(row[quality]) for row in history if row[quality]][-1]}
 
 
 def adam_with_one_cycle(parameters, steps, fused):
@@ -69,7 +68,7 @@ def bare_loop(place, name, mnist, epochs):
             return (net(x).argmax(1) == y).float()
         return -10 * (net(x + 0.2 * torch.randn_like(x)).clamp(0, 1) - x).square().mean((1, 2, 3)).log10()
 
-    marks = [now()]
+    mark()
     for _ in range(epochs):
         for rows in torch.randperm(len(x), device=device).split(BATCH):
             optimizer.zero_grad()
@@ -78,8 +77,8 @@ def bare_loop(place, name, mnist, epochs):
             scheduler.step()
         with torch.no_grad():
             quality = torch.cat([*map(scores, val_x.split(BATCH), val_y.split(BATCH))]).mean().item()
-        marks.append(now())
-    return {"seconds": typical(marks), "quality": quality}
+        mark()
+    return {"seconds": typical(), "quality": quality}
 
 
 class UsualClassifier(pl.LightningModule):
@@ -112,10 +111,10 @@ def usual_recipe(place, mnist, epochs, workers, batches=1.0):
     options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": kind == "cuda"}
     train, val = (Subset(digits, rows.tolist()) for rows in MNIST(mnist).split(len(digits), 1 / 12))
     trainer = pl.Trainer(
-        accelerator=kind, devices=1, max_epochs=epochs, limit_train_batches=batches, callbacks=[Clock()]
+        accelerator=kind, devices=1, max_epochs=epochs, limit_train_batches=batches, callbacks=[epoch_clock()]
     )
     trainer.fit(UsualClassifier(), DataLoader(train, BATCH, True, **options), DataLoader(val, BATCH, **options))
-    return {"seconds": typical(Clock.marks), "quality": trainer.callback_metrics["val/accuracy"].item()}
+    return {"seconds": typical(), "quality": trainer.callback_metrics["val/accuracy"].item()}
 
 
 DETECTOR_STEPS = 6
@@ -132,36 +131,34 @@ def bare_detector(place):
     data.setup("fit")
     options = {"min_size": config.min_size, "max_size": config.max_size, **config.options}
     net = build_detector(11, False, config.backbone, 5, list(config.anchor_sizes), options).to(device).train()
-    optimizer, marks = torch.optim.AdamW(net.parameters(), 3e-4, fused=True), []
+    optimizer = torch.optim.AdamW(net.parameters(), 3e-4, fused=True)
     for images, targets in data.train_dataloader():
         targets = [{key: target[key].to(device) for key in ("boxes", "labels")} for target in targets]
         optimizer.zero_grad()
         loss = sum(net([image.to(device) for image in images], targets).values())
         loss.backward()
-        marks.append(now())
+        mark()
         optimizer.step()
-    return {"seconds": typical(marks), "quality": loss.item()}
+    return {"seconds": typical(), "quality": loss.item()}
 
 
-class Synthetic(pl.LightningModule):
-    """Either "compute", a convolutional net with few weights, or "weights", 25 million of them and short steps."""
+SYNTHETIC_STEPS = 20
 
-    def __init__(self, kind, logged=1):
+
+def synthetic_net(kind):
+    """Either "compute", with convolutions and few weights, or "weights", with 25 million of them and short steps."""
+    torch.manual_seed(0)
+    if kind == "compute":
+        middle = [layer for _ in range(3) for layer in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU())]
+        return nn.Sequential(nn.Conv2d(1, 64, 3), *middle, nn.AvgPool2d(13), nn.Flatten(), nn.Linear(256, 10))
+    hidden = nn.Linear(784, 4620), nn.ReLU(), nn.Linear(4620, 4620), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(4620, 10))
+
+
+class Plain(pl.LightningModule):
+    def __init__(self, net, logged=1):
         super().__init__()
-        torch.manual_seed(0)
-        convolutions = [layer for _ in range(3) for layer in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU())]
-        self.logged, self.net = (
-            logged,
-            {
-                "compute": lambda: nn.Sequential(
-                    nn.Conv2d(1, 64, 3), *convolutions, nn.AvgPool2d(13), nn.Flatten(), nn.Linear(256, 10)
-                ),
-                "weights": lambda: nn.Sequential(
-                    nn.Flatten(), nn.Linear(784, 4620), nn.ReLU(), nn.Linear(4620, 4620), nn.ReLU(), nn.Linear(4620, 10)
-                ),
-                "small": lambda: Classifier().net,
-            }[kind](),
-        )
+        self.net, self.logged = net, logged
 
     def training_step(self, batch, batch_idx):
         loss = cross_entropy(self.net(batch[0]), batch[1])
@@ -177,21 +174,31 @@ def synthetic_rows(count):
     return torch.rand(count, 1, 28, 28, generator=generator), torch.randint(10, (count,), generator=generator)
 
 
-def synthetic(place, kind, batch, stock=False, steps=12):
-    x, y = synthetic_rows(batch * steps)
+def synthetic(place, kind, batch, stock=False):
+    x, y = synthetic_rows(batch * SYNTHETIC_STEPS)
     if stock and place.size > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // place.size))  # as its own launcher would
     ours = lockstep.DDPStrategy if place.strategy == "ddp" else lockstep.DPStrategy
     options = {"accelerator": place.devices[0].type, "devices": len(place.devices), "max_epochs": 1, **QUIET}
-    trainer, model = (
-        pl.Trainer(strategy="ddp" if stock else ours(), callbacks=[Clock(steps=True)], **options),
-        Synthetic(kind),
-    )
+    trainer = pl.Trainer(strategy="ddp" if stock else ours(), callbacks=[step_clock()], **options)
+    model = Plain(synthetic_net(kind))
     # Stock ddp takes the batch of one device, and shuffles even when asked not to.
     sampler = torch.utils.data.DistributedSampler(x, place.size, place.rank, shuffle=False) if stock else None
     trainer.fit(model, DataLoader(TensorDataset(x, y), batch // place.size if stock else batch, sampler=sampler))
     with torch.no_grad():
-        return {"seconds": typical(Clock.marks), "quality": cross_entropy(model.net(x[:batch]), y[:batch]).item()}
+        return {"seconds": typical(), "quality": cross_entropy(model.net(x[:batch]), y[:batch]).item()}
+
+
+def unconnected(place, batch):
+    """The best that this machine allows: each process runs its share of a batch, and only waits for the others."""
+    device = place.own_devices[0]
+    net, (x, y) = synthetic_net("compute").to(device), (each.to(device) for each in synthetic_rows(batch // place.size))
+    for _ in range(SYNTHETIC_STEPS):
+        net.zero_grad()
+        cross_entropy(net(x), y).backward()
+        group.current.exchange("a step")
+        mark()
+    return {"seconds": typical()}
 
 
 def traffic(place, logged):
@@ -200,7 +207,7 @@ def traffic(place, logged):
     count = pl.callbacks.LambdaCallback(on_before_optimizer_step=lambda *_: counts.append(group.current.traffic.copy()))
     options = {"accelerator": "cpu", "devices": place.size, "max_epochs": 1, "callbacks": [count], **QUIET}
     loader = DataLoader(lockstep.TensorRows(*synthetic_rows(4 * BATCH)), BATCH)
-    pl.Trainer(strategy=lockstep.DDPStrategy(), **options).fit(Synthetic("small", logged), loader)
+    pl.Trainer(strategy=lockstep.DDPStrategy(), **options).fit(Plain(Classifier().net, logged), loader)
     return dict(counts[-1] - counts[-2])
 
 

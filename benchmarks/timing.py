@@ -26,34 +26,29 @@ def now():
     return time.perf_counter()
 
 
-def typical(marks):
-    """The median time between marks. The first interval is warm-up, if there are others."""
-    spans = [later - earlier for earlier, later in pairwise(marks)]
-    return statistics.median(spans[1:] or spans)
+marks = []  # one list per process, read after the run
 
 
-class Clock(pl.Callback):
-    """Marks each epoch, so that its validation, checkpoints and pictures count, or else each step."""
+def mark(*_):
+    marks.append(now())
 
-    marks = []  # noqa: RUF012 - one per process, read after the run
 
-    def __init__(self, steps=False):
-        self.steps = steps
+def typical():
+    """The median time between marks. The first interval is warm-up."""
+    return statistics.median(later - earlier for earlier, later in pairwise(marks[1:]))
 
-    def on_train_epoch_start(self, *_):
-        if not self.steps:
-            self.marks.append(now())
 
-    def on_train_end(self, *_):
-        self.on_train_epoch_start()
+def epoch_clock():
+    """An epoch's validation, checkpoints and pictures count. As the first callback, it leaves out the run's end."""
+    return pl.callbacks.LambdaCallback(on_train_epoch_start=mark, on_train_end=mark)
 
-    def on_before_optimizer_step(self, *_):
-        if self.steps:
-            self.marks.append(now())
+
+def step_clock():
+    return pl.callbacks.LambdaCallback(on_before_optimizer_step=mark)
 
 
 def run(side, *arguments, strategy="single", devices=1, threads=None, gpu=True, **options):
-    """Returns what `side(place, ...)` returns on rank 0, with that process's peak memory and traffic."""
+    """Returns what `side(place, ...)` returns on rank 0, with that process's peak memory."""
     kinds = [torch.device("cuda", at) if GPUS and gpu else torch.device("cpu") for at in range(devices)]
     with tempfile.TemporaryDirectory() as scratch:
 

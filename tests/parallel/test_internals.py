@@ -20,7 +20,8 @@ TRAINER = """
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._num_ready_batches_reached
     fit_loop.epoch_loop._results fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._should_check_val_fx
     fit_loop.epoch_loop._skip_next_val fit_loop.epoch_loop.advance fit_loop.epoch_loop.on_advance_end
-    fit_loop.epoch_loop.automatic_optimization._training_step
+    fit_loop.epoch_loop.automatic_optimization._make_step_fn fit_loop.epoch_loop.automatic_optimization._optimizer_step
+    fit_loop.epoch_loop.automatic_optimization._make_backward_fn
     fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn
     test_loop._build_kwargs test_loop._build_step_args_from_hook_kwargs test_loop._evaluation_step test_loop._has_run
     test_loop._logged_outputs test_loop._on_evaluation_epoch_end test_loop._seen_batches_per_dataloader

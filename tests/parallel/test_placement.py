@@ -49,7 +49,7 @@ def outputs_of(make, second_batch_on):
         def move(replica, data):
             return transfer(replica.module, FIRST if replica is main else second_batch_on, data, 0)
 
-        step = Step("validation_step", (0,), 4, 0, nullcontext, move, None, main.buffers(), {}, metrics)
+        step = Step("validation_step", (0,), 4, 0, nullcontext, move, None, main.buffers(), {}, metrics, is_cut=True)
         data = [torch.rand(2, 1, 28, 28), torch.zeros(2, dtype=torch.long)]
         outputs = [step.run(replica, Shard(at, [0, 1], data)).output for at, replica in enumerate((main, follower))]
         outputs.append(Merger(FIRST).merge(outputs, [2, 2]))

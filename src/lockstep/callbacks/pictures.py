@@ -22,6 +22,8 @@ class Pictures(pl.Callback):
     `draw` returns a PIL image or a matplotlib figure, which becomes val_samples.png or test_samples.png.
     """
 
+    _outputs_only = True  # so no batch is collated a second time for it. A subclass does not inherit this.
+
     def __init__(
         self, dirpath: str | Path, draw: Callable[..., Any] | None = None, rows: int = 16, every_n_epochs: int = 1
     ) -> None:

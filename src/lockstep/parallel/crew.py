@@ -90,7 +90,7 @@ class Crew:
         try:
             with torch.cuda.device(replica.device) if replica.device.type == "cuda" else nullcontext():
                 for shard in shards:
-                    if step.metrics is not None:  # else the batch is the shard, and was seeded before its hooks
+                    if step.is_cut:  # else the batch is the shard, and was seeded before its hooks
                         seed_device(replica.device, derive(seed, shard.number))
                         if reseed is not None:
                             reseed(derive(seed, shard.number))

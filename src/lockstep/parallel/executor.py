@@ -1,8 +1,8 @@
 """Runs a batch: its shards on this process's devices, then one merge that every rank repeats alike."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,7 @@ from lockstep.parallel.carry import Carry
 from lockstep.parallel.crew import Crew
 from lockstep.parallel.gradients import Grads, Reducer
 from lockstep.parallel.group import Group
-from lockstep.parallel.hooks import Heard
-from lockstep.parallel.logs import Results
+from lockstep.parallel.hooks import Listeners
 from lockstep.parallel.merge import Merger, weighted_mean
 from lockstep.parallel.randomness import derive, seed_device, seed_host
 from lockstep.parallel.replicas import Replica
@@ -45,39 +44,40 @@ class Layout:
 class Executor:
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
         self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
-        self.group, self.device, self.cut = layout.group, layout.devices[0], layout.shard_count > 1
+        self.group, self.device, self.is_cut = layout.group, layout.devices[0], layout.shard_count > 1
         self.module = trainer.lightning_module
         self.gradients: Grads = []  # of the last batch, until Lightning's backward asks for them
         self.predictions: Any = None  # of the last batch, from all ranks
-        self.heard = Heard(trainer)
+        self.listeners = Listeners(trainer)
         self.carry = Carry(self.module, self.device)
         self.changed_attributes: dict[str, Any] = {}
+        self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self._reducer = Reducer(self.group, self.device, layout.ordered)
         self._merger = Merger(self.device)
         self._transfer = internals.Transfer(trainer)
-        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._steps_run: dict[str, int] = {}
         self._hook_calls: dict = {}
-        self._hire()
+        self._build_replicas()
 
-    def _hire(self) -> None:
+    def _build_replicas(self) -> None:
         self.main = Replica(self.module, self.device)
         self.crew = Crew(self.main, self.layout.devices, self.watchdog, self.layout.ordered)
         self.metrics = metrics.Metrics(self.main)
-        if self.cut:
+        if self.is_cut:
             self.crew.equip(self.metrics)
 
-    def reseed(self, *place: object) -> None:
+    def reseed(self, *key: object) -> int:
         """Hooks draw the same random numbers on every rank, and in a resumed run."""
-        seed = derive(self.layout.seed, *place)
+        seed = derive(self.layout.seed, *key)
         seed_host(seed)
         seed_device(self.device, seed)
+        return seed
 
-    def begin(self, batch: Batch, place: tuple, loader: int) -> Any:
-        """Start on a batch. Returns it as hooks see it: this rank's rows, in the user's own type."""
-        self.batch, self._place, self._loader = batch, place, loader
-        self.reseed(place)
-        if not self.cut:
+    def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
+        """Start on the batch that `key` names. Returns it as hooks see it: this rank's rows, in the user's own type."""
+        self.batch, self._key, self._loader, self._seed = batch, key, loader, self.reseed(key)
+        if not self.is_cut:
             data = self._transfer(self.module, self.device, batch.shards[0].data, loader)
             batch.shards[0] = batch.shards[0]._replace(data=data)
             return data
@@ -99,7 +99,7 @@ class Executor:
     def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
         """Step and backward for each shard. `last` says that the optimizer steps after this batch."""
         hook = "training_step"
-        buffers = self.main.buffers() if self.cut or self.skip_nonfinite else {}
+        buffers = self.main.buffers() if self.is_cut or self.skip_nonfinite else {}
         outcomes, parts, parameters = self._run(hook, arguments, buffers)
         reports, masks = self._exchange(hook, outcomes, gradients.used(parts) if self.group.size > 1 else 0)
         with_loss = [report for report in reports if report.loss is not None]
@@ -132,39 +132,44 @@ class Executor:
     def _run(self, hook: str, arguments: tuple, buffers: dict) -> tuple[list[Outcome], list[Grads], list[Tensor]]:
         if self.main.outdated():
             self.crew.close()
-            self._hire()
-        lists = attributes.containers(self.module) if self.cut else {}
+            self._build_replicas()
+        lists = attributes.containers(self.module) if self.is_cut else {}
         for follower in self.crew.followers:
             follower.follow(lists)
         self._steps_run[hook] = self._steps_run.get(hook, 0) + 1
-        before = attributes.fingerprint(self.module) if self.cut and self._steps_run[hook] <= WATCHED_STEPS else None
-        noise_seed = derive(self.layout.seed, self._place if hook == "training_step" else self._loader)
-        precision = internals.precision_context(self.trainer, hook)
+        before = attributes.fingerprint(self.module) if self.is_cut and self._steps_run[hook] <= WATCHED_STEPS else None
         step = Step(
-            hook, arguments, self.batch.rows, noise_seed, precision, self._move, self._scale, buffers, lists,
-            self.metrics if self.cut else None,
-        )  # fmt: skip
+            hook,
+            arguments,
+            rows=self.batch.rows,
+            noise_seed=self._seed if hook == "training_step" else derive(self.layout.seed, self._loader),
+            precision=internals.precision_context(self.trainer, hook),
+            transfer=self._move,
+            scale=self._scale,
+            buffers=buffers,
+            lists=lists,
+            metrics=self.metrics,
+            is_cut=self.is_cut,
+        )
         accumulated = gradients.take(self.main.parameters)
         # 64-true sets the default dtype for the whole process, so it must outlast every thread.
         with internals.default_dtype(self.trainer):
-            work = self.crew.run(
-                step, self.batch.shards, self.layout.shard_count, derive(self.layout.seed, self._place)
-            )
+            work = self.crew.run(step, self.batch.shards, self.layout.shard_count, self._seed)
         for parameter, grad in zip(self.main.parameters, accumulated, strict=True):
             parameter.grad = grad
         if before is not None:
             self._notice_changes(hook, before)
-        if self.cut:
-            self.reseed(self._place, "after")
+        if self.is_cut:
+            self.reseed(self._key, "after")
         return work.outcomes, work.gradients, self.main.parameters
 
     def _move(self, replica: Replica, data: Any) -> Any:
-        return self._transfer(replica.module, replica.device, data, self._loader) if self.cut else data
+        return self._transfer(replica.module, replica.device, data, self._loader) if self.is_cut else data
 
     def _scale(self, loss: Tensor, share: float) -> Tensor:
         factor = share / self.trainer.accumulate_grad_batches
         loss = loss if factor == 1 else loss * factor
-        return loss if self.scaler is None else self.scaler.scale(loss)
+        return loss if self._scaler is None else self._scaler.scale(loss)
 
     def _exchange(self, hook: str, outcomes: list[Outcome], extra: Any) -> tuple[list[Report], list[Any]]:
         reports = [outcome.report for outcome in outcomes]
@@ -185,14 +190,14 @@ class Executor:
             internals.results(self.trainer).merge([report.logs for report in reports], sizes, values)
 
     def _outputs(self, hook: str, outcomes: list[Outcome]) -> Any:
-        if not self.cut:
+        if not self.is_cut:
             return outcomes[0].output
         outputs, sizes = [each.output for each in outcomes], [each.report.rows for each in outcomes]
         return self._merger.merge(outputs, sizes, (hook,))
 
     def _finite(self, reports: list[Report]) -> bool:
         what, bad = "loss", [report for report in reports if not math.isfinite(report.loss) and report.count != 0]
-        if not bad and self.scaler is None:  # with fp16 the scaler expects overflows, and skips those steps
+        if not bad and self._scaler is None:  # with fp16 the scaler expects overflows, and skips those steps
             # A device adds its shards' gradients as it goes, so only the first is known to be at fault.
             what, bad = "gradient", [report for report in reports if not math.isfinite(report.checksum)][:1]
         if not bad:
@@ -201,7 +206,7 @@ class Executor:
         problem = (
             f"The {what} is not finite at step {self.trainer.global_step} (epoch {self.trainer.current_epoch}), in "
             f"shard {', '.join(str(report.number) for report in bad)}, with the training samples "
-            f"{', '.join(map(str, samples[:128]))}{' and more' * (len(samples) > 128)}."
+            f"{', '.join(map(str, samples[:128]))}{' and more' if len(samples) > 128 else ''}."
         )
         if not self.skip_nonfinite:
             raise NotFiniteError(
@@ -233,16 +238,12 @@ class Executor:
                 "by appending to a list, change state in on_train_batch_end, and use torch's own generator."
             )
 
-    @contextmanager
-    def batch_hooks(self) -> Iterator[None]:
+    def batch_hooks(self) -> AbstractContextManager:
         """Under ddp a batch hook sees one rank's rows, so its logs and metric updates wait for `settle`."""
-        results: Results | None = internals.results(self.trainer)
-        if self.group.size == 1 or results is None:
-            yield
-            return
+        if self.group.size == 1 or (results := internals.results(self.trainer)) is None:
+            return nullcontext()
         results.held = [] if results.held is None else results.held
-        with self.metrics.recording(self.main, None, self._hook_calls):
-            yield
+        return self.metrics.recording(self.main, None, self._hook_calls)
 
     def settle(self, topic: str, save: bool = False) -> tuple[int, bool]:
         """Take one decision on all ranks. Returns the stop signal that any received, and whether any wants to save."""
@@ -262,11 +263,10 @@ class Executor:
 
 
 def _to_numbers(reports: list[Report], device: torch.device) -> None:
-    """Turn every loss, checksum and logged value into a float, waiting for the GPUs only once."""
-    holders = [(report, name) for report in reports for name in ("loss", "checksum")]
-    places = [*holders, *((log, "value") for report in reports for log in report.logs)]
-    pending = [(holder, name, value) for holder, name in places if isinstance(value := getattr(holder, name), Tensor)]
-    on_gpu = [value.to(device, torch.float64) for *_, value in pending if not value.is_cpu]
-    fetched = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
-    for holder, name, value in pending:
-        setattr(holder, name, value.item() if value.is_cpu else next(fetched))
+    """Fetch the losses, checksums and logged values that are still on a GPU, waiting for the GPUs only once."""
+    slots: list[tuple[Any, str]] = [(report, name) for report in reports for name in ("loss", "checksum")]
+    slots += [(log, "value") for report in reports for log in report.logs]
+    if pending := [slot for slot in slots if isinstance(getattr(*slot), Tensor)]:
+        numbers = torch.stack([getattr(*slot).to(device, torch.float64) for slot in pending]).tolist()
+        for slot, number in zip(pending, numbers, strict=True):
+            setattr(*slot, number)

@@ -24,10 +24,9 @@ def take(parameters: Sequence[Tensor]) -> Grads:
 def checksum(parameters: Sequence[Tensor]) -> Tensor | float:
     """Finite if and only if the gradients are, short of overflow."""
     grads = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
-    if not grads:
-        return 0.0
-    # One kernel for all on a GPU. On the CPU a sum is several times faster than a norm.
-    return torch.stack(torch._foreach_norm(grads) if grads[0].is_cuda else [grad.sum() for grad in grads]).sum().real
+    if grads and not grads[0].is_cpu:
+        return torch.stack(torch._foreach_norm(grads)).sum()  # one kernel for all, and no wait
+    return sum(grad.sum().item().real for grad in grads)  # several times faster than a norm
 
 
 def used(parts: Sequence[Grads]) -> int:

@@ -37,6 +37,7 @@ class Group:
         # Decisions travel on gloo whatever the device, so that they never wait for a GPU.
         self._control: Any = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT) if size > 1 else None
         self._capacity = SMALL_MESSAGE
+        self._work: Any = None
 
     def exchange(self, topic: str, value: Any = None) -> list[Any]:
         """Every rank's value, in one collective unless a value is unusually large."""
@@ -111,7 +112,12 @@ class Group:
             sent = torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8)
             received = torch.empty(self.size, length, dtype=torch.uint8)
             with self.collective(sent):
-                dist.all_gather(list(received), sent, group=self._control)
+                # One round, where all_gather takes one per rank. The work is kept: if gloo's thread held it last,
+                # that thread would need the interpreter to free it, and abort a script that is just exiting.
+                self._work = dist.all_to_all_single(
+                    received, sent.repeat(self.size, 1), group=self._control, async_op=True
+                )
+                self._work.wait()
         return [row.tobytes() for row in received.numpy()]
 
 

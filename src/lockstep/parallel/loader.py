@@ -3,10 +3,11 @@
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
@@ -108,7 +109,7 @@ class ShardedLoader:
         epoch, done = self.position()
         plan = [cut(indices, self.shard_count) for indices in self._order(epoch)[done:]]
         if self._inner is None:
-            loaded: Iterator[list] = (self._take(self._mine(indices)) for indices in plan)
+            loaded: Iterator[list] = self._take([self._mine(indices) for indices in plan])
         else:
             self._jobs[:] = [
                 _Job(derive(self.seed, epoch, at), mine := self._mine(indices), self.whole and bool(mine))
@@ -148,12 +149,15 @@ class ShardedLoader:
         fits = self.device.type == "cuda" and size < torch.cuda.mem_get_info(self.device)[0] / 10
         return [tensor.to(self.device) if fits else tensor for tensor in data.tensors]
 
-    def _take(self, shards: list[list[int]]) -> list:
-        if self.whole and shards:
-            shards = [*shards, [index for indices in shards for index in indices]]
-        device = self._tensors[0].device
-        rows = [torch.tensor(indices).to(device, non_blocking=True) for indices in shards]
-        return [[tensor.index_select(0, indices) for tensor in self._tensors] for indices in rows]
+    def _take(self, batches: list[list[list[int]]]) -> Iterator[list]:
+        if self.whole:
+            batches = [[*shards, list(chain(*shards))] if shards else [] for shards in batches]
+        parts = [indices for shards in batches for indices in shards]
+        # The whole epoch's row numbers at once, which on a GPU is also one copy instead of one a step.
+        numbers = torch.from_numpy(np.fromiter(chain(*parts), np.int64)).to(self._tensors[0].device)
+        rows = iter(numbers.split([len(indices) for indices in parts]))
+        for shards in batches:
+            yield [[tensor.index_select(0, own) for tensor in self._tensors] for own in islice(rows, len(shards))]
 
     def _inner_loader(self) -> DataLoader:
         original, collator = self.original, _Collator(self.original)

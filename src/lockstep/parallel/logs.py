@@ -52,6 +52,11 @@ class _Tally:
         return self.total / self.weight if self.weight else math.nan
 
 
+def snapshot(scalar: Tensor) -> Tensor | float:
+    """Its value now, since the step may go on to change it in place. On a GPU a copy, since reading it would wait."""
+    return scalar.item() if scalar.is_cpu else scalar.detach().reshape(()).clone()
+
+
 def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric: str | None, **options: Any) -> Log:
     function = options.get("reduce_fx", "mean")
     reduction = (function if isinstance(function, str) else function.__name__).lower().replace("avg", "mean")
@@ -62,7 +67,7 @@ def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric
             raise ValueError(f"The metric logged as {name!r} must be an attribute of the model, or in an nn.ModuleDict")
         value = None
     elif isinstance(value, Tensor) and value.numel() == 1:
-        value = value.detach().reshape(()).clone()  # the step may go on to change it in place
+        value = snapshot(value)
     elif not isinstance(value, Real):
         raise ValueError(f"self.log({name!r}) needs a single number or a metric, not {value!r}")
     flags = bool(options.get("prog_bar")), options.get("logger") is not False, options.get("add_dataloader_idx", True)
@@ -125,6 +130,8 @@ class Results(dict):
         tally.weight += weight
 
     def _value(self, key: Key, tally: _Tally, on_step: bool) -> Tensor | None:
+        if on_step and isinstance(tally.last, float):
+            return torch.scalar_tensor(tally.last, dtype=torch.float64)
         if on_step:
             return None if tally.last is None else torch.as_tensor(tally.last, dtype=torch.float64).detach()
         if tally.computed is None and key.metric:
@@ -155,7 +162,9 @@ class Results(dict):
         return found
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
-        for key, loader in [] if fx and self.rows else list(self):
+        if fx and self.rows:  # Lightning asks in a loop's first batch, which after a resume is not the epoch's first
+            return
+        for key, loader in list(self):
             if fx is None or (key.hook == fx and not key.metric):
                 del self[key, loader]
                 if key.metric:

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lockstep.messages import UsageError, silence_notices
-from lockstep.parallel import group
+from lockstep.parallel import group, processes
 from lockstep.parallel.group import BACKEND_TIMEOUT, Group
 
 JOIN_TIMEOUT = timedelta(minutes=10)
@@ -41,9 +41,10 @@ def join(rank: int, size: int, address: str, port: int, backend: str, one_machin
             "Check that every node was started, and that MASTER_ADDR and MASTER_PORT are reachable and free."
         ) from error
     _trial = one_machine or _try_network(store, rank, size)  # open until every rank is done with it
-    if not dist.is_initialized():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
-    group.current = Group(rank, size, dist.PrefixStore("lockstep", store), hosts)
+    with processes.patient_threads():
+        if not dist.is_initialized():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
+        group.current = Group(rank, size, dist.PrefixStore("lockstep", store), hosts)
     silence_notices(rank > 0)
     return group.current
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import os
-import platform
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -43,12 +44,18 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
             os._exit(1)
 
 
-def keep_freed_memory() -> None:
-    """glibc returns each step's activations to the system, and the next step waits for the same pages again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for setting, megabytes in ((trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(setting, megabytes << 20)
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that are started in here do not preempt others when they wake.
+
+    gloo's network thread would, and then spin until its time is up, for a lock that the preempted thread holds.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # not every system has this
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def start_loader_worker() -> None:

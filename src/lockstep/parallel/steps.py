@@ -11,7 +11,7 @@ from torch import Tensor
 from lockstep.messages import UsageError
 from lockstep.parallel import attributes, gradients, internals
 from lockstep.parallel.attributes import Appended
-from lockstep.parallel.logs import Log, make_log
+from lockstep.parallel.logs import Log, make_log, snapshot
 from lockstep.parallel.metrics import Call, Metrics, detached
 from lockstep.parallel.replicas import Replica, Slot
 from lockstep.parallel.shards import BatchIndex, Counted, Shard, Turn, Weighted, running
@@ -52,7 +52,8 @@ class Step:
     scale: Callable[[Tensor, float], Tensor]
     buffers: dict[Slot, Tensor]
     lists: dict[str, Any]
-    metrics: Metrics | None  # None if the batch is not cut, so that nothing needs to be recorded
+    metrics: Metrics
+    is_cut: bool  # else the batch is the one shard, and nothing needs to be recorded
 
     def run(self, replica: Replica, shard: Shard) -> Outcome:
         module, report = replica.module, Report(shard.number, len(shard.indices))
@@ -62,7 +63,7 @@ class Step:
             running.turn, vars(module)["log"] = turn, _Recorder(self.hook, replica, turn, report.logs)
             stack.callback(_end_turn, module)
             buffers = stack.enter_context(replica.starting_from(self.buffers)) if self.buffers else []
-            if self.metrics is not None:
+            if self.is_cut:
                 stack.enter_context(self.metrics.recording(replica, turn, report.calls))
                 stack.enter_context(attributes.shadowed(module, self.lists, report.appends, report.dropped))
                 arguments = tuple(map(BatchIndex, arguments))
@@ -71,7 +72,7 @@ class Step:
                 output = _explaining_errors(getattr(module, self.hook), batch, arguments, turn)
             if self.hook == "training_step":
                 self._backward(replica, output, turn, report)
-        if self.metrics is None:
+        if not self.is_cut:
             return Outcome(report, output, buffers)
         for log in report.logs:
             log.mark = turn.mark_of(log.mark)
@@ -85,7 +86,7 @@ class Step:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise ValueError(f"training_step must return one scalar loss, alone or under the key 'loss', not {found}")
-        report.loss, mark = loss.detach().reshape(()), turn.mark_of(loss)
+        report.loss, mark = snapshot(loss), turn.mark_of(loss)
         if isinstance(mark, Counted):
             report.count = mark.weight
         elif any(isinstance(other, Counted) and _feeds(term, loss) for term, other in turn.marks):

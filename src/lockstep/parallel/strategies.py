@@ -12,7 +12,6 @@ import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import ParallelStrategy
 from pytorch_lightning.utilities import rank_zero_only
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
@@ -53,7 +52,7 @@ class ShardedStrategy(ParallelStrategy):
         self.num_nodes = 1
         self.group = group.Group()
         self.watchdog = Watchdog(self.group, timeout)
-        self.warned: set[str] = set()
+        self._warned: set[str] = set()
         self._undo = ExitStack()
 
     @property
@@ -96,8 +95,8 @@ class ShardedStrategy(ParallelStrategy):
         return max(pinned or 1, devices)
 
     def _once(self, text: str) -> None:
-        if text not in self.warned:
-            self.warned.add(text)
+        if text not in self._warned:
+            self._warned.add(text)
             notice(text)
 
     def _defer_signals(self) -> None:
@@ -132,8 +131,7 @@ class ShardedStrategy(ParallelStrategy):
         for optimizer in self.optimizers:
             # Lightning cannot clip for a fused optimizer that unscales by itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
-        self.may_skip_epoch = is_overridden("on_train_batch_start", module)
-        self._reads = {stage: hooks.reads_batches(trainer, stage) for stage in ("train", "validation", "test")}
+        self._reads = {stage: bool(hooks.readers(trainer, stage)) for stage in ("train", "validation", "test")}
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
         self.executor = Executor(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(lambda: self.executor.crew.close())
@@ -185,7 +183,8 @@ class ShardedStrategy(ParallelStrategy):
         trainer = self.trainer
         training = trainer.training and not trainer.sanity_checking
         stage = "train" if training else "test" if trainer.testing else "validation"
-        whole = self.shard_count > 1 and hooks.reads_batches(trainer, "predict" if trainer.predicting else stage)
+        readers = hooks.readers(trainer, "predict" if trainer.predicting else stage)
+        whole = self.shard_count > 1 and any(not vars(type(reader)).get("_outputs_only") for reader in readers)
         position = partial(loops.position, trainer) if training else lambda: (0, 0)
         seed = derive(self.seed, training)
         return ShardedLoader(dataloader, self.group, self.root_device, self.shard_count, seed, position, whole)
@@ -195,11 +194,9 @@ class ShardedStrategy(ParallelStrategy):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The shards have run their backward. Hand over the sum, between Lightning's usual hooks."""
-        module, plugin, heard = self.executor.module, self.precision_plugin, self.executor.heard
-        if heard["on_before_backward"] or self.executor.scaler is not None:
-            closure_loss = plugin.pre_backward(closure_loss, module)
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.executor.module)
         self.executor.hand_over()
-        return plugin.post_backward(closure_loss, module) if heard["on_after_backward"] else closure_loss
+        return self.precision_plugin.post_backward(closure_loss, self.executor.module)
 
     def validation_step(self, _batch: Any, *arguments: Any) -> Any:
         return self.executor.evaluate("validation_step", arguments, self._reads["validation"])

@@ -1,10 +1,12 @@
 """A worker process, from the fork to its exit."""
 
 import atexit
+import ctypes
 import faulthandler
 import logging
 import multiprocessing
 import os
+import platform
 import signal
 import socket
 import sys
@@ -37,7 +39,7 @@ def main(work: Callable[[Place], None], place: Place, pulse: watchdog.Pulse) -> 
         threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
         _take_signals()
         _quieten()
-        processes.keep_freed_memory()
+        _keep_freed_memory()
         _join(place)
         work(place)
         status = 0
@@ -80,6 +82,14 @@ def _quieten() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each step's activations to the system, and the next step waits for the same pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting, megabytes in ((trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(setting, megabytes << 20)
 
 
 def _join(place: Place) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lockstep.parallel.logs import Results
-from lockstep.parallel.loops.epoch import EpochLoop, Optimization
+from lockstep.parallel.loops.epoch import EpochLoop
 from lockstep.parallel.loops.evaluation import EvaluationLoop, PredictionLoop
 from lockstep.parallel.loops.fit import FitLoop
+from lockstep.parallel.loops.optimization import Optimization
 
 
 def install(trainer: pl.Trainer, shard_count: int) -> None:
@@ -21,7 +22,6 @@ def install(trainer: pl.Trainer, shard_count: int) -> None:
         loop._results = Results(loop is epoch_loop, metric_named, shard_count)  # type: ignore[assignment]
         if loop is not epoch_loop:
             loop.__class__ = EvaluationLoop
-    vars(epoch_loop).pop("takes_index", None)
 
 
 def position(trainer: pl.Trainer) -> tuple[int, int]:

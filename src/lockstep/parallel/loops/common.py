@@ -4,13 +4,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
-from pytorch_lightning.trainer import call
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lockstep.messages import UsageError, notice
 from lockstep.parallel import processes
 from lockstep.parallel.executor import Executor
+from lockstep.parallel.hooks import Listener
 
 
 class Keeper(Checkpoint):
@@ -31,21 +31,36 @@ def keepers_of(trainer: Any) -> list[Keeper]:
     return [callback for callback in trainer.callbacks if isinstance(callback, Keeper)]
 
 
+def call_step(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
+    strategy = trainer.strategy
+    listener = Listener(f"[Strategy]{type(strategy).__name__}.{name}", getattr(strategy, name))
+    return _call(trainer, name, [listener], arguments)
+
+
 def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
     executor = executor_of(trainer)
-    if not executor.heard[name]:
+    if not (listeners := executor.listeners[name]):
         return None
     # Hooks get a copy of a batch that is cut, so a change to it would be lost without a word.
-    batch = arguments[0] if name.endswith("_start") and executor.cut else None
-    before = _contents(batch)
+    before = _contents(arguments[0]) if executor.is_cut and name.endswith("_start") else None
     with executor.batch_hooks():
-        call._call_callback_hooks(trainer, name, *arguments)
-        response = call._call_lightning_module_hook(trainer, name, *arguments)
-    if _contents(batch) != before:
+        response = _call(trainer, name, listeners, arguments)
+    if before is not None and _contents(arguments[0]) != before:
         raise UsageError(
             f"An {name} hook changed the batch, which the shards cannot see. "
             "Change it in on_after_batch_transfer or in the step instead."
         )
+    return response
+
+
+def _call(trainer: Any, name: str, listeners: list[Listener], arguments: tuple) -> Any:
+    """As Lightning calls a hook, but past `Module.__setattr__`, which is slow. Returns the last answer."""
+    state, response = vars(trainer.lightning_module), None
+    previous, state["_current_fx_name"] = state["_current_fx_name"], name  # `self.log` reads it
+    for label, function in listeners:
+        with trainer.profiler.profile(label):
+            response = function(*arguments)
+    state["_current_fx_name"] = previous
     return response
 
 
@@ -67,12 +82,12 @@ def interrupt(number: int) -> None:
 
 def agree(trainer: Any, topic: str) -> None:
     """Make what the epoch hooks logged the same on every rank, before anything acts on it."""
-    group = executor_of(trainer).group
-    if group.size > 1:
-        differing = trainer._results.agree(group.exchange(topic, trainer._results.state()))
+    executor = executor_of(trainer)
+    if executor.group.size > 1:
+        differing = trainer._results.agree(executor.group.exchange(topic, trainer._results.state()))
         monitored = {getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)}
-        for name in differing.keys() & monitored - trainer.strategy.warned:
-            trainer.strategy.warned.add(name)
+        for name in differing.keys() & monitored - executor.disputed:
+            executor.disputed.add(name)
             values = ", ".join(f"{value:.6g} on rank {rank}" for rank, value in differing[name].items())
             notice(
                 f"Warning: the monitored value {name} differs between ranks: {values}. All ranks act on the first. "

@@ -1,38 +1,20 @@
 """A training epoch: each batch, and the boundary after it at which a run can stop and resume."""
 
-from functools import cached_property
 from typing import Any
 
 from pytorch_lightning.loops import _TrainingEpochLoop
-from pytorch_lightning.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
-from pytorch_lightning.trainer import call
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
-from lockstep.parallel import gradients
 from lockstep.parallel.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of
 from lockstep.parallel.shards import Batch
-
-
-class Optimization(_AutomaticOptimization):
-    def _make_zero_grad_fn(self, batch_idx: int, optimizer: Any) -> Any:
-        self.stale: list = []
-        heard, zero_grad = executor_of(self.trainer).heard, super()._make_zero_grad_fn(batch_idx, optimizer)
-        if zero_grad is None or heard["on_before_zero_grad"] or heard["optimizer_zero_grad"]:
-            return zero_grad
-        self.stale = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return None
-
-    def _training_step(self, kwargs: Any) -> ClosureResult:
-        gradients.take(self.stale)  # now: Lightning would drop the old gradients only once the new ones exist
-        # Unlike Lightning's, this lets a distributed step return None: the ranks skip it together.
-        output = call._call_strategy_hook(self.trainer, "training_step", *kwargs.values())
-        return ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
 
 
 class EpochLoop(_TrainingEpochLoop):
     trainer: Any
     _results: Any
     batch_progress: Any
+    automatic_optimization: Any
     # How far the last batch has got: "trained", then "validated", then "closed".
     phase = "closed"
     midway = False  # resuming inside an epoch
@@ -40,9 +22,12 @@ class EpochLoop(_TrainingEpochLoop):
     before_validation: dict | None = None
     loaded: dict | None = None  # our part of the checkpoint, until the run has taken it over
 
-    @cached_property
-    def takes_index(self) -> bool:
-        return is_param_in_hook_signature(self.trainer.lightning_module.training_step, "batch_idx", min_args=2)
+    def on_run_start(self, data_fetcher: Any) -> None:
+        super().on_run_start(data_fetcher)
+        module = self.trainer.lightning_module
+        self._takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
+        self._may_skip_epoch = is_overridden("on_train_batch_start", module)
+        self.automatic_optimization.prepare()
 
     @property
     def done(self) -> bool:
@@ -67,14 +52,14 @@ class EpochLoop(_TrainingEpochLoop):
         trainer._logger_connector.on_batch_start(view)
         self._results.rows = batch.rows
         response = call_batch_hooks(trainer, "on_train_batch_start", view, index)
-        if trainer.strategy.may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):
+        if self._may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):
             progress.increment_by(0, is_last_batch=True)
             progress.increment_processed()
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
             executor.settle("the end of a shortened epoch")
             raise StopIteration
         progress.increment_started()
-        arguments: Any = {"batch": view, "batch_idx": index} if self.takes_index else {"batch": view}
+        arguments: Any = {"batch": view, "batch_idx": index} if self._takes_index else {"batch": view}
         output = self.automatic_optimization.run(trainer.optimizers[0], index, arguments)
         progress.increment_processed()
         self.update_lr_schedulers("step", update_plateau_schedulers=False)

@@ -9,7 +9,7 @@ from pytorch_lightning.trainer import call
 from pytorch_lightning.utilities import move_data_to_device
 
 from lockstep.messages import UsageError
-from lockstep.parallel.loops.common import agree, call_batch_hooks, executor_of, interrupt, keep
+from lockstep.parallel.loops.common import agree, call_batch_hooks, call_step, executor_of, interrupt, keep
 from lockstep.parallel.shards import Batch
 
 
@@ -54,7 +54,7 @@ class EvaluationLoop(_EvaluationLoop):
             call_batch_hooks(trainer, f"on_{stage}_batch_start", *arguments.values())
         progress.increment_started()
         step_arguments = self._build_step_args_from_hook_kwargs(arguments, f"{stage}_step")
-        output = call._call_strategy_hook(trainer, f"{stage}_step", *step_arguments)
+        output = call_step(trainer, f"{stage}_step", *step_arguments)
         progress.increment_processed()
         if batch.shards:
             call_batch_hooks(trainer, f"on_{stage}_batch_end", output, *arguments.values())
@@ -102,7 +102,7 @@ class PredictionLoop(_PredictionLoop):
         if batch.shards:
             call_batch_hooks(trainer, "on_predict_batch_start", *arguments.values())
         step_arguments = self._build_step_args_from_hook_kwargs(arguments, "predict_step")
-        output = call._call_strategy_hook(trainer, "predict_step", *step_arguments)
+        output = call_step(trainer, "predict_step", *step_arguments)
         if batch.shards:
             call_batch_hooks(trainer, "on_predict_batch_end", output, *arguments.values())
         self.batch_progress.increment_by(1)
