@@ -17,9 +17,11 @@ def real_data():
 
 
 @pytest.fixture(autouse=True)
-def _process_settings():
-    """A Trainer changes these for the whole process."""
+def _clean_up():
     yield
+    import harness
     import torch
 
-    torch.use_deterministic_algorithms(False)
+    torch.use_deterministic_algorithms(False)  # a Trainer sets this for the whole process
+    while harness.Job.started:  # a failed test's endless run would hold up all the others
+        harness.Job.started.pop().end()

@@ -45,6 +45,8 @@ def _child(function, arguments, log, cwd, environment):
 class Job:
     """A command in a session of its own, so that whatever it leaves behind can be found."""
 
+    started = []  # noqa: RUF012 - conftest.py ends them after each test
+
     def __init__(self, function, *arguments, cwd=None, **environment):
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
@@ -55,6 +57,7 @@ class Job:
         )
         self._process.start()
         self.pid = self._process.pid
+        self.started.append(self)
 
     @property
     def output(self):
@@ -64,8 +67,6 @@ class Job:
         self._process.join(seconds)
         self.status = self._process.exitcode
         if self.status is None:
-            for process in self.processes():
-                process.kill()
             raise AssertionError(f"Still running after {seconds} s:\n{self.output}")
         return self
 
@@ -87,6 +88,13 @@ class Job:
                 if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+    def end(self):
+        if self._process.is_alive():  # else its id may be another's by now, and its workers die with it
+            for process in self.processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.kill()
 
     def leaves_nothing(self, seconds=30):
         until(lambda: not self.processes(), seconds)

@@ -1,6 +1,3 @@
+# Every run writes best.ckpt and last.ckpt into output_dir/checkpoints. `monitor` picks the best.
 checkpoints:
-  _target_: lockstep.callbacks.Checkpoints
-  dirpath: ${output_dir}/checkpoints
-  monitor: ${monitor.key}
-  mode: ${monitor.mode}
-  every_seconds: 180
+  every_seconds: 180  # between saves within an epoch

@@ -45,6 +45,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("callbacks", "loggers"):
+        return import_module(f"lockstep.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"lockstep.{_HOMES[name]}"), name)

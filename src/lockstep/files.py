@@ -16,7 +16,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror or error}. Earlier files are unchanged. "
-            "Free some space or make the folder writable, then run again with resume=true."
+            "Free some space or make the folder writable, then run again. A training goes on with resume=true."
         ) from error
 
 
@@ -34,9 +34,3 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
         finally:
             with suppress(OSError):
                 partial.unlink()
-
-
-def as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a CSV cell as a formula."""
-    risky = isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")))
-    return f"'{cell}" if risky else cell

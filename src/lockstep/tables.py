@@ -1,6 +1,8 @@
-"""Tables for the terminal."""
+"""Tables for the terminal and for CSV files."""
 
-from collections.abc import Sequence
+import csv
+import io
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -19,4 +21,16 @@ def results(values: dict[str, float], most: int = 24) -> str:
     shown = table(
         [["", *stages], *([name, *(found.get((stage, name), "") for stage in stages)] for name in names[:most])]
     )
-    return shown + f"\nand {len(names) - most} more in metrics.json" * (len(names) > most)
+    return f"{shown}\nand {len(names) - most} more in metrics.json" if len(names) > most else shown
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_defused, row) for row in rows)
+    return text.getvalue()
+
+
+def _defused(cell: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    risky = isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")))
+    return f"'{cell}" if risky else cell

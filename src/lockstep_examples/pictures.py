@@ -1,5 +1,6 @@
 """What `callbacks.pictures.draw` can name. Each takes the module and the first rows of its evaluation outputs."""
 
+import math
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -13,7 +14,7 @@ FONT = ImageFont.load_default(14)
 
 def labelled_digits(_module: Any, outputs: dict[str, Tensor], per_line: int = 16) -> Image.Image:
     count, width, height = len(outputs["image"]), SIDE + GAP, SIDE + 24
-    sheet = Image.new("RGB", (width * min(count, per_line), height * -(-count // per_line)), "white")
+    sheet = Image.new("RGB", (width * min(count, per_line), height * math.ceil(count / per_line)), "white")
     rows = zip(outputs["image"], outputs["prediction"].tolist(), outputs["target"].tolist(), strict=True)
     for at, (pixels, predicted, true) in enumerate(rows):
         left, top = width * (at % per_line), height * (at // per_line)

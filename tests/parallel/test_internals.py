@@ -8,7 +8,7 @@ import torch
 from torchmetrics import MeanMetric, MetricCollection
 
 TRAINER = """
-    _results _val_check_time_interval
+    _results _val_check_time_interval _accelerator_connector._layer_sync
     _logger_connector._callback_metrics _logger_connector.epoch_end_reached _logger_connector.log_metrics
     _logger_connector.on_batch_start _logger_connector.on_batch_end _logger_connector.on_epoch_end
     _logger_connector.should_update_logs _logger_connector.update_eval_step_metrics
@@ -28,12 +28,22 @@ TRAINER = """
     predict_loop._predict_step predict_loop._predictions predict_loop._return_predictions
 """
 METRIC = "_computed _copy_state_dict _defaults _forward_cache _reductions _update_count distributed_available_fn"
+
+
+class WithHyperparameters(pl.LightningModule):
+    def __init__(self, width=1):
+        super().__init__()
+        self.save_hyperparameters()
+
+
 OWNERS = {
     "_wandb_init": lambda: pl.loggers.WandbLogger(offline=True),
     TRAINER: lambda: pl.Trainer(logger=False, accelerator="cpu"),
     METRIC: MeanMetric,
     "_enable_compute_groups _groups_checked": lambda: MetricCollection([MeanMetric()]),
     "_compiled_call_impl _current_fx_name _device _non_persistent_buffers_set": pl.LightningModule,
+    "_param_requires_grad_state _hparams _hparams_initial": WithHyperparameters,
+    "_step_supports_amp_scaling": lambda: torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), fused=True),
     "_foreach_norm _C._storage_Use_Count _dynamo.convert_frame.compile_lock": lambda: torch,
 }
 

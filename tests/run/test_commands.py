@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -130,11 +131,12 @@ def test_a_plain_lightning_module_works_as_the_model(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compile_changes_neither_the_keys_nor_the_result(tmp_path):
     options = ("experiment=classifier", "trainer.precision=64-true", "trainer.max_steps=5", *layout("dp2"))
     train(*options, f"output_dir={tmp_path}/eager").succeeds()
     job = train(*options, "compile=true", f"output_dir={tmp_path}/compiled", TORCHINDUCTOR_CACHE_DIR=f"{tmp_path}/code")
-    job.succeeds()
+    job.wait(800).succeeds()
     assert list(tmp_path.glob("code/*/*.py"))
     assert_same(checkpoint(tmp_path / "compiled")["state_dict"], checkpoint(tmp_path / "eager")["state_dict"])
 
@@ -156,6 +158,8 @@ def test_compile_changes_neither_the_keys_nor_the_result(tmp_path):
         (["strategy=single", "trainer.gpus=2"], ["strategy=dp"]),
         (["trainer.accelerator=gpu"], ["no GPU"]),
         (["monitor.key=val/f1", "trainer.gpus=2"], ["val/f1", "val/psnr"]),
+        (["+callbacks.checkpoints.dirpath=elsewhere"], ["output_dir"]),
+        (["callbacks.checkpoints.every_seconds=often"], ["a number from 0"]),
         (["ckpt_path=absent.ckpt"], ["absent.ckpt"]),
         (["resume=true"], ["output_dir"]),
         (["data=table"], ["data.path"]),
@@ -165,6 +169,14 @@ def test_compile_changes_neither_the_keys_nor_the_result(tmp_path):
 def test_bad_input_gets_a_short_error_and_leaves_no_run(options, words, tmp_path):
     train(*options, cwd=tmp_path).refuses(*words)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_eval_draws_as_many_samples_as_the_training_unless_told_otherwise(tmp_path):
+    train("experiment=classifier", "trainer.max_steps=1", "output_dir=run", cwd=tmp_path).succeeds()
+    for name, options in {"same": (), "more": ("callbacks.pictures.rows=64",)}.items():
+        evaluate("ckpt_path=run/checkpoints/best.ckpt", f"output_dir={name}", *options, cwd=tmp_path).succeeds()
+    run, same, more = (Image.open(tmp_path / name / "test_samples.png").height for name in ("run", "same", "more"))
+    assert (same, more) == (run, 2 * run)
 
 
 @pytest.mark.parametrize("command", [train, evaluate])

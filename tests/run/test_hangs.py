@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -13,6 +15,18 @@ import lockstep
 from lockstep.parallel import group
 
 ENDLESS = ("trainer.max_epochs=100000", "scheduler=none")
+OUTLASTING = """
+import os, lockstep, pytorch_lightning as pl
+from harness import QUIET, until
+from oracle import Net, batches
+
+parent = os.getppid()
+trainer = pl.Trainer(strategy=lockstep.DDPStrategy(), accelerator="cpu", devices=2, max_epochs=1, **QUIET)
+trainer.fit(Net(), batches())
+if trainer.global_rank == 1:
+    until(lambda: os.getppid() != parent)
+    print("outlasted")
+"""
 
 
 @pytest.fixture
@@ -48,7 +62,7 @@ def test_a_rank_that_fails_after_rank_0_has_gone_adds_nothing_to_its_error(tmp_p
             until(lambda: first.status() == psutil.STATUS_ZOMBIE)
         raise lockstep.UsageError(f"From rank {group.current.rank}.")
 
-    job = start_ranks(2, fail, tmp_path, tick=3)  # a launcher that is slow to end rank 1
+    job = start_ranks(2, fail, tmp_path, tick=4)  # a launcher that is slow to end rank 1
     assert job.refuses().output.strip() == "Error: From rank 0."
 
 
@@ -82,16 +96,16 @@ def test_a_worker_that_dies_is_named(ends, fault, words):
     ],
 )
 def test_a_stall_is_named_with_its_stack(ends, name, fault, options, who, stack):
-    output = ends(name, fault, "timeout=4", *options, within=4 + 30)
+    output = ends(name, fault, "timeout=6", *options, within=6 + 30)
     assert who in output
     assert output.count("is behind") == 1
     assert any(place in output for place in stack.split("|"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["sleep0.3 val * *", "sleep7 download * *"])
+@pytest.mark.parametrize("fault", ["sleep0.6 val * *", "sleep11 download * *"])
 def test_slow_but_moving_work_is_not_a_stall(fault, tmp_path):
-    options = ("timeout=4", "trainer.max_epochs=1", "+data.val=90", f"output_dir={tmp_path}")
+    options = ("timeout=8", "trainer.max_epochs=1", "+data.val=90", f"output_dir={tmp_path}")
     train(*TOY, *layout("ddp2"), *options, FAULT=fault).succeeds()
     assert metrics(tmp_path)["val/samples"] == 90
 
@@ -134,14 +148,22 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path):
 
 @pytest.mark.slow
 def test_a_job_that_is_suspended_as_a_whole_goes_on_afterwards(tmp_path):
-    job = running(tmp_path, "timeout=4")
+    job = running(tmp_path, "timeout=8")
     os.killpg(job.pid, signal.SIGSTOP)
-    time.sleep(6)
+    time.sleep(10)
     step = checkpoint(tmp_path)["global_step"]
     os.killpg(job.pid, signal.SIGCONT)
     until(lambda: checkpoint(tmp_path)["global_step"] > step + 20)
     os.kill(job.pid, signal.SIGTERM)
     assert job.wait().status == 143
+
+
+@pytest.mark.slow
+def test_a_scripts_other_ranks_may_outlast_rank_0_once_training_is_over(tmp_path):
+    (tmp_path / "script.py").write_text(OUTLASTING)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["outlasted"]), done.stderr
 
 
 def test_two_live_runs_cannot_share_a_folder(tmp_path):

@@ -117,4 +117,4 @@ def test_the_function_returns_a_report_or_raises_it():
     assert np.max([found["weights"] for found in report.differences.values()]) < 1e-12
     assert "mean" in report.differences["ddp on 3"]
     with pytest.raises(AssertionError, match="sum over the batch"):
-        lockstep.verify(lambda: Summing(lambda loss: loss), loader)
+        lockstep.verify(lambda: Summing(lambda loss: loss), loader, callbacks=[pl.Callback()], logger=False)

@@ -8,7 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 from matplotlib.figure import Figure
 
-from lockstep.callbacks.pictures import as_image, save_image
+from lockstep.images import save_image
 from lockstep.loggers.history import History
 
 MOST_PANELS = 12
@@ -28,7 +28,7 @@ class Curves(pl.Callback):
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         history = next((logger for logger in trainer.loggers if isinstance(logger, History)), None)
         if history is not None and history.rows:
-            save_image(as_image(_draw(history.rows)), self.path)
+            save_image(_draw(history.rows), self.path)
         self._drawn_at = time.monotonic()
 
 

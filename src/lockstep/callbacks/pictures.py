@@ -1,17 +1,15 @@
 """Sample pictures, for the run folder and the loggers."""
 
-import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from PIL import Image
 from pytorch_lightning.loggers import TensorBoardLogger
 from torchvision.transforms.functional import pil_to_tensor
 
-from lockstep.files import write_atomically
+from lockstep.images import as_image, save_image
 from lockstep.parallel.internals import logger_step
 from lockstep.parallel.rows import Rows
 
@@ -56,17 +54,3 @@ class Pictures(pl.Callback):
     def _wanted(self, trainer: pl.Trainer) -> bool:
         due = trainer.state.fn != "fit" or trainer.current_epoch % self.every_n_epochs == 0
         return self.draw is not None and due and not trainer.sanity_checking
-
-
-def as_image(picture: Any) -> Image.Image:
-    if not isinstance(picture, Image.Image):
-        content = io.BytesIO()
-        picture.savefig(content, format="png", dpi=110)
-        picture = Image.open(content)
-    return picture.convert("RGB")
-
-
-def save_image(picture: Image.Image, path: Path) -> None:
-    content = io.BytesIO()
-    picture.save(content, "png", compress_level=1)
-    write_atomically(path, content.getvalue())

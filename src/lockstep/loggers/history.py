@@ -1,7 +1,6 @@
 """metrics.csv. Lightning's own CSV logger erases the file when a run resumes."""
 
 import csv
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lockstep.files import as_text, write_atomically, writing
+from lockstep.files import write_atomically, writing
+from lockstep.tables import csv_text
 
 
 class History(Logger):
@@ -19,7 +19,7 @@ class History(Logger):
         self.path = Path(save_dir) / "metrics.csv"
         self.rows: list[dict[str, Any]] = []
         self._columns = ["epoch", "step"]
-        self._written = 0
+        self._header_written = False
 
     @property
     def name(self) -> str:
@@ -42,20 +42,20 @@ class History(Logger):
         self.rows.append(row)
         if new := [key for key in row if key not in self._columns]:
             self._columns += new
-            self._written = 0
-        if self._written == 0:
-            write_atomically(self.path, _lines([[*map(as_text, self._columns)], *map(self._cells, self.rows)]))
+            self._header_written = False
+        if not self._header_written:
+            write_atomically(self.path, csv_text([self._columns, *map(self._cells, self.rows)]))
         else:
             with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-                file.write(_lines([self._cells(row)]))
-        self._written = len(self.rows)
+                file.write(csv_text([self._cells(row)]))
+        self._header_written = True
 
     def _cells(self, row: dict[str, Any]) -> list[Any]:
         return [row.get(column, "") for column in self._columns]
 
     def sync(self) -> int:
         """Make the rows outlast a power cut, as a checkpoint is about to count them."""
-        if self._written:
+        if self._header_written:
             with writing(self.path), self.path.open("a") as file:
                 os.fsync(file.fileno())
         return len(self.rows)
@@ -74,9 +74,3 @@ class History(Logger):
                 }
                 for line in lines[:count]
             ]
-
-
-def _lines(rows: list[list[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()

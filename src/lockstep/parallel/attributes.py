@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from lockstep.parallel.merge import Merger
 
-Path = tuple  # an attribute's name, then keys or positions
+KeyPath = tuple  # an attribute's name, then keys or positions
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TORCH_OWN = {*vars(nn.Module()), "_current_fx_name", "_param_requires_grad_state", "_hparams", "_hparams_initial"}
 _FEW = 32  # a list of lists that is longer holds outputs, not one list per loader
@@ -72,7 +72,7 @@ def _holds_model(value: Any) -> bool:
 
 @contextmanager
 def shadowed(
-    module: nn.Module, originals: dict[str, Any], appends: dict[Path, Appended], dropped: list[str]
+    module: nn.Module, originals: dict[str, Any], appends: dict[KeyPath, Appended], dropped: list[str]
 ) -> Iterator[None]:
     """Run a step on copies of the containers. Notes what it added, and the names of those that it changed otherwise."""
     state = vars(module)
@@ -84,7 +84,8 @@ def shadowed(
         for name, shadow in shadows.items():
             if state.get(name) is shadow:
                 appends.update(_additions(shadow, (name,)))
-                dropped += [name] * _rewritten(shadow, originals[name])
+                if _rewritten(shadow, originals[name]):
+                    dropped.append(name)
                 state[name] = originals[name]
 
 
@@ -111,7 +112,7 @@ def _rewritten(shadow: Any, original: Any) -> bool:
     return shadow is not original and not (isinstance(shadow, list) and original is None)
 
 
-def _additions(value: Any, path: Path) -> Iterator[tuple[Path, Appended]]:
+def _additions(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Appended]]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _additions(item, (*path, key))
@@ -119,12 +120,13 @@ def _additions(value: Any, path: Path) -> Iterator[tuple[Path, Appended]]:
         start = getattr(value, "start", 0)  # a plain list is new, as in a defaultdict
         if len(value) > start:
             yield path, Appended(value[start:], getattr(value, "extended", False))
-        for at, item in enumerate(value[:start] if start <= _FEW else ()):
-            if isinstance(item, _Shadow):
-                yield from _additions(item, (*path, at))
+        if start <= _FEW:
+            for at, item in enumerate(value[:start]):
+                if isinstance(item, _Shadow):
+                    yield from _additions(item, (*path, at))
 
 
-def replay(module: nn.Module, shards: Sequence[dict[Path, Appended]], sizes: Sequence[int], merger: Merger) -> None:
+def replay(module: nn.Module, shards: Sequence[dict[KeyPath, Appended]], sizes: Sequence[int], merger: Merger) -> None:
     """Append to the main module's lists what one device would have."""
     for path in dict.fromkeys(path for appends in shards for path in appends):
         parts = [appends.get(path, Appended([], False)) for appends in shards]
@@ -142,17 +144,19 @@ def fingerprint(module: nn.Module) -> dict[str, Any]:
     tensors = (*module.named_parameters(), *module.named_buffers())
     prints: dict[str, Any] = {name: repr(tensor.detach().sum().item()) for name, tensor in tensors}
     for prefix, part in module.named_modules():
-        for name, value in vars(part).items() if not isinstance(part, Metric) else ():
+        if isinstance(part, Metric):
+            continue
+        for name, value in vars(part).items():
             if name not in _TORCH_OWN and not callable(value):
-                prints[f"{prefix}.{name}".lstrip(".")] = _print(value)
+                prints[f"{prefix}.{name}".lstrip(".")] = _fingerprint_of(value)
     return prints
 
 
-def _print(value: Any) -> Any:
+def _fingerprint_of(value: Any) -> Any:
     if isinstance(value, Tensor):
         return id(value), 0 if value.is_inference() else value._version
     if isinstance(value, dict):
-        return [(key, _print(item)) for key, item in value.items() if not isinstance(item, list)]
+        return [(key, _fingerprint_of(item)) for key, item in value.items() if not isinstance(item, list)]
     if isinstance(value, GENERATORS):
         return "generator", hash(repr(_generator_state(value)))
     return repr(value) if isinstance(value, int | float | str) else None if isinstance(value, list) else id(value)

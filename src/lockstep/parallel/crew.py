@@ -65,12 +65,12 @@ class Crew:
 
     def _one_by_one(self, step: Step, shifts: list[list[Shard]], seed: int) -> list[Work]:
         """For a step that draws on the CPU, and for the first one, which shows whether it does."""
-        states = []
+        seeded, found = [], []
 
         def reseed(shard_seed: int) -> None:
-            states.append(host_state())
+            found.append(host_state())  # as the shard before left it
             seed_host(shard_seed)
-            states.append(host_state())
+            seeded.append(host_state())
 
         done = [self._shift(at, step, shards, reseed, seed) for at, shards in enumerate(shifts)]
         if any(parameter.grad is not None for parameter in self.main.parameters):  # its own were taken
@@ -78,8 +78,8 @@ class Crew:
                 "A dp replica used the main module's weights, through TorchScript, a torch.compile wrapper or an "
                 "object that holds a layer. Call layers as attributes, compile with self.net.compile(), or use ddp."
             )
-        states = [*states[1:], host_state()]
-        self.draws[step.hook] = self.draws.get(step.hook, False) or states[::2] != states[1::2]
+        drew = [*found[1:], host_state()] != seeded
+        self.draws[step.hook] = self.draws.get(step.hook, False) or drew
         return done
 
     def _shift(self, at: int, step: Step, shards: list[Shard], reseed: Callable[[int], None] | None, seed: int) -> Work:

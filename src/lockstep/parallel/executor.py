@@ -21,7 +21,7 @@ from lockstep.parallel.merge import Merger, weighted_mean
 from lockstep.parallel.randomness import derive, seed_device, seed_host
 from lockstep.parallel.replicas import Replica
 from lockstep.parallel.shards import Batch
-from lockstep.parallel.steps import Outcome, Report, Step
+from lockstep.parallel.steps import Outcome, ShardReport, Step
 from lockstep.parallel.watchdog import Watchdog
 
 WATCHED_STEPS = 3  # of each kind, after which plain attributes are trusted
@@ -171,13 +171,13 @@ class Executor:
         loss = loss if factor == 1 else loss * factor
         return loss if self._scaler is None else self._scaler.scale(loss)
 
-    def _exchange(self, hook: str, outcomes: list[Outcome], extra: Any) -> tuple[list[Report], list[Any]]:
+    def _exchange(self, hook: str, outcomes: list[Outcome], extra: Any) -> tuple[list[ShardReport], list[Any]]:
         reports = [outcome.report for outcome in outcomes]
         _to_numbers(reports, self.device)
         ranks = self.group.exchange(hook, (reports, extra))
         return [report for reports, _ in ranks for report in reports], [extra for _, extra in ranks]
 
-    def _replay(self, reports: list[Report]) -> None:
+    def _replay(self, reports: list[ShardReport]) -> None:
         sizes, values = [report.rows for report in reports], {}
         if any(report.calls for report in reports):
             with internals.default_dtype(self.trainer):
@@ -195,7 +195,7 @@ class Executor:
         outputs, sizes = [each.output for each in outcomes], [each.report.rows for each in outcomes]
         return self._merger.merge(outputs, sizes, (hook,))
 
-    def _finite(self, reports: list[Report]) -> bool:
+    def _finite(self, reports: list[ShardReport]) -> bool:
         what, bad = "loss", [report for report in reports if not math.isfinite(report.loss) and report.count != 0]
         if not bad and self._scaler is None:  # with fp16 the scaler expects overflows, and skips those steps
             # A device adds its shards' gradients as it goes, so only the first is known to be at fault.
@@ -253,7 +253,7 @@ class Executor:
         results, report = internals.results(self.trainer), None
         if results is not None and results.held is not None:
             if results.held or self._hook_calls:
-                report = Report(self.group.rank, len(self.batch.own_indices), results.held, self._hook_calls)
+                report = ShardReport(self.group.rank, len(self.batch.own_indices), results.held, self._hook_calls)
             results.held, self._hook_calls = None, {}
         own = (self.trainer.should_stop, processes.received, save, report)
         stops, signals, saves, reports = zip(*self.group.exchange(topic, own), strict=True)
@@ -262,7 +262,7 @@ class Executor:
         return max(signals), any(saves)
 
 
-def _to_numbers(reports: list[Report], device: torch.device) -> None:
+def _to_numbers(reports: list[ShardReport], device: torch.device) -> None:
     """Fetch the losses, checksums and logged values that are still on a GPU, waiting for the GPUs only once."""
     slots: list[tuple[Any, str]] = [(report, name) for report in reports for name in ("loss", "checksum")]
     slots += [(log, "value") for report in reports for log in report.logs]

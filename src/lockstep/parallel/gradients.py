@@ -1,5 +1,6 @@
 """Adds up the shards' gradients, across devices and ranks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -86,9 +87,10 @@ class Reducer:
                 with self.group.collective(flat):
                     dist.recv(flat, rank - 1)
         add(views, parts, self.device)
-        for flat in flats if rank < last else ():
-            with self.group.collective(flat):
-                dist.send(flat, rank + 1)
+        if rank < last:
+            for flat in flats:
+                with self.group.collective(flat):
+                    dist.send(flat, rank + 1)
         for flat in flats:
             with self.group.collective(flat):
                 dist.broadcast(flat, last)
@@ -101,7 +103,7 @@ class Reducer:
         for at, parameter in enumerate(parameters):
             if wanted >> at & 1:
                 offsets[at] = lengths.get(parameter.dtype, 0)
-                lengths[parameter.dtype] = offsets[at] + -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
+                lengths[parameter.dtype] = offsets[at] + math.ceil(parameter.numel() / ALIGNMENT) * ALIGNMENT
         flats = {dtype: self._buffer(dtype, length) for dtype, length in lengths.items()}
         views = [
             flats[p.dtype].as_strided(p.shape, torch.empty_like(p, device="meta").stride(), offsets[at])

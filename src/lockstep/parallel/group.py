@@ -20,6 +20,7 @@ from lockstep.messages import UsageError
 
 # The watchdog decides what a stall is. A backend that gave up first could not name the rank.
 BACKEND_TIMEOUT = timedelta(days=7)
+GRACE = 2.0  # seconds that failing ranks give each other
 SMALL_MESSAGE, LARGE_MESSAGE = 2**10, 2**16
 
 
@@ -30,8 +31,8 @@ class PeerLostError(RuntimeError):
 class Group:
     """A group of one, unless the ranks have met."""
 
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, hosts_store: bool = False) -> None:
-        self.rank, self.size, self.store, self._hosts_store = rank, size, store, hosts_store
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
+        self.rank, self.size, self.store = rank, size, store
         self.waiting = False  # inside a collective, so not the rank that is behind
         self.traffic: Counter[str] = Counter()
         # Decisions travel on gloo whatever the device, so that they never wait for a GPU.
@@ -68,7 +69,9 @@ class Group:
 
     def share(self, tensors: list[Tensor]) -> None:
         """Overwrite tensors with rank 0's, in one collective for each dtype."""
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
             flat = torch.cat([tensor.reshape(-1) for tensor in alike])
             with self.collective(flat):
@@ -78,20 +81,26 @@ class Group:
 
     def report_failure(self, text: str) -> None:
         """Print the run's first error, and not the others that follow from it."""
-        failures = [1]
+        failures, counted = [1], threading.Event()
 
         def count() -> None:
             with suppress(RuntimeError):
-                failures[0] = self.store.clone().add("failures", 1)
+                store = self.store.clone()
+                failures[0] = store.add("failures", 1)
+                counted.set()
+                while failures[0] == 1 and store.add("failures", 0) < self.size:
+                    time.sleep(0.02)
 
         if self.size > 1:
             thread = threading.Thread(target=count, daemon=True)  # the store's host may be the one that is frozen
             thread.start()
-            thread.join(2)
-        if failures[0] == 1:
-            print(f"\nError: {text}", file=sys.stderr, flush=True)
-        if failures[0] > 1 or self._hosts_store:
-            time.sleep(2)  # an exit now would end the rank that is printing, or take the store from those that ask
+            counted.wait(GRACE)
+        if failures[0] > 1:
+            time.sleep(GRACE)  # an exit would have the launcher end the rank that is printing
+            return
+        print(f"\nError: {text}", file=sys.stderr, flush=True)
+        if self.size > 1:
+            thread.join(GRACE)  # ranks that fail alike get to clean up, and still find the store
 
     @contextmanager
     def collective(self, sent: Tensor) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Lightning's private names. They appear here and in loops/, and tests/parallel/test_internals.py lists them."""
+"""Ways into Lightning that use its private names. tests/parallel/test_internals.py lists all that the core uses."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

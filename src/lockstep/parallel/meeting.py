@@ -44,7 +44,7 @@ def join(rank: int, size: int, address: str, port: int, backend: str, one_machin
     with processes.patient_threads():
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
-        group.current = Group(rank, size, dist.PrefixStore("lockstep", store), hosts)
+        group.current = Group(rank, size, dist.PrefixStore("lockstep", store))
     silence_notices(rank > 0)
     return group.current
 

@@ -43,7 +43,7 @@ class ValueOf(NamedTuple):
 def prepare(module: nn.Module, double: bool) -> None:
     for part in module.modules():
         if isinstance(part, Metric):
-            part.distributed_available_fn = bool  # always False: there is nothing left to sync
+            part.distributed_available_fn = _never  # there is nothing left to sync
             if double:  # `Module.double()` leaves metrics out
                 wider = partial(apply_to_collection, dtype=Tensor, function=_double)
                 part._defaults = wider(part._defaults)
@@ -53,6 +53,10 @@ def prepare(module: nn.Module, double: bool) -> None:
             part._enable_compute_groups = part._groups_checked = False
             for member in part.values(copy_state=False):
                 load(member, member._copy_state_dict())
+
+
+def _never() -> bool:
+    return False
 
 
 def _double(tensor: Tensor) -> Tensor:

@@ -36,12 +36,19 @@ def defer_stop_signals(ctrl_c: bool) -> None:
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
-    """Have Linux kill this process when its parent dies, even if it is stuck or stopped."""
+    """Have Linux kill this process when its parent dies, even if it is stuck or stopped. 0 calls that off."""
     if sys.platform == "linux":
         parent, set_death_signal = os.getppid(), 1
         ctypes.CDLL(None).prctl(set_death_signal, number)
         if os.getppid() != parent:
             os._exit(1)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, number)
+    else:
+        os.kill(pid, number)
 
 
 @contextmanager

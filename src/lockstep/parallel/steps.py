@@ -18,14 +18,14 @@ from lockstep.parallel.shards import BatchIndex, Counted, Shard, Turn, Weighted,
 
 
 @dataclass(slots=True)
-class Report:
+class ShardReport:
     """What every rank needs to know about a shard."""
 
     number: int
     rows: int
     logs: list[Log] = field(default_factory=list)
     calls: dict[str, list[Call]] = field(default_factory=dict)
-    appends: dict[attributes.Path, Appended] = field(default_factory=dict)
+    appends: dict[attributes.KeyPath, Appended] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)  # containers that it changed other than by appending
     loss: Any = None
     count: float | None = None  # what the loss is a mean over, if not over samples
@@ -34,7 +34,7 @@ class Report:
 
 @dataclass(slots=True)
 class Outcome:
-    report: Report
+    report: ShardReport
     output: Any = None
     buffers: list[Tensor] = field(default_factory=list)
 
@@ -56,7 +56,7 @@ class Step:
     is_cut: bool  # else the batch is the one shard, and nothing needs to be recorded
 
     def run(self, replica: Replica, shard: Shard) -> Outcome:
-        module, report = replica.module, Report(shard.number, len(shard.indices))
+        module, report = replica.module, ShardReport(shard.number, len(shard.indices))
         turn = Turn(shard, report.rows / self.rows, self.noise_seed)
         arguments = self.arguments
         with ExitStack() as stack:
@@ -79,7 +79,7 @@ class Step:
         report.appends = {path: new._replace(items=detached(new.items, turn)) for path, new in report.appends.items()}
         return Outcome(report, detached(output, turn), buffers)
 
-    def _backward(self, replica: Replica, output: Any, turn: Turn, report: Report) -> None:
+    def _backward(self, replica: Replica, output: Any, turn: Turn, report: ShardReport) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if output is None:
             return

@@ -16,7 +16,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lockstep.messages import UsageError, notice
-from lockstep.parallel import checks, group, hooks, internals, loops, meeting, metrics, processes
+from lockstep.parallel import checks, group, hooks, internals, loops, meeting, metrics, modes, processes
 from lockstep.parallel.checkpoint_io import AtomicCheckpointIO
 from lockstep.parallel.executor import Executor, Layout
 from lockstep.parallel.loader import ShardedLoader
@@ -90,7 +90,9 @@ class ShardedStrategy(ParallelStrategy):
         if pinned and pinned < devices:
             problem = f"{devices} devices need {devices} shards, but the number is pinned at {pinned}"
             if torch.are_deterministic_algorithms_enabled():
-                raise UsageError(f"{problem}, and the run is deterministic. Pin more shards, or use fewer devices.")
+                raise UsageError(
+                    f"{problem}, and the run is deterministic. Use fewer devices, or pin more shards in a new run."
+                )
             self._once(f"{problem}. With {devices}, dropout, BatchNorm and rounding give other results.")
         return max(pinned or 1, devices)
 
@@ -121,8 +123,8 @@ class ShardedStrategy(ParallelStrategy):
         prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
         self._set_up_process(ordered)
         if fitting:
-            checks.start_training(module)
-            if (layers := checks.cut_dependent_layers(module)) and self.shard_count > 1 and not self.pinned_shards:
+            modes.start_training(module)
+            if (layers := modes.cut_dependent_layers(module)) and self.shard_count > 1 and not self.pinned_shards:
                 self._once(
                     f"With {' and '.join(layers)} the result depends on the device count until shards are pinned."
                 )
@@ -273,8 +275,9 @@ class DDPStrategy(ShardedStrategy):
     def setup_environment(self) -> None:
         cluster = self.cluster_environment
         cluster.validate_settings(len(self.parallel_devices), self.num_nodes)
-        if isinstance(cluster, LightningEnvironment) and self.local_rank > 0:
+        if isinstance(cluster, LightningEnvironment) and self.local_rank > 0 and not processes.supervised:
             processes.die_with_parent()
+            self._undo.callback(processes.die_with_parent, 0)  # the rest of the script may outlast rank 0's
         if self.root_device.type == "cuda":
             torch.cuda.set_device(self.root_device)
         backend = "nccl" if self.root_device.type == "cuda" else "gloo"

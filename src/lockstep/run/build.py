@@ -48,7 +48,8 @@ def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> A
             raise UsageError(f"{key}.{each} is not an argument of {name}, which takes: {', '.join(known) or 'none'}.")
         kind = known[each].annotation if each in known else None
         if kind in (int, float) and not isinstance(value, int | kind):
-            raise UsageError(f"{key}.{each}={value} is not valid. It must be a {'whole ' * (kind is int)}number.")
+            expected = "a whole number" if kind is int else "a number"
+            raise UsageError(f"{key}.{each}={value} is not valid. It must be {expected}.")
     extra = {each: value for each, value in optional.items() if each in known and config.get(each) is None}
     try:
         # The extras come from the user's files, so they bypass Hydra, which would read "${...}" in them.
@@ -153,7 +154,7 @@ def load_starting_weights(module: pl.LightningModule, config: Config) -> None:
     notice(f"Starting from {len(fitting)} tensors of {path}.{others}")
 
 
-def each(config: Config, key: str) -> list[Any]:
+def instantiate_all(config: Config, key: str) -> list[Any]:
     """The callbacks or the loggers. An experiment may set options of one that is not chosen."""
     chosen = {name: entry for name, entry in (config.get(key) or {}).items() if entry and "_target_" in entry}
     return [instantiate(f"{key}.{name}", entry) for name, entry in chosen.items()]
@@ -161,7 +162,7 @@ def each(config: Config, key: str) -> list[Any]:
 
 def loggers(config: Config) -> list[Any]:
     """Every run has a metrics.csv, whichever loggers are chosen."""
-    chosen = each(config, "logger")
+    chosen = instantiate_all(config, "logger")
     return chosen if any(isinstance(one, History) for one in chosen) else [History(config["output_dir"]), *chosen]
 
 

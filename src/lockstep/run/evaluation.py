@@ -27,7 +27,7 @@ def evaluate(unresolved: DictConfig, place: Place, request: Request) -> None:
         loggers = build.loggers(config)
         # Evaluation does not depend on how a batch is cut, so the training's shards need no notice.
         shards = max(config["data"]["shards"] or 1, len(place.devices) * place.tasks.nodes)
-        trainer = build.trainer(config, place, build.each(config, "callbacks"), loggers, shards)
+        trainer = build.trainer(config, place, build.instantiate_all(config, "callbacks"), loggers, shards)
         _load(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
         notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {place}.")
 
@@ -55,7 +55,9 @@ def _with_stored_config(own: Config, trained: Config, request: Request) -> Confi
     config["trainer"]["precision"] = own["trainer"]["precision"] or flat.get("trainer.precision")
     pictures, draw = own.get("callbacks", {}).get("pictures"), flat.get("callbacks.pictures.draw._target_")
     if pictures and "draw" not in pictures and stored.is_trusted(draw, own["trust"]):
-        pictures.update(draw={"_target_": draw, "_partial_": True}, rows=flat.get("callbacks.pictures.rows"))
+        pictures["draw"] = {"_target_": draw, "_partial_": True}
+        if "callbacks.pictures.rows" not in map(options.key_of, request.overrides):
+            pictures["rows"] = flat.get("callbacks.pictures.rows")
     settings.check(config)
     return config
 
@@ -91,7 +93,7 @@ def _predict(trainer: Any, model: pl.LightningModule, data: Any) -> list[Any]:
     trainer.limit_predict_batches = trainer.limit_test_batches or 1.0
     if isinstance(data, DataModule) or is_overridden("predict_dataloader", data or model):
         return trainer.predict(model, datamodule=data)
-    stage = next((stage for stage in ("test", "val") if stages.has(stage, model, data)), None)
+    stage = next((stage for stage in ("test", "val") if stages.can_measure(stage, model, data)), None)
     if stage is None or not is_overridden("predict_step", model):  # `forward` alone would be handed the labels too
         notice("There are no predictions: they need a predict_dataloader, or a predict_step for the test data.")
         return []

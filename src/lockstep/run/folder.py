@@ -17,9 +17,9 @@ from lockstep.files import write_atomically, writing
 from lockstep.messages import UsageError
 
 RUN_FILES = (
-    *("config.yaml", "metrics.json", "metrics.csv", "checkpoints/best.ckpt", "checkpoints/last.ckpt"),
-    *("predictions.csv", "predictions.json", "summary.csv", "trials.csv"),
-)
+    "config.yaml", "metrics.json", "metrics.csv", "checkpoints/best.ckpt", "checkpoints/last.ckpt",
+    "predictions.csv", "predictions.json", "summary.csv", "trials.csv",
+)  # fmt: skip
 
 
 def safe_name(text: str) -> str:

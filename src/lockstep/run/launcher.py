@@ -17,7 +17,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from lockstep.parallel import meeting
-from lockstep.parallel.processes import STOP_SIGNALS, die_with_parent
+from lockstep.parallel.processes import STOP_SIGNALS, die_with_parent, signal_main_thread
 from lockstep.parallel.watchdog import Pulse
 from lockstep.run import settings, topology, worker
 from lockstep.run.topology import Place
@@ -121,7 +121,7 @@ class _Supervisor:
                     file=sys.stderr,
                     flush=True,
                 )
-                os.kill(child.pid, worker.STACK_SIGNAL)
+                signal_main_thread(child.pid, worker.STACK_SIGNAL)  # which then cannot move on before the dump
                 os.kill(child.pid, signal.SIGCONT)
                 time.sleep(0.5)
                 return True

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.messages import UsageError
-from lockstep.run import places, settings
+from lockstep.run import search_paths, settings
 
 SUMMARIES = {
     "train": "Train a model, then test its best checkpoint.\n\n  experiment=vae strategy=ddp trainer.gpus=2 data=mnist",
@@ -95,17 +95,19 @@ def parse(command: str, arguments: list[str]) -> Request:
     parser.add_argument("-h", "--help", action="store_true", help="show this, with the groups and the options")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in the interpolations")
-    parser.add_argument("-cn", "--config-name", default="eval" if command == "eval" else "train", metavar="NAME")
     if command == "train":
         parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as seed=1,2,3")
     given = parser.parse_intermixed_args(arguments)
-    places.make_code_importable()
-    request = Request(given.config_name, [*map(_quoted, given.overrides)], getattr(given, "multirun", False))
+    search_paths.make_code_importable()
+    request = Request(
+        "eval" if command == "eval" else "train", [*map(_quoted, given.overrides)], getattr(given, "multirun", False)
+    )
     if given.help or given.cfg:
         config = request.compose(check=False)
         if given.help:
             groups = "\n".join(f"  {group}: {', '.join(names)}" for group, names in _groups().items())
-            print(f"{parser.format_help()}\ngroups:\n{groups}\n\nconfig:")
+            folders = "\n".join(f"  {folder}" for folder in search_paths.config_folders())
+            print(f"{parser.format_help()}\nconfig folders:\n{folders}\n\ngroups:\n{groups}\n\nconfig:")
         print(yaml.safe_dump(settings.resolve(config), sort_keys=False) if given.resolve else OmegaConf.to_yaml(config))
         raise SystemExit(0)
     return request
@@ -125,7 +127,7 @@ def _quoted(override: str) -> str:
 
 def _hydra() -> Hydra:
     setup_globals()
-    first, *others = places.config_folders()
+    first, *others = search_paths.config_folders()
     search_path = create_config_search_path(f"file://{first}")
     for folder in others:
         search_path.prepend("lockstep", f"file://{folder}", SearchPathQuery(provider="schema"))
@@ -135,7 +137,7 @@ def _hydra() -> Hydra:
 
 def _groups() -> dict[str, list[str]]:
     groups: dict[str, set[str]] = {}
-    for path in (path for folder in places.config_folders() for path in folder.glob("*/*.yaml")):
+    for path in (path for folder in search_paths.config_folders() for path in folder.glob("*/*.yaml")):
         groups.setdefault(path.parent.name, set()).add(path.stem)
     return {group: sorted(names) for group, names in sorted(groups.items())}
 

@@ -1,6 +1,5 @@
 """The files that hold eval.py's predictions."""
 
-import csv
 import io
 import json
 from collections.abc import Mapping
@@ -11,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.files import as_text, write_atomically
+from lockstep.files import write_atomically
+from lockstep.tables import csv_text
 
 CELL_VALUES = 32  # a larger array per sample, such as a picture, goes into predictions.npy
 
@@ -23,11 +23,9 @@ def write(folder: Path, batches: list[Any]) -> str:
     if all(isinstance(row, list) and all(isinstance(item, Mapping) for item in row) for row in rows):
         write_atomically(folder / "predictions.json", json.dumps([item for row in rows for item in row]))
         return f"predictions.json (samples: {len(rows):,})"
-    text = io.StringIO()
     cells = [_cells(folder, name, column) for name, column in columns.items()]
     lines = zip(range(len(rows)), *cells, strict=True)
-    csv.writer(text, lineterminator="\n").writerows([["index", *map(as_text, columns)], *lines])
-    write_atomically(folder / "predictions.csv", text.getvalue())
+    write_atomically(folder / "predictions.csv", csv_text([["index", *columns], *lines]))
     return f"predictions.csv (samples: {len(rows):,})"
 
 
@@ -61,4 +59,4 @@ def _cells(folder: Path, name: str, column: list) -> list:
 def _cell(value: Any) -> Any:
     if isinstance(value, np.ndarray | Tensor):
         return value.item() if np.prod(value.shape) == 1 else json.dumps(value.tolist())
-    return as_text(value)
+    return value

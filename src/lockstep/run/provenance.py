@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lockstep.files import write_atomically
-from lockstep.run import places
+from lockstep.run import search_paths
 from lockstep.run.topology import Place
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH|_PWD|_PAT)(_|$)", re.IGNORECASE)
@@ -40,10 +40,14 @@ def redacted(value: Any) -> Any:
     return clean(value)
 
 
-def command(without: tuple[str, ...] = (), extra: tuple[str, ...] = ()) -> str:
+def resume_command(folder: str | Path) -> str:
+    kept = [each for each in sys.argv[1:] if each.partition("=")[0] not in ("resume", "output_dir")]
+    return _command([*kept, f"output_dir={folder}", "resume=true"])
+
+
+def _command(arguments: list[str]) -> str:
     program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
-    arguments = [each for each in sys.argv[1:] if each.partition("=")[0] not in without]
-    return shlex.join(redacted([*program, *arguments, *extra]))
+    return shlex.join(redacted([*program, *arguments]))
 
 
 def record(folder: Path, place: Place) -> None:
@@ -55,7 +59,7 @@ def record(folder: Path, place: Place) -> None:
         write_atomically(folder / diff_name, redacted(diff))
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "command": command(),
+        "command": _command(sys.argv[1:]),
         "directory": os.getcwd(),
         "git_commit": _git("rev-parse", "HEAD").strip() or None,
         "git_diff": diff_name if diff else None,
@@ -77,7 +81,9 @@ def record(folder: Path, place: Place) -> None:
 
 def _git(*arguments: str) -> str:
     try:
-        done = subprocess.run(["git", *arguments], cwd=places.project(), capture_output=True, timeout=20, check=True)
+        done = subprocess.run(
+            ["git", *arguments], cwd=search_paths.project(), capture_output=True, timeout=20, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return ""
     return done.stdout.decode(errors="replace")

@@ -1,7 +1,5 @@
 """What a checkpoint records about its run, and the rules for continuing one."""
 
-import warnings
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +8,10 @@ import yaml
 
 from lockstep.files import writing
 from lockstep.loggers.history import History
-from lockstep.messages import UsageError, notice
-from lockstep.module import LENGTH_ARGUMENTS
+from lockstep.messages import UsageError
+from lockstep.parallel import group
 from lockstep.parallel.carry import is_plain
-from lockstep.run import folder, provenance, settings, stages, stored
+from lockstep.run import folder, provenance, settings, stored
 from lockstep.run.settings import Config
 from lockstep.run.topology import Place
 
@@ -21,12 +19,13 @@ LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # These, and whatever lies under them, do not change what the run computes.
 MAY_CHANGE = (
     *LIMITS,
-    *("name", "sweep", "strategy", "resume", "output_dir", "ckpt_path", "timeout", "compile", "nonfinite", "logger"),
-    *("callbacks.progress", "callbacks.pictures", "callbacks.curves", "callbacks.checkpoints", "data.num_workers"),
-    *("trainer.gpus", "trainer.devices", "trainer.accelerator", "trainer.num_nodes", "trainer.profiler"),
-    *("trainer.detect_anomaly", "trainer.log_every_n_steps", "trainer.num_sanity_val_steps"),
-    *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.limit_test_batches"),
-)
+    "name", "sweep", "strategy", "resume", "output_dir", "ckpt_path", "timeout", "compile", "nonfinite", "logger",
+    "callbacks.progress", "callbacks.pictures", "callbacks.curves", "callbacks.checkpoints", "data.num_workers",
+    "trainer.gpus", "trainer.devices", "trainer.accelerator", "trainer.num_nodes", "trainer.profiler",
+    "trainer.detect_anomaly", "trainer.log_every_n_steps", "trainer.num_sanity_val_steps",
+    "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.limit_test_batches",
+)  # fmt: skip
+_PREFIXES = tuple(f"{key}." for key in MAY_CHANGE)
 
 
 def check_unchanged(before: Config, config: Config, shards: int | None) -> None:
@@ -37,14 +36,11 @@ def check_unchanged(before: Config, config: Config, shards: int | None) -> None:
     )
     if new.get("data.shards") in (None, shards):
         new["data.shards"] = old.get("data.shards")
-    if changed := stages.differences(old, new):
+    if changed := settings.differences(old, new):
         raise UsageError(
             f"The run in {config['output_dir']} had other settings: {changed}. "
             "Repeat its options to resume it, or start a new run from its weights with ckpt_path."
         )
-
-
-_PREFIXES = tuple(f"{key}." for key in MAY_CHANGE)
 
 
 def find_checkpoint(config: Config) -> dict[str, Any] | None:
@@ -64,6 +60,17 @@ def find_checkpoint(config: Config) -> dict[str, Any] | None:
         if 0 < (config["trainer"][key] or -1) < reached:
             raise UsageError(f"trainer.{key}={config['trainer'][key]}, but the run has reached {reached}. Raise it.")
     return checkpoint
+
+
+def check_folder_is_shared(config: Config, last: dict[str, Any] | None) -> None:
+    """Each rank reads the checkpoint for itself."""
+    found = group.current.exchange("the check of the folder", f"step {last['global_step']}" if last else "nothing")
+    for rank, other in enumerate(found):
+        if other != found[0]:
+            raise UsageError(
+                f"Rank 0 finds {found[0]} in {config['output_dir']}/checkpoints/last.ckpt, but rank {rank} finds "
+                f"{other}. Put output_dir on a file system that all nodes share."
+            )
 
 
 def is_finished(config: Config) -> bool:
@@ -86,7 +93,6 @@ class RunRecord(pl.Callback):
         self.config, self.place, self.history = provenance.redacted(config), place, history
         self.path = Path(config["output_dir"])
         self._samples: int | None = None
-        self._schedules: list[tuple[dict, list[dict]]] = []
 
     def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["lockstep"] = {
@@ -107,16 +113,6 @@ class RunRecord(pl.Callback):
         self._samples = checkpoint["lockstep"]["samples"]
         self.history.resume(checkpoint["lockstep"]["history_rows"])
 
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """The schedulers are new here. The checkpoint's states come next."""
-        self._schedules = [
-            (
-                deepcopy(each.scheduler.state_dict()),
-                [_options(group) for group in each.scheduler.optimizer.param_groups],
-            )
-            for each in trainer.lr_scheduler_configs
-        ]
-
     def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
         samples = len(trainer.train_dataloader.dataset)
         if self._samples not in (None, samples):
@@ -124,26 +120,8 @@ class RunRecord(pl.Callback):
                 f"The run had {self._samples} training samples, and now there are {samples}. Restore the data."
             )
         self._samples = samples
-        for each, (state, groups) in zip(trainer.lr_scheduler_configs, self._schedules, strict=True):
-            if any(state.get(key) != getattr(each.scheduler, key, None) for key in LENGTH_ARGUMENTS):
-                _rebuild(each.scheduler, state, groups)
         if trainer.is_global_zero:
             with writing(self.path):
                 (self.path / "metrics.json").unlink(missing_ok=True)
             folder.write_config(self.path, self.config)
             provenance.record(self.path, self.place)
-
-
-def _options(group: dict) -> dict:
-    return deepcopy({key: value for key, value in group.items() if key != "params"})
-
-
-def _rebuild(scheduler: Any, fresh_state: dict, fresh_groups: list[dict]) -> None:
-    steps = scheduler.last_epoch
-    scheduler.load_state_dict(fresh_state)
-    for group, fresh in zip(scheduler.optimizer.param_groups, fresh_groups, strict=True):
-        group.update(fresh)
-    with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer has
-        for _ in range(steps):
-            scheduler.step()
-    notice(f"The run has a new length, so its {type(scheduler).__name__} schedule is rebuilt from step {steps} on.")

@@ -17,7 +17,7 @@ from urllib.request import url2pathname
 import yaml
 
 from lockstep.messages import UsageError, notice
-from lockstep.run.places import SHIPPED
+from lockstep.run.search_paths import SHIPPED
 
 Files = dict[str, str]  # content by path in the project
 
@@ -102,8 +102,10 @@ def _add_module(dotted: str, files: Files) -> None:
             continue
         files[f"src/{path}"] = (_SOURCE / path).read_text(encoding="utf-8")
         for node in ast.walk(ast.parse(files[f"src/{path}"])):
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                _add_module(f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name, files)
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                home = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    _add_module(home + alias.name, files)
 
 
 def _tooling(example: str, package: str) -> Files:

@@ -68,6 +68,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "trainer.limit_train_batches?": ((lambda value: value != 0 and _BATCHES[0](value)), _BATCHES[1] + " above 0"),
     "trainer.limit_val_batches?": _BATCHES,
     "trainer.limit_test_batches?": _BATCHES,
+    "callbacks.checkpoints.every_seconds": ((lambda value: value == 0 or _positive(value)), "a number from 0"),
     "callbacks.pictures.rows": _COUNT,
     "callbacks.pictures.every_n_epochs": _COUNT,
 }
@@ -107,6 +108,13 @@ def flatten(config: Any, prefix: str = "") -> Config:
     return {name: value for key, item in config.items() for name, value in flatten(item, f"{prefix}{key}.").items()}
 
 
+def differences(before: Config, after: Config) -> str:
+    """Of two flat configs."""
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    listed = ", ".join(f"{key} ({before.get(key)} against {after.get(key)})" for key in keys[:6])
+    return f"{listed} and more" if len(keys) > 6 else listed
+
+
 def check(config: Config) -> None:
     flat = flatten(config)
     for rule, (valid, expected) in _RULES.items():
@@ -117,6 +125,9 @@ def check(config: Config) -> None:
         raise UsageError("resume=true continues the run in a given folder. Add output_dir=DIR.")
     if config.get("ckpt_path") and not config.get("resume") and not os.path.isfile(config["ckpt_path"]):
         raise UsageError(f"There is no checkpoint file {config['ckpt_path']}. Look in the run folder's checkpoints/.")
+    for key in flat:
+        if key.startswith("callbacks.checkpoints.") and key not in _RULES:
+            raise UsageError(f"{key} is set by Lockstep, or the run could not resume. Use output_dir and monitor.")
     for key in ("strategy", "callbacks", "logger"):
         if key in config.get("trainer", {}):
             raise UsageError(f"trainer.{key} is set by Lockstep. Write {key}=... instead.")

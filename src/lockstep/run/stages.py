@@ -38,27 +38,10 @@ def _check_nodes_agree(config: Config, place: Place) -> None:
     own = {key: value for key, value in settings.flatten(redacted(config)).items() if key not in _MAY_DIFFER_BY_NODE}
     first, *others = group.current.exchange("the check of configs", own | {"devices per node": len(place.devices)})
     for rank, other in enumerate(others, 1):
-        if differing := differences(first, other):
+        if differing := settings.differences(first, other):
             raise UsageError(
                 f"Ranks 0 and {rank} have different configs: {differing}. Give all nodes the same command."
             )
-
-
-def check_folder_is_shared(config: Config, last: dict[str, Any] | None) -> None:
-    """Each rank reads the checkpoint for itself."""
-    found = group.current.exchange("the check of the folder", f"step {last['global_step']}" if last else "nothing")
-    for rank, other in enumerate(found):
-        if other != found[0]:
-            raise UsageError(
-                f"Rank 0 finds {found[0]} in {config['output_dir']}/checkpoints/last.ckpt, but rank {rank} finds "
-                f"{other}. Put output_dir on a file system that all nodes share."
-            )
-
-
-def differences(before: Config, after: Config) -> str:
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
-    listed = [f"{key} ({before.get(key)} against {after.get(key)})" for key in keys[:6]]
-    return ", ".join(listed) + " and more" * (len(keys) > 6)
 
 
 @contextmanager
@@ -75,7 +58,7 @@ def logging_to(loggers: list[Any], config: Config) -> Iterator[None]:
                 logger.finish(succeeded)
 
 
-def has(stage: str, model: pl.LightningModule, data: Any) -> bool:
+def can_measure(stage: str, model: pl.LightningModule, data: Any) -> bool:
     """Whether there is data for "val" or "test", and a step for it."""
     step = "validation_step" if stage == "val" else "test_step"
     if isinstance(model, Module):
@@ -88,7 +71,7 @@ def has(stage: str, model: pl.LightningModule, data: Any) -> bool:
 
 
 def measure(stage: str, trainer: Any, model: pl.LightningModule, data: Any) -> dict[str, float]:
-    if not has(stage, model, data) or getattr(trainer, f"limit_{stage}_batches") == 0:
+    if not can_measure(stage, model, data) or getattr(trainer, f"limit_{stage}_batches") == 0:
         return {}
     run, loop = (trainer.validate, trainer.validate_loop) if stage == "val" else (trainer.test, trainer.test_loop)
     run(model, datamodule=data, verbose=False)

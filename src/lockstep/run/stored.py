@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 import torch
 
 from lockstep.messages import UsageError
-from lockstep.run import places
+from lockstep.run import search_paths
 
 FORMAT = 1
 _LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")
@@ -57,8 +57,9 @@ def check_harmless(config: Any, trusted: list[str]) -> None:
                 "layer or data class of your project. If you trust it, add trust=[ITS_PACKAGE]."
             )
         config = [*config, *config.values()]
-    for item in config if isinstance(config, list | tuple | set) else ():
-        check_harmless(item, trusted)
+    if isinstance(config, list | tuple | set):
+        for item in config:
+            check_harmless(item, trusted)
 
 
 def _is_process_file(text: str) -> bool:
@@ -90,10 +91,12 @@ def _inside(target: str, packages: Any) -> bool:
 def _defined_in_project(target: str) -> bool:
     """Read, not imported: a script of the project that merely has this name must not run."""
     module, _, name = target.rpartition(".")
-    stems = [folder.joinpath(*module.split(".")) for folder in places.code_folders()]
+    stems = [folder.joinpath(*module.split(".")) for folder in search_paths.code_folders()]
     spec = importlib.util.find_spec(module.partition(".")[0])
     roots = [Path(each).parent for each in (spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    if not set(roots) & set(places.code_folders()):  # an installed package of the same name would be imported first
+    if not set(roots) & set(
+        search_paths.code_folders()
+    ):  # an installed package of the same name would be imported first
         return False
     files = [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
     pattern = rf"^(class {name}\b|from .* import .*\b{name}\b)"
@@ -105,7 +108,7 @@ def _defined_in_project(target: str) -> bool:
 def _own_targets() -> set[str]:
     files = [
         file
-        for folder in places.config_folders()
+        for folder in search_paths.config_folders()
         for group in ("model", "data", "experiment")
         for file in (folder / group).rglob("*.yaml")
     ]

@@ -1,7 +1,5 @@
 """A sweep's results: mean and spread across seeds, ranked by the best validation value and never by test."""
 
-import csv
-import io
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lockstep import tables
-from lockstep.callbacks.pictures import as_image, save_image
-from lockstep.files import as_text, write_atomically
+from lockstep.files import write_atomically
+from lockstep.images import save_image
 
 
 class Trial(NamedTuple):
@@ -71,7 +69,7 @@ def write(path: Path, trials: list[Trial]) -> str:
         texts.append(tables.table(lines))
         _plot(figure.add_subplot(len(monitors), 1, at), ranked, monitor)
     _write_csv(path / "summary.csv", rows)
-    save_image(as_image(figure), path / "summary.png")
+    save_image(figure, path / "summary.png")
     return "\n\n".join(texts)
 
 
@@ -102,7 +100,5 @@ def _plot(axes: Any, ranked: list[_Setting], monitor: str) -> None:
 
 
 def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
-    lines = [columns, *([row.get(column, "") for column in columns] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows([[*map(as_text, line)] for line in lines])
-    write_atomically(path, text.getvalue())
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    write_atomically(path, tables.csv_text([columns, *([row.get(column, "") for column in columns] for row in rows)]))

@@ -33,8 +33,7 @@ def sweep(request: Request) -> int:
             notice(f"\nTrial {number} of {len(requests)}: {' '.join(chosen)}")
             status = launcher.run(training.train, _as_trial(config, trial_path))
             if status > worker.INTERRUPTED:
-                again = provenance.command(("resume", "output_dir"), (f"output_dir={path}", "resume=true"))
-                notice(f"Stopped by a signal. To resume:\n  {again}")
+                notice(f"Stopped by a signal. To resume:\n  {provenance.resume_command(path)}")
                 return status
             outcome = {0: "finished", worker.DIVERGED: "diverged"}.get(status, "failed")
             values = {options.key_of(override): str(options.value_of(override)) for override in chosen}

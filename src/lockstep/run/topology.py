@@ -57,8 +57,13 @@ class Place:
 
     def __str__(self) -> str:
         count, kind = len(self.devices), "GPU" if self.devices[0].type == "cuda" else "CPU replica"
-        where = "the CPU" if count == 1 and kind != "GPU" else f"{count} {kind}{'s' * (count > 1)}"
-        return f"{self.strategy} on {where}" + f" on each of {self.tasks.nodes} nodes" * (self.tasks.nodes > 1)
+        where = "the CPU" if count == 1 and kind != "GPU" else _counted(count, kind)
+        nodes = f" on each of {self.tasks.nodes} nodes" if self.tasks.nodes > 1 else ""
+        return f"{self.strategy} on {where}{nodes}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def plan(config: Config) -> Place:
@@ -72,8 +77,8 @@ def plan(config: Config) -> Place:
     devices, remark = _devices(trainer, tasks)
     if tasks.per_node not in (1, len(devices)):
         raise UsageError(
-            f"{tasks.starter} started {tasks.per_node} tasks on each node, but the run has {len(devices)} "
-            f"device{'s' * (len(devices) > 1)} there. "
+            f"{tasks.starter} started {tasks.per_node} tasks on each node, but the run has "
+            f"{_counted(len(devices), 'device')} there. "
             f"Start one task per device or one per node, or set trainer.gpus={tasks.per_node}."
         )
     several, strategy = len(devices) * tasks.nodes > 1, config["strategy"]
@@ -183,4 +188,4 @@ def _without_gpu(accelerator: str, asked: bool, count: int) -> str:
         raise UsageError(
             "This SLURM job has no GPU. Ask for some with --gpus-per-node, or set trainer.accelerator=cpu."
         )
-    return f"*** NO GPU FOUND: running {count} CPU replica{'s' * (count > 1)} instead. ***" if asked else ""
+    return f"*** NO GPU FOUND: running {_counted(count, 'CPU replica')} instead. ***" if asked else ""

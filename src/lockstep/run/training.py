@@ -13,6 +13,7 @@ from lockstep.messages import notice
 from lockstep.parallel import group
 from lockstep.parallel.processes import Interrupted
 from lockstep.run import build, folder, provenance, resuming, stages, stored
+from lockstep.run.schedules import RebuildSchedules
 from lockstep.run.settings import Config
 from lockstep.run.topology import Place
 
@@ -31,7 +32,7 @@ def train(unresolved: DictConfig, place: Place) -> None:
 
 def _train(config: Config, place: Place) -> dict[str, float]:
     path, last = Path(config["output_dir"]), resuming.find_checkpoint(config)
-    stages.check_folder_is_shared(config, last)
+    resuming.check_folder_is_shared(config, last)
     if group.current.broadcast("whether the run is finished", last is not None and resuming.is_finished(config)):
         notice("This run is finished. To train it further, raise trainer.max_epochs.")
         return folder.read_metrics(path)
@@ -42,26 +43,26 @@ def _train(config: Config, place: Place) -> dict[str, float]:
     if last is None and place.rank == 0:  # the strategy gives the other ranks these weights
         build.load_starting_weights(model, config)
 
-    loggers, callbacks = build.loggers(config), build.each(config, "callbacks")
+    loggers, callbacks = build.loggers(config), build.instantiate_all(config, "callbacks")
     history = next(logger for logger in loggers if isinstance(logger, History))
-    checkpoints = next((callback for callback in callbacks if isinstance(callback, Checkpoints)), None)
-    if checkpoints is None:  # no choice of callbacks may lose the run
-        callbacks.append(
-            checkpoints := Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"])
-        )
+    # Not left to the choice of callbacks, since none may lose the run.
+    options = (config.get("callbacks") or {}).get("checkpoints") or {}
+    checkpoints = Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"], **options)
     shards = last["lockstep"]["shards"] if last else config["data"]["shards"]
     record = resuming.RunRecord(config, place, history)
-    trainer = build.trainer(config, place, [MonitorCheck(), record, *callbacks], loggers, shards)
-    if not stages.has("val", model, data):
+    callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, *callbacks]
+    trainer = build.trainer(config, place, callbacks, loggers, shards)
+    if not stages.can_measure("val", model, data):
         trainer.limit_val_batches = 0
     _announce(place, model, data, last)
-    resume_from, last = checkpoints.last_model_path if last else None, None
+    resume_from = checkpoints.last_model_path if last else None
+    del last  # Lightning reads it again, and it may be large
 
     with stages.logging_to(loggers, config):
         trainer.fit(model, datamodule=data, ckpt_path=resume_from, weights_only=True)
         if trainer.should_stop:
             notice(f"Stopped early, after {trainer.global_step} steps.")
-        if place.rank == 0:
+        if place.rank == 0:  # the strategy gives the other ranks these weights
             model.load_state_dict(stored.read(checkpoints.best_model_path)["state_dict"])
         values = checkpoints.best_values | stages.measure("test", trainer, model, data)
         if place.rank == 0:
@@ -75,13 +76,14 @@ def _announce(place: Place, model: pl.LightningModule, data: Any, last: dict | N
         f"{len(rows):,} {name}" for name, rows in getattr(data, "splits", {}).items() if name != "predict"
     )
     weights = sum(parameter.numel() for parameter in model.parameters())
-    source = f" on {type(data).__name__}" * (data is not None) + f" ({sizes})" * bool(sizes)
-    notice(f"Training {type(model).__name__} ({weights:,} parameters){source}: {place}.")
+    source = "" if data is None else f" on {type(data).__name__}"
+    counts = f" ({sizes})" if sizes else ""
+    notice(f"Training {type(model).__name__} ({weights:,} parameters){source}{counts}: {place}.")
     if last:
         notice(f"Resuming at step {last['global_step']}.")
 
 
 def _say_how_to_resume(config: Config) -> None:
     saved = Path(config["output_dir"], "checkpoints", "last.ckpt").is_file()
-    again = provenance.command(("resume", "output_dir"), (f"output_dir={config['output_dir']}", "resume=true"))
+    again = provenance.resume_command(config["output_dir"])
     notice(f"Stopped by a signal{'' if saved else ', before the first checkpoint'}. To resume:\n  {again}")

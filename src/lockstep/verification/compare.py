@@ -82,6 +82,6 @@ def compare(subject: Subject) -> Report:
             (first, variant) for variant, trace in traces.items() if (first := first_difference(reference, trace))
         ]
         if firsts:
-            first, variant = min(firsts, key=lambda found: found[0].partition(",")[0])  # steps sort before values
-            report.first, report.cause = f"{first}, under {variant}", likely_cause(run, reference, traces)
+            first, variant = min(firsts, key=lambda found: found[0].step)
+            report.first, report.cause = f"{first.text}, under {variant}", likely_cause(run, reference, traces)
     return report

@@ -1,5 +1,6 @@
 """Finds the likely cause of a mismatch by further trials, each of which takes one suspect away."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -25,12 +26,13 @@ def likely_cause(run: Callable[[Variant], Trace], reference: Trace, traces: dict
         return f"state kept in a plain attribute between steps ({named}). Change it in on_train_batch_end instead."
 
     if reference.layers:
-        still = [run(Variant(shards=shards, still=True)) for shards in (None, in_turn.shards)]
-        if not first_difference(still[0], still[1], weights=False):
+        in_eval = [run(Variant(shards=shards, layers_in_eval=True)) for shards in (None, in_turn.shards)]
+        if not first_difference(in_eval[0], in_eval[1], weights=False):
             return f"{' and '.join(reference.layers)} with unpinned shards. {PIN}"
-    if run(Variant("dp", 2, still=True)).draws:
+    if run(Variant("dp", 2, layers_in_eval=True)).draws:
         return f"random numbers drawn in the step, with unpinned shards. {PIN} Or use lockstep.randn_like."
-    if not str(first_difference(reference, traces[in_turn])).startswith("step"):
+    first = first_difference(reference, traces[in_turn])
+    if first is None or math.isinf(first.step):
         return (
             "a logged value that is not a mean over samples. Declare it with lockstep.summed or lockstep.mean_over, "
             "or compute it with torchmetrics."
@@ -40,7 +42,7 @@ def likely_cause(run: Callable[[Variant], Trace], reference: Trace, traces: dict
 
 def _fault_of_the_loss(run: Callable[[Variant], Trace]) -> str:
     """If each sample has a term of its own, the batch's gradient is a weighted sum of its two halves' gradients."""
-    whole, *halves = (run(Variant(still=True, part=part)).first_gradient for part in ((0, 1), (0, 2), (1, 2)))
+    whole, *halves = (run(Variant(layers_in_eval=True, part=part)).first_gradient for part in ((0, 1), (0, 2), (1, 2)))
     basis = np.stack(halves, axis=1)
     weights = np.linalg.lstsq(basis, whole, rcond=None)[0]
     if np.linalg.norm(basis @ weights - whole) > 1e-5 * np.linalg.norm(whole):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from lockstep.tables import table
 
@@ -34,14 +34,20 @@ def too_large(name: str, gap: float) -> bool:
     return not gap <= (TOLERANCE if name in ("loss", "weights") else METRIC_TOLERANCE)
 
 
-def first_difference(reference: "Trace", trace: "Trace", weights: bool = True) -> str | None:
+class Difference(NamedTuple):
+    step: float  # infinite if only a logged value differs
+    text: str
+
+
+def first_difference(reference: "Trace", trace: "Trace", weights: bool = True) -> Difference | None:
     for step, (one, other, by_tensor) in enumerate(zip(reference.losses, trace.losses, trace.weight_gaps, strict=True)):
-        tensor = next((name for name, gap in by_tensor.items() if weights and too_large("weights", gap)), None)
         parts = [f"the loss ({one:.9g} against {other:.9g})"] if too_large("loss", _gap(one, other)) else []
-        if parts := parts + ([f"the tensor {tensor} (by {by_tensor[tensor]:.1e})"] if tensor else []):
-            return f"step {step}, in {' and '.join(parts)}"
+        if tensor := next((name for name, gap in by_tensor.items() if weights and too_large("weights", gap)), None):
+            parts.append(f"the tensor {tensor} (by {by_tensor[tensor]:.1e})")
+        if parts:
+            return Difference(step, f"step {step}, in {' and '.join(parts)}")
     differing = [name for name, gap in gaps(reference, trace).items() if name != "weights" and too_large(name, gap)]
-    return f"the logged value {differing[0]}" if differing else None
+    return Difference(math.inf, f"the logged value {differing[0]}") if differing else None
 
 
 @dataclass
@@ -64,4 +70,5 @@ class Report:
 
 
 def _cell(name: str, gap: float) -> str:
-    return (f"{gap:.1e}" if gap else "0") + " !" * too_large(name, gap)
+    shown = f"{gap:.1e}" if gap else "0"
+    return f"{shown} !" if too_large(name, gap) else shown

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lockstep.messages import UsageError, silence_notices
-from lockstep.parallel import checks
+from lockstep.parallel import checks, modes
 from lockstep.parallel.randomness import seed_host
 from lockstep.parallel.shards import cut
 from lockstep.parallel.strategies import DDPStrategy, DPStrategy
@@ -38,7 +38,7 @@ class Variant:
     strategy: str = "single"
     devices: int = 1
     shards: int | None = None
-    still: bool = False  # with dropout and BatchNorm in eval mode
+    layers_in_eval: bool = False  # with dropout and BatchNorm in eval mode
     part: tuple[int, int] | None = None  # train on this part, of so many, of the first batch and nothing else
 
     def __str__(self) -> str:
@@ -81,16 +81,17 @@ def _train(subject: Subject, variant: Variant, place: Place, scratch: Path) -> T
             return super().process_dataloader(_shortened(loader, subject, variant, model))
 
     tracer = _Tracer(variant, scratch)
-    trainer: Any = pl.Trainer(
-        strategy=Uneven(
-            variant.shards or subject.shards,
-            seed=subject.seed,
-            parallel_devices=list(place.devices),
-            cluster_environment=LightningEnvironment(),
-        ),
-        **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),  # type: ignore[arg-type]
-        **{"precision": "64-true", "max_epochs": 2, "callbacks": [tracer]} | subject.trainer_options,  # type: ignore[arg-type]
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    options: dict[str, Any] = quiet | {"precision": "64-true", "max_epochs": 2} | subject.trainer_options
+    given = options.pop("callbacks", None) or []
+    strategy = Uneven(
+        variant.shards or subject.shards,
+        seed=subject.seed,
+        parallel_devices=list(place.devices),
+        cluster_environment=LightningEnvironment(),
     )
+    callbacks = [*given, tracer] if isinstance(given, list | tuple) else [given, tracer]
+    trainer: Any = pl.Trainer(strategy=strategy, callbacks=callbacks, **options)
     trainer.fit(model, **data)
     trace, executor = tracer.trace, trainer.strategy.executor
     trace.draws, trace.changed_attributes = executor.crew.draws.get("training_step"), executor.changed_attributes
@@ -123,9 +124,9 @@ class _Tracer(pl.Callback):
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         for layer in pl_module.modules():
-            if self.variant.still and not list(layer.children()) and checks.cut_dependent_layers(layer):
+            if self.variant.layers_in_eval and not list(layer.children()) and modes.cut_dependent_layers(layer):
                 layer.eval()
-        self.trace.layers = checks.cut_dependent_layers(pl_module)
+        self.trace.layers = modes.cut_dependent_layers(pl_module)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.variant.part is not None and self.trace.first_gradient is None:

@@ -13,9 +13,12 @@ class Denoiser(lockstep.Module):
         super().__init__()
         self.sigma = sigma
         self.net = nn.Sequential(
-            *(nn.Conv2d(1, channels, 4, stride=2, padding=1), nn.ReLU()),
-            *(nn.Conv2d(channels, 2 * channels, 4, stride=2, padding=1), nn.ReLU()),
-            *(nn.ConvTranspose2d(2 * channels, channels, 4, stride=2, padding=1), nn.ReLU()),
+            nn.Conv2d(1, channels, 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, 2 * channels, 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.ConvTranspose2d(2 * channels, channels, 4, stride=2, padding=1),
+            nn.ReLU(),
             nn.ConvTranspose2d(channels, 1, 4, stride=2, padding=1),
         ).to(memory_format=torch.channels_last)
         self.psnr = PeakSignalNoiseRatio(data_range=1, dim=(-2, -1))
