@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import sides
-from timing import GPUS, run
+from timing import GPUS, in_turns, run
 
 from lockstep.tables import table
 
@@ -25,8 +25,8 @@ class Bench:
         self.on_mnist = ("data=mnist", f"data.root='{mnist}'")
 
     def measure(self, *contenders):
-        """In turns, so that a slow minute of the machine hits every side."""
-        return list(zip(*([contender() for contender in contenders] for _ in range(self.repeats)), strict=True))
+        """For each contender, its results in all repeats."""
+        return list(zip(*(in_turns(contenders) for _ in range(self.repeats)), strict=True))
 
     def show(self, name, ours, theirs, target, within=None, key="seconds"):
         """A target such as ">= 10" is a speed-up, and one such as "<= 2" a cost. The number may be left out."""
@@ -49,11 +49,11 @@ class Bench:
     def classifier(self):
         counts = sorted({0, 1, 2, min(os.cpu_count() // 2, 8), min(os.cpu_count() - 1, 15)})
         workers = min(counts, key=lambda count: run(sides.usual_recipe, self.mnist, 2, count, 100)["seconds"])
-        options = ("val/accuracy", "experiment=classifier", "trainer.max_epochs=8", *self.on_mnist)
+        options = ("val/accuracy", "experiment=classifier", "trainer.max_epochs=6", *self.on_mnist)
         ours, usual, bare = self.measure(
             partial(run, sides.experiment, *options),
-            partial(run, sides.usual_recipe, self.mnist, 8, workers),
-            partial(run, sides.bare_loop, "classifier", self.mnist, 8),
+            partial(run, sides.usual_recipe, self.mnist, 6, workers),
+            partial(run, sides.bare_loop, "classifier", self.mnist, 6),
         )
         self.show(
             f"Classifier epoch, against the usual recipe at its best, {workers} workers", ours, usual, ">= 10", 0.01
@@ -61,21 +61,20 @@ class Bench:
         self.show("Classifier epoch, against a bare loop", ours, bare, "<= 2", 0.01)
 
     def denoiser(self):
-        epochs = 5 if GPUS else 2
-        ours = partial(run, sides.experiment, "val/psnr", f"trainer.max_epochs={epochs}", *self.on_mnist)
-        bare = partial(run, sides.bare_loop, "denoiser", self.mnist, epochs)
+        ours = partial(run, sides.experiment, "val/psnr", "trainer.max_epochs=4", *self.on_mnist)
+        bare = partial(run, sides.bare_loop, "denoiser", self.mnist, 4)
         self.show("Denoiser epoch, against a bare loop", *self.measure(ours, bare), "<= 1.15", 0.03)
 
     def compiled(self):
-        options = ("val/psnr", "trainer.max_epochs=3", "trainer.limit_train_batches=100", *self.on_mnist)
+        options = ("val/psnr", "trainer.max_epochs=5", "trainer.limit_train_batches=100", *self.on_mnist)
         pair = (partial(run, sides.experiment, *options, f"compile={flag}") for flag in (True, False))
         self.show("100 denoiser steps and a validation, compile=true against false", *self.measure(*pair), "<=", 0.03)
 
     def detector(self):
         ours = partial(run, sides.experiment, "train/loss", *sides.DETECTOR, clock="step_clock")
         whole, pinned, bare = self.measure(partial(ours, "data.shards=1"), ours, partial(run, sides.bare_detector))
-        self.show("Faster R-CNN step with one shard, against a bare loop", whole, bare, "<= 1.05", 0.5)
-        self.show("Faster R-CNN step with its 4 pinned shards, against a bare loop", pinned, bare, "<= 1.05", 0.5)
+        self.show("Faster R-CNN step with one shard, against a bare loop", whole, bare, "<= 1.05", 0.15)
+        self.show("Faster R-CNN step with its 4 pinned shards, against a bare loop", pinned, bare, "<= 1.05", 0.15)
 
     def ddp(self):
         for kind, batch, target in (("compute", 64, "<= 1"), ("weights", 16, "<= 1.1")) if TWO_DEVICES else ():
@@ -96,7 +95,7 @@ class Bench:
 
     def deterministic(self):
         for name, count in (("single", 1), ("ddp", 2))[: 1 + TWO_DEVICES]:
-            options = ("val/psnr", "data.shards=2", "trainer.max_epochs=3")
+            options = ("val/psnr", "data.shards=2", "trainer.max_epochs=6")
             side = partial(run, sides.experiment, *options, strategy=name, devices=count)
             pair = self.measure(partial(side, "trainer.deterministic=true"), side)
             self.show(

@@ -5,13 +5,14 @@ import gzip
 import os
 import time
 from pathlib import Path
+from statistics import mean
 
 import pytorch_lightning as pl
 import torch
 import torchmetrics
 import torchvision
 from omegaconf import OmegaConf, open_dict
-from timing import epoch_clock, mark, step_clock, typical
+from timing import GPUS, epoch_clock, mark, step_clock, typical
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -32,14 +33,15 @@ BATCH, RATE = 128, 1e-2
 
 
 def experiment(place, quality, *overrides, clock="epoch_clock"):
-    """What train.py does, with its default logging and callbacks."""
+    """What train.py does, with its default logging and callbacks. A training value is averaged over the run."""
     config = Request("train", [*overrides, "output_dir=run"]).compose()
     with open_dict(config):
         config.callbacks = {"clock": {"_target_": f"timing.{clock}"}} | OmegaConf.to_container(config.callbacks)
     training.train(config, place)
     group.current.exchange("rank 0 has written the results")
     history = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
-    return {"seconds": typical(), "quality": [float(row[quality]) for row in history if row[quality]][-1]}
+    values = [float(row[quality]) for row in history if row[quality]]
+    return {"seconds": typical(), "quality": mean(values) if quality.startswith("train") else values[-1]}
 
 
 def adam_with_one_cycle(parameters, steps, fused):
@@ -117,11 +119,12 @@ def usual_recipe(place, mnist, epochs, workers, batches=1.0):
     return {"seconds": typical(), "quality": trainer.callback_metrics["val/accuracy"].item()}
 
 
-DETECTOR_STEPS = 6
+DETECTOR_STEPS = 40 if GPUS else 8
 DETECTOR = (
-    *("experiment=faster_rcnn_small", "model.weights=null", "data.height=240", "data.width=320", "scheduler=none"),
-    *(f"data.train_size={4 * DETECTOR_STEPS}", "data.val_size=0", "data.test_size=0", "trainer.max_epochs=1"),
-)
+    "experiment=faster_rcnn_small", "model.weights=null", "data.height=240", "data.width=320", "scheduler=none",
+    f"data.train_size={4 * DETECTOR_STEPS}", "data.val_size=0", "data.test_size=0", "trainer.max_epochs=1",
+    "trainer.log_every_n_steps=1",
+)  # fmt: skip
 
 
 def bare_detector(place):
@@ -131,7 +134,7 @@ def bare_detector(place):
     data.setup("fit")
     options = {"min_size": config.min_size, "max_size": config.max_size, **config.options}
     net = build_detector(11, False, config.backbone, 5, list(config.anchor_sizes), options).to(device).train()
-    optimizer = torch.optim.AdamW(net.parameters(), 3e-4, fused=True)
+    optimizer, losses = torch.optim.AdamW(net.parameters(), 3e-4, fused=True), []
     for images, targets in data.train_dataloader():
         targets = [{key: target[key].to(device) for key in ("boxes", "labels")} for target in targets]
         optimizer.zero_grad()
@@ -139,7 +142,8 @@ def bare_detector(place):
         loss.backward()
         mark()
         optimizer.step()
-    return {"seconds": typical(), "quality": loss.item()}
+        losses.append(loss.detach())
+    return {"seconds": typical(), "quality": torch.stack(losses).mean().item()}
 
 
 SYNTHETIC_STEPS = 20

@@ -1,18 +1,18 @@
-"""Runs one side of a comparison in fresh processes, and times it."""
+"""Runs the sides of a comparison in fresh processes, in turns, and times them."""
 
+import multiprocessing
 import os
 import pickle
 import resource
 import statistics
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 
-from lockstep.parallel import group
+from lockstep.parallel import group, processes
 from lockstep.run import launcher
 from lockstep.run.topology import Place
 
@@ -26,16 +26,54 @@ def now():
     return time.perf_counter()
 
 
-marks = []  # one list per process, read after the run
+starts, ends = [], []  # of this process's turns
+referee = None  # the pipe on which it is given a turn
 
 
 def mark(*_):
-    marks.append(now())
+    """End a step or an epoch, and wait while the other sides take theirs."""
+    ends.append(now())
+    if referee is not None and group.current.rank == 0:
+        referee.send(None)
+        referee.recv()
+    group.current.exchange("a turn")
+    starts.append(now())
 
 
 def typical():
     """The median time between marks. The first interval is warm-up."""
-    return statistics.median(later - earlier for earlier, later in pairwise(marks[1:]))
+    return statistics.median(end - start for start, end in zip(starts[1:], ends[2:], strict=False))
+
+
+def in_turns(sides):
+    """Each side's result. A shared machine changes speed within seconds, and so it does for all sides alike."""
+    context, pipes, children, results = multiprocessing.get_context("fork"), [], [], [None] * len(sides)
+    for side in sides:
+        ours, theirs = context.Pipe()
+        children.append(context.Process(target=_take_turns, args=(side, theirs)))
+        children[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    try:
+        while None in results:
+            for at in [at for at, result in enumerate(results) if result is None]:
+                pipes[at].send(None)
+                results[at] = pipes[at].recv()
+    except EOFError:
+        raise SystemExit("A side failed. Its output is above.") from None
+    finally:
+        for child in children:
+            child.kill()
+            child.join()
+    return results
+
+
+def _take_turns(side, pipe):
+    global referee
+    processes.die_with_parent()
+    referee = pipe
+    pipe.recv()
+    pipe.send(side())
 
 
 def epoch_clock():

@@ -10,7 +10,8 @@ from torchmetrics import MeanMetric, MetricCollection
 TRAINER = """
     _results _val_check_time_interval _accelerator_connector._layer_sync
     _logger_connector._callback_metrics _logger_connector.epoch_end_reached _logger_connector.log_metrics
-    _logger_connector.on_batch_start _logger_connector.on_batch_end _logger_connector.on_epoch_end
+    _logger_connector.on_batch_start _logger_connector.on_epoch_end
+    _logger_connector._logged_metrics _logger_connector._progress_bar_metrics
     _logger_connector.should_update_logs _logger_connector.update_eval_step_metrics
     _logger_connector.update_train_step_metrics _logger_connector.update_train_epoch_metrics
     _signal_connector._original_handlers _signal_connector._get_current_signal_handlers

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import assert_same, on
+from harness import CPU, assert_same, on
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -39,9 +39,9 @@ def test_a_list_of_pictures_is_not_mistaken_for_fields_when_shards_have_three_ro
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_keyed_noise_is_standard_normal_and_independent(dtype):
-    noise = keyed_normal(1, torch.arange(400), 501, dtype).double()
+    noise = keyed_normal(1, list(range(400)), 501, dtype, CPU).double()
     assert stats.kstest(noise.flatten(), "norm").pvalue > 0.01
-    other_seed = keyed_normal(2, torch.arange(400), 501, dtype).double()
+    other_seed = keyed_normal(2, list(range(400)), 501, dtype, CPU).double()
     for one, other in ((noise[1:], noise[:-1]), (noise[:, 1:], noise[:, :-1]), (noise, other_seed)):
         assert abs(np.corrcoef(one.flatten(), other.flatten())[0, 1]) < 0.01
 

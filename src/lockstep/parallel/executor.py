@@ -105,7 +105,8 @@ class Executor:
         with_loss = [report for report in reports if report.loss is not None]
         if self._finite(with_loss):
             self._replay(reports)
-            self._keep_buffers(list(buffers.values()), outcomes)
+            if buffers:
+                self._keep_buffers(list(buffers.values()), outcomes)
         else:
             with_loss, parts, masks = [], [], [0]
         weights: list[float] = [report.rows if report.count is None else report.count for report in with_loss]

@@ -32,10 +32,11 @@ def host_state() -> tuple:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(words).tobytes(), position
 
 
-def keyed_normal(seed: int, keys: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+def keyed_normal(seed: int, keys: list[int], width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """One row of normal noise per key. A hash of (seed, key, column) needs no generator, on any kind of device."""
     pairs = (width + 1) // 2
-    bits = _mix(_mix(keys + seed)[:, None] + torch.arange(pairs, device=keys.device) * 0x1E3779B97F4A7C15)
+    starts = _mix(torch.tensor(keys, device="cpu") + seed).to(device, non_blocking=True)
+    bits = _mix(starts[:, None] + torch.arange(pairs, device=device) * 0x1E3779B97F4A7C15)
     # Each 64-bit hash gives two odd 24-bit integers: exact in float32, and never at the ends of (-1, 1).
     uniform = (bits.view(torch.int32)[:, :width] >> 7).bitwise_or_(1).to(torch.promote_types(dtype, torch.float32))
     return uniform.mul_(2.0**-24).erfinv_().mul_(math.sqrt(2)).to(dtype)

@@ -96,8 +96,8 @@ def randn_like(rows: Tensor) -> Tensor:
     if len(rows) != len(turn.shard.indices):
         raise ValueError(f"lockstep.randn_like needs one row per sample: {len(turn.shard.indices)}, not {len(rows)}")
     turn.draws += 1
-    keys = torch.tensor(turn.shard.indices).to(rows.device, non_blocking=True)
-    return keyed_normal(derive(turn.noise_seed, turn.draws), keys, rows[0].numel(), rows.dtype).view(rows.shape)
+    seed = derive(turn.noise_seed, turn.draws)
+    return keyed_normal(seed, turn.shard.indices, rows[0].numel(), rows.dtype, rows.device).view(rows.shape)
 
 
 def summed(total: Tensor) -> Tensor:

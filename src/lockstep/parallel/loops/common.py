@@ -11,6 +11,7 @@ from lockstep.messages import UsageError, notice
 from lockstep.parallel import processes
 from lockstep.parallel.executor import Executor
 from lockstep.parallel.hooks import Listener
+from lockstep.parallel.logs import Results
 
 
 class Keeper(Checkpoint):
@@ -67,6 +68,15 @@ def _call(trainer: Any, name: str, listeners: list[Listener], arguments: tuple) 
 def _contents(batch: Any) -> list[tuple[int, int]]:
     leaves = tree_leaves(getattr(batch, "__dict__", None) or batch)
     return [(id(leaf), leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0) for leaf in leaves]
+
+
+def publish(trainer: Any, results: Results) -> None:
+    """Show a batch's values to callbacks, loggers and the progress bar. Lightning's own way takes far longer."""
+    connector, values = trainer._logger_connector, results.metrics(on_step=True)
+    connector._callback_metrics.update(values["callback"])
+    connector._logged_metrics.update(values["log"])
+    connector._progress_bar_metrics.update(values["pbar"])
+    results.batch = None
 
 
 def keep(trainer: pl.Trainer) -> None:

@@ -6,7 +6,7 @@ from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
-from lockstep.parallel.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of
+from lockstep.parallel.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of, publish
 from lockstep.parallel.shards import Batch
 
 
@@ -69,7 +69,7 @@ class EpochLoop(_TrainingEpochLoop):
         call_batch_hooks(trainer, "on_train_batch_end", output if batch.shards else None, view, index)
         keepers = keepers_of(trainer)
         signal, due = executor.settle(f"the end of step {self.global_step}", any(each.due() for each in keepers))
-        trainer._logger_connector.on_batch_end()
+        publish(trainer, self._results)
         progress.increment_completed()
         trainer._logger_connector.update_train_step_metrics()
         if keepers and self._run_ends() and not trainer._logger_connector.should_update_logs:
@@ -90,6 +90,9 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         trainer = self.trainer
+        once_an_epoch = trainer.check_val_every_n_epoch and trainer.val_check_batch == trainer.num_training_batches
+        if once_an_epoch and not (self._num_ready_batches_reached() or self._run_ends()):
+            return False  # Lightning would first inspect the module, at every step
         wanted = super()._should_check_val_fx(data_fetcher)
         if trainer._val_check_time_interval is not None:
             wanted = executor_of(trainer).group.broadcast("the time to validate", wanted)

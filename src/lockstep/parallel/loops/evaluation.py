@@ -9,7 +9,7 @@ from pytorch_lightning.trainer import call
 from pytorch_lightning.utilities import move_data_to_device
 
 from lockstep.messages import UsageError
-from lockstep.parallel.loops.common import agree, call_batch_hooks, call_step, executor_of, interrupt, keep
+from lockstep.parallel.loops.common import agree, call_batch_hooks, call_step, executor_of, interrupt, keep, publish
 from lockstep.parallel.shards import Batch
 
 
@@ -59,7 +59,7 @@ class EvaluationLoop(_EvaluationLoop):
         if batch.shards:
             call_batch_hooks(trainer, f"on_{stage}_batch_end", output, *arguments.values())
         signal, _ = executor.settle(f"the end of {stage} batch {batch_idx}")
-        trainer._logger_connector.on_batch_end()
+        publish(trainer, self._results)
         progress.increment_completed()
         self._results.rows = 0
         self.samples += batch.rows
