@@ -79,9 +79,11 @@ class Bench:
     def ddp(self):
         for kind, batch, target in (("compute", 64, "<= 1"), ("weights", 16, "<= 1.1")) if TWO_DEVICES else ():
             ours = partial(run, sides.synthetic, kind, batch, strategy="ddp", devices=2)
-            pair = self.measure(ours, partial(ours, stock=True))
-            self.show(f"ddp on 2, bound by {kind}, against stock ddp", *pair, target, 1e-3)
-            self.show(f"Peak memory of that worker, bound by {kind}", *pair, "<= 1.15", key="memory")
+            stock = partial(ours, stock=True)
+            ours, stock, tuned = self.measure(ours, partial(with_default_malloc, stock), stock)
+            self.show(f"ddp on 2, bound by {kind}, against stock ddp", ours, stock, target, 1e-3)
+            self.show("Its worker's peak memory", ours, stock, "<= 1.15", key="memory")
+            self.show("Its time against stock ddp that has train.py's malloc settings too", ours, tuned, "<=", 1e-3)
 
     def scaling(self):
         if TWO_DEVICES:
@@ -129,6 +131,12 @@ class Bench:
             sent = run(sides.traffic, logged, strategy="ddp", devices=count, gpu=False)
             rows.append([count, logged, sent["collectives"], sent["bytes"]])
         print(table(rows))
+
+
+def with_default_malloc(side):
+    """All other sides, the bare loops too, get the settings of train.py's workers."""
+    os.environ["MALLOC_MMAP_MAX_"] = "65536"
+    return side()
 
 
 def command_time(script, *arguments):

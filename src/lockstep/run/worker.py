@@ -86,10 +86,10 @@ def _quieten() -> None:
 
 def _keep_freed_memory() -> None:
     """glibc returns each step's activations to the system, and the next step waits for the same pages again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for setting, megabytes in ((trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(setting, megabytes << 20)
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        trim_threshold, top_pad, mmap_max = -1, -2, -4
+        for setting, value in ((trim_threshold, 1024 << 20), (top_pad, 64 << 20), (mmap_max, 0)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _join(place: Place) -> None:
