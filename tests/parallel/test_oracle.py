@@ -127,3 +127,21 @@ def test_batch_norm_keeps_shard_zeros_statistics_and_never_those_of_validation()
         return model.norm.running_mean.item(), model.norm.num_batches_tracked.item()
 
     assert on("dp1", run) + on("dp2", run) + on("ddp2", run) == [(1.0, 1)] * 4
+
+
+def test_a_replicas_first_product_is_rounded_as_on_one_device():
+    """A new thread would use all cores for it, and split the sum if there are few rows."""
+
+    class Wide(Net):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(784, 128), torch.nn.Linear(128, 1))
+
+    x = torch.rand(96, 784, generator=torch.Generator().manual_seed(0))
+
+    def run(make_trainer):
+        model, options = Wide(), {"precision": "32-true", "deterministic": True, "limit_val_batches": 0}
+        make_trainer(shards=3, max_epochs=1, **options).fit(model, DataLoader(TensorDataset(x, x[:, :1]), 32))
+        return model.state_dict()
+
+    assert_same(on("dp3", run), on("dp1", run), 0)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from threading import get_ident
 from typing import NamedTuple
 
@@ -29,7 +30,9 @@ class Crew:
         self.main, self.watchdog, self.ordered = main, watchdog, ordered
         self.followers = [Follower(main, device) for device in devices[1:]]
         self.replicas = [main, *self.followers]
-        self._threads = [ThreadPoolExecutor(1, f"replica {at}") for at in range(1, len(devices))]
+        # Until it is told otherwise, a new thread multiplies matrices on all cores, which rounds differently.
+        share_of_cores = partial(torch.set_num_threads, torch.get_num_threads())
+        self._threads = [ThreadPoolExecutor(1, f"replica {at}", share_of_cores) for at in range(1, len(devices))]
         self.draws: dict[str, bool] = {}  # whether a step uses the generators that the threads share
 
     def equip(self, metrics: Metrics) -> None:
