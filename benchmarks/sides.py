@@ -18,9 +18,9 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import lockstep
-from lockstep.parallel import group
+from lockstep.config.options import Request
+from lockstep.distributed import group
 from lockstep.run import training
-from lockstep.run.options import Request
 from lockstep_examples.data.mnist import FILES, MNIST
 from lockstep_examples.data.scenes import Scenes
 from lockstep_examples.detection.average_precision import AveragePrecision
@@ -32,12 +32,12 @@ QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", 
 BATCH, RATE = 128, 1e-2
 
 
-def experiment(place, quality, *overrides, clock="epoch_clock"):
+def experiment(spec, quality, *overrides, clock="epoch_clock"):
     """What train.py does, with its default logging and callbacks. A training value is averaged over the run."""
     config = Request("train", [*overrides, "output_dir=run"]).compose()
     with open_dict(config):
         config.callbacks = {"clock": {"_target_": f"timing.{clock}"}} | OmegaConf.to_container(config.callbacks)
-    training.train(config, place)
+    training.train(config, spec)
     group.current.exchange("rank 0 has written the results")
     history = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
     values = [float(row[quality]) for row in history if row[quality]]
@@ -55,9 +55,9 @@ def without_lightning():
     torch.manual_seed(0)
 
 
-def bare_loop(place, name, mnist, epochs):
+def bare_loop(spec, name, mnist, epochs):
     without_lightning()
-    device, splits = place.devices[0], MNIST(mnist).load()
+    device, splits = spec.devices[0], MNIST(mnist).load()
     (x, y), (val_x, val_y) = ([tensor.to(device) for tensor in splits[split].tensors] for split in ("train", "val"))
     net = {"classifier": Classifier, "denoiser": Denoiser}[name]().net.to(device)
     optimizer, scheduler = adam_with_one_cycle(net.parameters(), epochs * -(-len(x) // BATCH), fused=True)
@@ -103,13 +103,13 @@ class UsualClassifier(pl.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def usual_recipe(place, mnist, epochs, workers, batches=1.0):
+def usual_recipe(spec, mnist, epochs, workers, batches=1.0):
     torch.manual_seed(0)
     Path("MNIST/raw").mkdir(parents=True)
     for name in FILES:
         packed = MNIST(mnist).find(name).read_bytes()
         Path("MNIST/raw", name).write_bytes(gzip.decompress(packed) if packed[:2] == b"\x1f\x8b" else packed)
-    digits, kind = torchvision.datasets.MNIST(".", transform=torchvision.transforms.ToTensor()), place.devices[0].type
+    digits, kind = torchvision.datasets.MNIST(".", transform=torchvision.transforms.ToTensor()), spec.devices[0].type
     options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": kind == "cuda"}
     train, val = (Subset(digits, rows.tolist()) for rows in MNIST(mnist).split(len(digits), 1 / 12))
     trainer = pl.Trainer(
@@ -127,9 +127,9 @@ DETECTOR = (
 )  # fmt: skip
 
 
-def bare_detector(place):
+def bare_detector(spec):
     without_lightning()
-    device, config = place.devices[0], Request("train", list(DETECTOR)).compose().model
+    device, config = spec.devices[0], Request("train", list(DETECTOR)).compose().model
     data = Scenes(train_size=4 * DETECTOR_STEPS, val_size=0, test_size=0, height=240, width=320, batch_size=4)
     data.setup("fit")
     options = {"min_size": config.min_size, "max_size": config.max_size, **config.options}
@@ -178,25 +178,25 @@ def synthetic_rows(count):
     return torch.rand(count, 1, 28, 28, generator=generator), torch.randint(10, (count,), generator=generator)
 
 
-def synthetic(place, kind, batch, stock=False):
+def synthetic(spec, kind, batch, stock=False):
     x, y = synthetic_rows(batch * SYNTHETIC_STEPS)
-    if stock and place.size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.size))  # as its own launcher would
-    ours = lockstep.DDPStrategy if place.strategy == "ddp" else lockstep.DPStrategy
-    options = {"accelerator": place.devices[0].type, "devices": len(place.devices), "max_epochs": 1, **QUIET}
+    if stock and spec.size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // spec.size))  # as its own launcher would
+    ours = lockstep.DDPStrategy if spec.strategy == "ddp" else lockstep.DPStrategy
+    options = {"accelerator": spec.devices[0].type, "devices": len(spec.devices), "max_epochs": 1, **QUIET}
     trainer = pl.Trainer(strategy="ddp" if stock else ours(), callbacks=[step_clock()], **options)
     model = Plain(synthetic_net(kind))
     # Stock ddp takes the batch of one device, and shuffles even when asked not to.
-    sampler = torch.utils.data.DistributedSampler(x, place.size, place.rank, shuffle=False) if stock else None
-    trainer.fit(model, DataLoader(TensorDataset(x, y), batch // place.size if stock else batch, sampler=sampler))
+    sampler = torch.utils.data.DistributedSampler(x, spec.size, spec.rank, shuffle=False) if stock else None
+    trainer.fit(model, DataLoader(TensorDataset(x, y), batch // spec.size if stock else batch, sampler=sampler))
     with torch.no_grad():
         return {"seconds": typical(), "quality": cross_entropy(model.net(x[:batch]), y[:batch]).item()}
 
 
-def unconnected(place, batch):
+def unconnected(spec, batch):
     """The best that this machine allows: each process runs its share of a batch, and only waits for the others."""
-    device = place.own_devices[0]
-    net, (x, y) = synthetic_net("compute").to(device), (each.to(device) for each in synthetic_rows(batch // place.size))
+    device = spec.own_devices[0]
+    net, (x, y) = synthetic_net("compute").to(device), (each.to(device) for each in synthetic_rows(batch // spec.size))
     for _ in range(SYNTHETIC_STEPS):
         net.zero_grad()
         cross_entropy(net(x), y).backward()
@@ -205,11 +205,11 @@ def unconnected(place, batch):
     return {"seconds": typical()}
 
 
-def traffic(place, logged):
+def traffic(spec, logged):
     """Collectives and bytes that rank 0 sends in a step."""
     counts = []
     count = pl.callbacks.LambdaCallback(on_before_optimizer_step=lambda *_: counts.append(group.current.traffic.copy()))
-    options = {"accelerator": "cpu", "devices": place.size, "max_epochs": 1, "callbacks": [count], **QUIET}
+    options = {"accelerator": "cpu", "devices": spec.size, "max_epochs": 1, "callbacks": [count], **QUIET}
     loader = DataLoader(lockstep.TensorRows(*synthetic_rows(4 * BATCH)), BATCH)
     pl.Trainer(strategy=lockstep.DDPStrategy(), **options).fit(Plain(Classifier().net, logged), loader)
     return dict(counts[-1] - counts[-2])
@@ -227,7 +227,7 @@ class Noise(lockstep.DataModule):
         }
 
 
-def mean_average_precision(place, ours):
+def mean_average_precision(spec, ours):
     """2,000 pictures with 7 boxes and 50 detections each, in batches of 8."""
     torch.manual_seed(0)
     found, true = [], []

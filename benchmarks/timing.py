@@ -12,9 +12,9 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 
-from lockstep.parallel import group, processes
-from lockstep.run import launcher
-from lockstep.run.topology import Place
+from lockstep.distributed import group, processes
+from lockstep.launch import launcher
+from lockstep.launch.topology import WorkerSpec
 
 GPUS = torch.cuda.device_count()
 
@@ -90,7 +90,7 @@ def run(side, *arguments, strategy="single", devices=1, threads=None, gpu=True, 
     kinds = [torch.device("cuda", at) if GPUS and gpu else torch.device("cpu") for at in range(devices)]
     with tempfile.TemporaryDirectory() as scratch:
 
-        def work(place):
+        def work(spec):
             os.chdir(scratch)
             if threads:
                 os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -98,12 +98,12 @@ def run(side, *arguments, strategy="single", devices=1, threads=None, gpu=True, 
             log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            result = side(place, *arguments, **options)
+            result = side(spec, *arguments, **options)
             result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            if place.rank == 0:
+            if spec.rank == 0:
                 Path("result").write_bytes(pickle.dumps(result))
             group.current.exchange("the end")
 
-        if launcher.launch(work, Place(strategy, tuple(kinds)), timeout=None):
+        if launcher.launch(work, WorkerSpec(strategy, tuple(kinds)), timeout=None):
             raise SystemExit(Path(scratch, "log").read_text())
         return pickle.loads(Path(scratch, "result").read_bytes())

@@ -17,8 +17,9 @@ import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 import lockstep
-from lockstep.run import cli, launcher
-from lockstep.run.topology import Place
+from lockstep.launch import launcher
+from lockstep.launch.topology import WorkerSpec
+from lockstep.run import cli
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -139,11 +140,11 @@ def stock_trainer(shards=None, strategy_options=None, **options):
     return pl.Trainer(accelerator="cpu", devices=1, **QUIET | {"precision": "64-true", "max_epochs": 2} | options)
 
 
-def _trainer_for(place):
+def _trainer_for(spec):
     def make(shards=None, strategy_options=None, **options):
-        strategy = (lockstep.DDPStrategy if place.strategy == "ddp" else lockstep.DPStrategy)(
+        strategy = (lockstep.DDPStrategy if spec.strategy == "ddp" else lockstep.DPStrategy)(
             shards,
-            parallel_devices=list(place.devices),
+            parallel_devices=list(spec.devices),
             cluster_environment=LightningEnvironment(),
             **{"seed": 0} | (strategy_options or {}),
         )
@@ -155,11 +156,11 @@ def _trainer_for(place):
 def _ranks(arguments):
     folder, count, launcher.TICK = Path(arguments[0]), *arguments[1:]
 
-    def work(place):
-        result = pickle.loads((folder / "function").read_bytes())(_trainer_for(place))
-        (folder / str(place.rank)).write_bytes(pickle.dumps(result))
+    def work(spec):
+        result = pickle.loads((folder / "function").read_bytes())(_trainer_for(spec))
+        (folder / str(spec.rank)).write_bytes(pickle.dumps(result))
 
-    return launcher.launch(work, Place("ddp", (CPU,) * count), timeout=60)
+    return launcher.launch(work, WorkerSpec("ddp", (CPU,) * count), timeout=60)
 
 
 def start_ranks(count, function, folder, tick=launcher.TICK, **environment):
@@ -172,7 +173,7 @@ def on(layout, function, devices=None, **environment):
     """Call `function(make_trainer)` under a layout such as "dp2" or "ddp3". Returns each rank's result."""
     strategy, count = layout[:-1], int(layout[-1])
     if strategy != "ddp":
-        return [function(_trainer_for(Place(strategy, devices or (CPU,) * count)))]
+        return [function(_trainer_for(WorkerSpec(strategy, devices or (CPU,) * count)))]
     with tempfile.TemporaryDirectory() as folder:
         start_ranks(count, function, folder, **environment).succeeds()
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]

@@ -31,7 +31,7 @@ def install(requirement, folder):
     # Python does not read the .pth files of a folder added this way, so the checkout stays off the path.
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
-    shipped = run(python, "-c", "from lockstep.run.search_paths import SHIPPED; print(SHIPPED)", cwd=folder)
+    shipped = run(python, "-c", "from lockstep.search_paths import SHIPPED; print(SHIPPED)", cwd=folder)
     assert Path(shipped) == site.resolve() / "lockstep" / "shipped"
     return folder / "bin"
 

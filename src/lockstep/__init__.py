@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING, Any
 from lockstep.messages import UsageError, notice
 
 if TYPE_CHECKING:
+    from lockstep.batches.loader import TensorRows
+    from lockstep.batches.shards import mean_over, randn_like, summed
+    from lockstep.callbacks.rows import Rows
     from lockstep.datamodule import DataModule
     from lockstep.module import Module
-    from lockstep.parallel.loader import TensorRows
-    from lockstep.parallel.rows import Rows
-    from lockstep.parallel.shards import mean_over, randn_like, summed
-    from lockstep.parallel.strategies import DDPStrategy, DPStrategy
+    from lockstep.trainer.strategies import DDPStrategy, DPStrategy
     from lockstep.verification.compare import verify
 
 # Imported on first use, so that `--help` and a mistyped option need not wait for torch.
 _HOMES = {
     "DataModule": "datamodule",
     "Module": "module",
-    "TensorRows": "parallel.loader",
-    "Rows": "parallel.rows",
-    "mean_over": "parallel.shards",
-    "randn_like": "parallel.shards",
-    "summed": "parallel.shards",
-    "DDPStrategy": "parallel.strategies",
-    "DPStrategy": "parallel.strategies",
+    "TensorRows": "batches.loader",
+    "Rows": "callbacks.rows",
+    "mean_over": "batches.shards",
+    "randn_like": "batches.shards",
+    "summed": "batches.shards",
+    "DDPStrategy": "trainer.strategies",
+    "DPStrategy": "trainer.strategies",
     "verify": "verification.compare",
 }
 

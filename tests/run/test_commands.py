@@ -16,7 +16,7 @@ from harness import ROOT, assert_same, checkpoint, evaluate, metrics, train
 from PIL import Image
 from subjects import TOY, Points, Toy, layout
 
-from lockstep.run import predictions
+from lockstep.run_folder import predictions
 
 
 @pytest.fixture(scope="module")

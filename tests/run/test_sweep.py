@@ -5,7 +5,7 @@ from harness import assert_same, checkpoint, metrics, train
 from PIL import Image
 from subjects import TOY, layout
 
-from lockstep.run import summary
+from lockstep.run_folder import summary
 
 
 def test_a_sweep_under_ddp_gives_each_trial_its_own_settings_and_goes_on_after_a_failure(tmp_path):

@@ -5,13 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
-from pytorch_lightning.callbacks import Timer
-
-from lockstep.parallel.loops.common import Keeper
+from lockstep.lightning_api import pl
+from lockstep.trainer.loops.common import ResumableCheckpoint
 
 
-class Checkpoints(Keeper):
+class Checkpoints(ResumableCheckpoint):
     """Writes last.ckpt after each epoch, every few minutes and on a stop signal, and best.ckpt when `monitor` improves.
 
     Until `monitor` has had a finite value, best.ckpt follows last.ckpt.
@@ -32,7 +30,7 @@ class Checkpoints(Keeper):
 
     def keep(self, trainer: pl.Trainer) -> None:
         # A time limit is not a verdict on the run: raise it, and the run goes on.
-        remaining = [each.time_remaining() for each in trainer.callbacks if isinstance(each, Timer)]  # type: ignore[attr-defined]
+        remaining = [each.time_remaining() for each in trainer.callbacks if isinstance(each, pl.callbacks.Timer)]  # type: ignore[attr-defined]
         self._stopped = trainer.should_stop and not any(left is not None and left <= 0 for left in remaining)
         if self.best_score is None:
             self.best_values = self._values

@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
 from matplotlib.figure import Figure
 
 from lockstep.images import save_image
+from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 
 MOST_PANELS = 12

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import pytorch_lightning as pl
-
+from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
-from lockstep.parallel.loops.common import Keeper
+from lockstep.trainer.loops.common import ResumableCheckpoint
 
 
 class MonitorCheck(pl.Callback):
@@ -28,7 +27,7 @@ class MonitorCheck(pl.Callback):
         logged = sorted({key for keys in ranks for key in keys})
         for watcher in (*trainer.callbacks, *trainer.lr_scheduler_configs):
             key = getattr(watcher, "monitor", None)
-            excused = isinstance(watcher, Keeper) and not trainer.enable_validation
+            excused = isinstance(watcher, ResumableCheckpoint) and not trainer.enable_validation
             if key and key not in logged and not excused and (trained or not key.startswith("train")):
                 raise UsageError(
                     f"Nothing logs the monitored key {key!r}. The model logs: {', '.join(logged) or 'nothing'}. "

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.loggers import TensorBoardLogger
 from torchvision.transforms.functional import pil_to_tensor
 
+from lockstep.callbacks.rows import Rows
 from lockstep.images import as_image, save_image
-from lockstep.parallel.internals import logger_step
-from lockstep.parallel.rows import Rows
+from lockstep.lightning_api import pl
+from lockstep.trainer.internals import logger_step
 
 
 class Pictures(pl.Callback):
@@ -43,7 +42,7 @@ class Pictures(pl.Callback):
         stage, step = "test" if trainer.testing else "val", logger_step(trainer)
         save_image(picture, self.dirpath / f"{stage}_samples.png")
         for logger in trainer.loggers:
-            if isinstance(logger, TensorBoardLogger):
+            if isinstance(logger, pl.loggers.TensorBoardLogger):
                 logger.experiment.add_image(f"{stage}/pictures", pil_to_tensor(picture), step)
             elif hasattr(logger, "log_samples"):
                 logger.log_samples(stage, picture, outputs, getattr(pl_module, "classes", ()), step)

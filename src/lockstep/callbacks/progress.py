@@ -4,14 +4,14 @@ import math
 import sys
 from typing import Any
 
-import pytorch_lightning as pl
-from pytorch_lightning.callbacks import ProgressBar
 from tqdm import tqdm
+
+from lockstep.lightning_api import pl
 
 FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
 
 
-class Progress(ProgressBar):
+class Progress(pl.callbacks.ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self.is_enabled = True

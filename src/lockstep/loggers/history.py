@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.loggers import Logger
-from pytorch_lightning.utilities import rank_zero_only
-
 from lockstep.files import write_atomically, writing
+from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.tables import csv_text
 
 
-class History(Logger):
+class History(pl.loggers.Logger):
     def __init__(self, save_dir: str | Path) -> None:
         super().__init__()
         self.path = Path(save_dir) / "metrics.csv"

@@ -10,19 +10,18 @@ from typing import Any
 from urllib.parse import urlparse
 
 from PIL import Image
-from pytorch_lightning.loggers import WandbLogger
-from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from lockstep.files import write_atomically
+from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.messages import notice
 
 UPLOAD_SECONDS = 300
 TABLE_ROWS = 100
 
 
-class WeightsAndBiases(WandbLogger):
+class WeightsAndBiases(pl.loggers.WandbLogger):
     """`log_model=True` stores the best checkpoint as an artifact. Other arguments go to `wandb.init`."""
 
     def __init__(self, save_dir: str | Path, offline: bool = False, log_model: bool = False, **kwargs: Any) -> None:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 
+from lockstep.config import options
 from lockstep.messages import UsageError
-from lockstep.run import options
 
 USAGE = """usage: lockstep COMMAND [options]
 
@@ -26,9 +26,9 @@ def _command(run: Callable[[list[str]], int]) -> Callable[..., int]:
         except UsageError as error:
             print(f"Error: {error}", file=sys.stderr)
             if "TORCHELASTIC_RUN_ID" in os.environ:
-                from lockstep.parallel.meeting import excuse
+                from lockstep.distributed.rendezvous import announce_refusal
 
-                excuse(error)
+                announce_refusal(error)
             return 2
         except BrokenPipeError:  # as in `--help | head`
             os._exit(1)
@@ -46,7 +46,8 @@ def train(arguments: list[str]) -> int:
 
         return sweep(request)
     config = request.compose()
-    from lockstep.run import launcher, training
+    from lockstep.launch import launcher
+    from lockstep.run import training
 
     return launcher.run(training.train, config)
 
@@ -55,7 +56,8 @@ def train(arguments: list[str]) -> int:
 def evaluate(arguments: list[str]) -> int:
     request = options.parse("eval", arguments)
     config = request.compose()
-    from lockstep.run import evaluation, launcher
+    from lockstep.launch import launcher
+    from lockstep.run import evaluation
 
     return launcher.run(lambda config, place: evaluation.evaluate(config, place, request), config)
 
@@ -63,7 +65,7 @@ def evaluate(arguments: list[str]) -> int:
 @_command
 def verify(arguments: list[str]) -> int:
     config = options.parse("verify", arguments).compose()
-    from lockstep.verification.experiment import verify_experiment
+    from lockstep.run.verifying import verify_experiment
 
     return verify_experiment(config)
 

@@ -3,40 +3,41 @@
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
 from omegaconf import DictConfig, OmegaConf
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from lockstep.config import build, options, settings
+from lockstep.config.options import Request
+from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
+from lockstep.launch.topology import WorkerSpec
+from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
-from lockstep.run import build, folder, options, predictions, provenance, settings, stages, stored
-from lockstep.run.options import Request
-from lockstep.run.settings import Config
-from lockstep.run.topology import Place
+from lockstep.run import stages
+from lockstep.run_folder import folder, predictions, provenance, stored
 
 
-def evaluate(unresolved: DictConfig, place: Place, request: Request) -> None:
-    with stages.in_run_folder(unresolved, place) as own:
+def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:
+    with stages.in_run_folder(unresolved, spec) as own:
         checkpoint = stored.read(own["ckpt_path"])
         config = _with_stored_config(own, checkpoint["lockstep"]["config"], request)
         path = Path(config["output_dir"])
 
         pl.seed_everything(config["seed"], verbose=False)
         data = build.data(config, stored.data_state(checkpoint))
-        model = build.model(config, build.load(data, place))
+        model = build.model(config, build.load(data, spec))
         loggers = build.loggers(config)
         # Evaluation does not depend on how a batch is cut, so the training's shards need no notice.
-        shards = max(config["data"]["shards"] or 1, len(place.devices) * place.tasks.nodes)
-        trainer = build.trainer(config, place, build.instantiate_all(config, "callbacks"), loggers, shards)
+        shards = max(config["data"]["shards"] or 1, len(spec.devices) * spec.tasks.nodes)
+        trainer = build.trainer(config, spec, build.instantiate_all(config, "callbacks"), loggers, shards)
         _load(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
-        notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {place}.")
+        notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {spec}.")
 
         with stages.logging_to(loggers, config):
             values = stages.measure("val", trainer, model, data) | stages.measure("test", trainer, model, data)
             rows = _predict(trainer, model, data)
-            if place.rank == 0:
+            if spec.rank == 0:
                 folder.write_config(path, provenance.redacted(config))
-                provenance.record(path, place)
+                provenance.record(path, spec)
                 if rows:
                     notice(f"Wrote {predictions.write(path, rows)}.")
                 folder.write_metrics(path, values)

@@ -17,7 +17,7 @@ from urllib.request import url2pathname
 import yaml
 
 from lockstep.messages import UsageError, notice
-from lockstep.run.search_paths import SHIPPED
+from lockstep.search_paths import SHIPPED
 
 Files = dict[str, str]  # content by path in the project
 

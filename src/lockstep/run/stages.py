@@ -4,39 +4,39 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import pytorch_lightning as pl
 from omegaconf import DictConfig
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from lockstep import tables
+from lockstep.config import settings
+from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
+from lockstep.distributed import group
+from lockstep.launch.topology import WorkerSpec
+from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError
 from lockstep.module import Module
-from lockstep.parallel import group
-from lockstep.run import folder, settings
-from lockstep.run.provenance import redacted
-from lockstep.run.settings import Config
-from lockstep.run.topology import Place
+from lockstep.run_folder import folder
+from lockstep.run_folder.provenance import redacted
 
 _MAY_DIFFER_BY_NODE = ("trainer.gpus", "trainer.devices", "data.num_workers", "data.root", "data.path")
 
 
 @contextmanager
-def in_run_folder(unresolved: DictConfig, place: Place) -> Iterator[Config]:
+def in_run_folder(unresolved: DictConfig, spec: WorkerSpec) -> Iterator[Config]:
     """Rank 0 claims the folder, and every rank resolves the config with it."""
     with ExitStack() as stack:
         config, path = settings.resolve(unresolved), None
-        _check_nodes_agree(config, place)
-        if place.rank == 0:
+        _check_nodes_agree(config, spec)
+        if spec.rank == 0:
             claim = folder.claim(config["output_dir"], config["name"], config.get("resume", False), "resume" in config)
             path = str(stack.enter_context(claim))
         unresolved.output_dir = group.current.broadcast("the run folder", path)
         yield settings.resolve(unresolved)
 
 
-def _check_nodes_agree(config: Config, place: Place) -> None:
+def _check_nodes_agree(config: Config, spec: WorkerSpec) -> None:
     own = {key: value for key, value in settings.flatten(redacted(config)).items() if key not in _MAY_DIFFER_BY_NODE}
-    first, *others = group.current.exchange("the check of configs", own | {"devices per node": len(place.devices)})
+    first, *others = group.current.exchange("the check of configs", own | {"devices per node": len(spec.devices)})
     for rank, other in enumerate(others, 1):
         if differing := settings.differences(first, other):
             raise UsageError(

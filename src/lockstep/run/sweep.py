@@ -5,15 +5,18 @@ from pathlib import Path
 
 from omegaconf import DictConfig, open_dict
 
+from lockstep.config import options, settings
+from lockstep.config.options import Request
 from lockstep.messages import UsageError, notice
-from lockstep.run import folder, options, settings
-from lockstep.run.options import Request
+from lockstep.run_folder import folder
 
 
 def sweep(request: Request) -> int:
     requests = request.trials()
     configs = [each.compose() for each in requests]  # a mistake in the last trial shows before the first one runs
-    from lockstep.run import launcher, provenance, summary, topology, training, worker
+    from lockstep.launch import launcher, topology, worker
+    from lockstep.run import training
+    from lockstep.run_folder import provenance, summary
 
     tasks, first = topology.find_tasks(), settings.resolve(configs[0])
     if tasks.nodes * tasks.per_node > 1:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import pytorch_lightning as pl
 
+from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.verification import trials
 from lockstep.verification.diagnosis import likely_cause

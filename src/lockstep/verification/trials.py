@@ -8,26 +8,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lockstep.batches.randomness import seed_host
+from lockstep.batches.shards import cut
+from lockstep.engine import modes
+from lockstep.launch import launcher
+from lockstep.launch.topology import WorkerSpec
+from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, silence_notices
-from lockstep.parallel import checks, modes
-from lockstep.parallel.randomness import seed_host
-from lockstep.parallel.shards import cut
-from lockstep.parallel.strategies import DDPStrategy, DPStrategy
-from lockstep.run import launcher, stages
-from lockstep.run.topology import Place
+from lockstep.run import stages
+from lockstep.trainer import checks
+from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 
 GRADIENT_SAMPLE = 100_000
 
 
 @dataclass
 class Subject:
-    build: Callable[[Place], tuple[pl.LightningModule, dict[str, Any]]]  # the model, and the data for `Trainer.fit`
+    build: Callable[
+        [WorkerSpec], tuple[pl.LightningModule, dict[str, Any]]
+    ]  # the model, and the data for `Trainer.fit`
     shards: int | None  # if pinned
     seed: int = 0
     trainer_options: dict[str, Any] = field(default_factory=dict)
@@ -59,20 +62,20 @@ class Trace:
 def run(subject: Subject, variant: Variant, scratch: Path) -> Trace:
     """The first trial in `scratch` leaves its weights there, and later ones measure theirs against them."""
 
-    def work(place: Place) -> None:
+    def work(spec: WorkerSpec) -> None:
         silence_notices(True)
-        trace = _train(subject, variant, place, scratch)
-        if place.rank == 0:
+        trace = _train(subject, variant, spec, scratch)
+        if spec.rank == 0:
             (scratch / "trace").write_bytes(pickle.dumps(trace))
 
-    if launcher.launch(work, Place(variant.strategy, (torch.device("cpu"),) * variant.devices), timeout=300):
+    if launcher.launch(work, WorkerSpec(variant.strategy, (torch.device("cpu"),) * variant.devices), timeout=300):
         raise UsageError(f"The check could not finish under {variant}. The error is above.")
     return pickle.loads((scratch / "trace").read_bytes())
 
 
-def _train(subject: Subject, variant: Variant, place: Place, scratch: Path) -> Trace:
+def _train(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) -> Trace:
     pl.seed_everything(subject.seed, verbose=False)
-    model, data = subject.build(place)
+    model, data = subject.build(spec)
     base: Any = DDPStrategy if variant.strategy == "ddp" else DPStrategy
 
     class Uneven(base):
@@ -87,8 +90,8 @@ def _train(subject: Subject, variant: Variant, place: Place, scratch: Path) -> T
     strategy = Uneven(
         variant.shards or subject.shards,
         seed=subject.seed,
-        parallel_devices=list(place.devices),
-        cluster_environment=LightningEnvironment(),
+        parallel_devices=list(spec.devices),
+        cluster_environment=pl.plugins.environments.LightningEnvironment(),
     )
     callbacks = [*given, tracer] if isinstance(given, list | tuple) else [given, tracer]
     trainer: Any = pl.Trainer(strategy=strategy, callbacks=callbacks, **options)

@@ -1,0 +1,1 @@
+"""The order of samples, and cutting and loading batches."""

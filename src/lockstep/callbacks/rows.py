@@ -1,0 +1,52 @@
+"""All ranks' rows, for callbacks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lockstep.lightning_api import pl
+from lockstep.merging.rules import Merger
+
+CPU = torch.device("cpu")
+
+
+class Rows:
+    """Collects per-sample values in a batch-end hook, and returns those of all ranks in the data set's order.
+
+    A value is a tensor or a list with one row per sample, or a dict or tuple of those. With a `limit`, only the first
+    samples that the loader gives are kept.
+    """
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit = limit
+        self._parts: list[tuple[list[int], Any]] = []
+        self._full = False
+
+    def add(self, trainer: pl.Trainer, value: Any) -> None:
+        """Call in `on_validation_batch_end`, `on_test_batch_end` or `on_predict_batch_end`."""
+        if self._full:
+            return
+        batch = trainer.strategy.executor.batch  # type: ignore[attr-defined]
+        self._parts.append((batch.own_indices, pl.utilities.move_data_to_device(value, CPU)))
+        # No rank can have more than `limit` of the first `limit` rows.
+        self._full = self.limit is not None and sum(len(indices) for indices, _ in self._parts) >= self.limit
+
+    def gather(self, trainer: pl.Trainer) -> Any:
+        """Call on every rank, in an epoch-end hook. Empties the collection; None if nothing was added."""
+        ranks = trainer.strategy.group.exchange("Rows.gather", self._parts)  # type: ignore[attr-defined]
+        self._parts, self._full = [], False
+        parts = [part for parts in ranks for part in parts]
+        indices = [index for own, _ in parts for index in own]
+        merged = Merger(CPU).merge([value for _, value in parts], [len(own) for own, _ in parts])
+        return _select(merged, sorted(range(len(indices)), key=indices.__getitem__)[: self.limit], len(indices))
+
+
+def _select(value: Any, order: list[int], rows: int) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _select(item, order, rows) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return value[order] if value.shape[:1] == (rows,) else value
+    if isinstance(value, list) and len(value) == rows:
+        return [value[at] for at in order]
+    return tuple(_select(item, order, rows) for item in value) if isinstance(value, list | tuple) else value

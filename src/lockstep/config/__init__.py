@@ -1,0 +1,1 @@
+"""From the command line to checked settings, and from those to objects."""

@@ -1,0 +1,1 @@
+"""Runs a batch's shards on replicas of a plain `nn.Module`."""

@@ -1,0 +1,152 @@
+"""A worker process, from the fork to its exit."""
+
+import atexit
+import ctypes
+import faulthandler
+import logging
+import multiprocessing
+import os
+import platform
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from lockstep.distributed import group, processes, rendezvous, watchdog
+from lockstep.engine.executor import NotFiniteError
+from lockstep.launch.topology import WorkerSpec
+from lockstep.lightning_api import pl, rank_zero_only
+from lockstep.messages import UsageError, notice
+
+CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
+STACK_SIGNAL = signal.SIGUSR2
+
+
+def main(work: Callable[[WorkerSpec], None], spec: WorkerSpec, pulse: watchdog.Pulse) -> NoReturn:
+    status, watchdog.pulse = CRASHED, pulse
+    try:
+        processes.die_with_parent()
+        atexit._clear()  # the launcher's
+        threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
+        _take_signals()
+        _quieten()
+        _keep_freed_memory()
+        _join(spec)
+        work(spec)
+        status = 0
+    except processes.Interrupted as stop:
+        status = int(stop.code or CRASHED)
+    except BaseException as error:
+        status = DIVERGED if isinstance(error, NotFiniteError) else BAD_INPUT if _is_bad_input(error) else CRASHED
+        _report(error, spec)
+    finally:
+        try:
+            _clean_up(run_exit_hooks=status == 0 or status > INTERRUPTED)
+            pulse.ended = True  # it has said all there is to say
+        finally:
+            os._exit(status)  # a stuck replica's thread would hold up a normal exit
+
+
+def _beat(pulse: watchdog.Pulse) -> None:
+    while True:
+        time.sleep(0.1)
+        pulse.beats += 1
+
+
+def _take_signals() -> None:
+    def stop(number: int, _frame: Any) -> None:
+        signal.signal(number, signal.SIG_IGN)  # the scheduler and the launcher may both send it
+        raise processes.Interrupted(number)
+
+    processes.supervised = True
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher counts Ctrl-Cs, and passes the first on
+    signal.signal(signal.SIGTERM, stop)  # while training, there is a checkpoint to write first
+    signal.signal(signal.SIGUSR1, stop)
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, 2)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+
+
+def _quieten() -> None:
+    """Lockstep says itself what runs where. Lightning's advice is about things that it has taken over."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=pl.utilities.warnings.PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each step's activations to the system, and the next step waits for the same pages again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        trim_threshold, top_pad, mmap_max = -1, -2, -4
+        for setting, value in ((trim_threshold, 1024 << 20), (top_pad, 64 << 20), (mmap_max, 0)):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def _join(spec: WorkerSpec) -> None:
+    tasks, devices = spec.tasks, spec.own_devices
+    os.environ.update(LOCAL_RANK=str(spec.local_rank), NODE_RANK=str(tasks.node), MASTER_PORT=str(tasks.port))
+    rank_zero_only.rank = spec.rank  # type: ignore[attr-defined]
+    on_gpu = devices[0].type == "cuda"
+    identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
+    backend = "nccl" if on_gpu else "gloo"
+    ranks = rendezvous.join(
+        spec.rank, spec.size, tasks.address, tasks.port, backend, tasks.nodes == 1, hosted=not tasks.starter
+    )
+    held = [identity for each in ranks.exchange("the check of devices", identities) for identity in each]
+    if len(set(held)) < len(held):
+        raise UsageError("Two tasks were given the same GPU. Ask for as many GPUs as there are tasks on a node.")
+    if spec.remark:
+        notice(spec.remark)
+
+
+def _try_gpu(device: torch.device) -> str:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        refusal = UsageError(
+            f"The GPU {device} is present but unusable: {str(error).splitlines()[0]}. "
+            "Install a torch built for this GPU and driver, or set trainer.gpus=0 for the CPU."
+        )
+        rendezvous.announce_refusal(refusal)
+        raise refusal from error
+    return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+
+
+def _is_bad_input(error: BaseException) -> bool:
+    return isinstance(error, UsageError | pl.utilities.exceptions.MisconfigurationException)
+
+
+def _report(error: BaseException, spec: WorkerSpec) -> None:
+    lost = isinstance(error, group.PeerLostError)
+    if lost:
+        time.sleep(2)  # the rank that ended, or its launcher, knows why
+    if lost or _is_bad_input(error):
+        text = str(error)
+        if "DataLoader worker process" in text:  # torch wraps a loader worker's error in its traceback
+            text = text.rpartition("UsageError: ")[2].strip()
+    else:
+        where = f"Rank {spec.rank}" if spec.size > 1 else "The run"
+        text = f"{where} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
+    group.current.report_failure(text)
+
+
+def _clean_up(run_exit_hooks: bool) -> None:
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises when its loader workers end
+    for child in multiprocessing.active_children():
+        child.kill()
+    if run_exit_hooks:
+        atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()

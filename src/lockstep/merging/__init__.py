@@ -1,0 +1,1 @@
+"""Joins what the shards produced into what the whole batch would have."""

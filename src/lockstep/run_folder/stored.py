@@ -1,0 +1,115 @@
+"""Reading checkpoints. One from a stranger is data: it can name the classes of a model, and nothing else."""
+
+import importlib.util
+import os
+import pickle
+import re
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from lockstep import search_paths
+from lockstep.lightning_api import pl
+from lockstep.messages import UsageError
+
+FORMAT = 1
+_LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")
+_BUILDING_BLOCKS = (torch.nn.Module, pl.LightningDataModule)
+
+
+def read(path: str | Path, foreign: bool = False) -> dict[str, Any]:
+    """`foreign` admits a checkpoint that Lockstep did not write, which has weights but no config."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise UsageError(f"There is no checkpoint file {path}. All nodes must see the same folder.") from None
+    except Exception as error:  # a damaged file can fail anywhere in the unpickler
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UsageError(
+                f"{path} holds Python objects, and loading them could run any code. "
+                "If you trust the file, load it yourself and save only its state_dict."
+            ) from error
+        raise UsageError(f"{path} is cut short, unreadable or no checkpoint. Copy it again, or use another.") from error
+    record = checkpoint.get("lockstep") if isinstance(checkpoint, dict) else None
+    if record is None and foreign and isinstance(checkpoint, dict):
+        return {"state_dict": checkpoint.get("state_dict", checkpoint)}
+    if not isinstance(record, dict) or not isinstance(record.get("config"), dict) or "state_dict" not in checkpoint:
+        raise UsageError(f"{path} was not written by Lockstep and has no config. Fine-tune from it with train.py.")
+    if record.get("format") != FORMAT:
+        raise UsageError(f"{path} has format {record.get('format')}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    return checkpoint
+
+
+def data_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """Lightning files it under the data module's class name."""
+    return checkpoint.get(checkpoint["lockstep"]["data_class"])
+
+
+def check_harmless(config: Any, trusted: list[str]) -> None:
+    if isinstance(config, str) and ("${" in config or _is_process_file(config)):
+        raise UsageError(f"The checkpoint's config holds {config!r}, which could read your environment. It is refused.")
+    if isinstance(config, dict):
+        if "_target_" in config and not is_trusted(config["_target_"], trusted):
+            raise UsageError(
+                f"The checkpoint's config names {config['_target_']!r}, which is neither in your configs nor a model, "
+                "layer or data class of your project. If you trust it, add trust=[ITS_PACKAGE]."
+            )
+        config = [*config, *config.values()]
+    if isinstance(config, list | tuple | set):
+        for item in config:
+            check_harmless(item, trusted)
+
+
+def _is_process_file(text: str) -> bool:
+    return "\0" in text or os.path.realpath(os.path.expanduser(text)).startswith("/proc/")
+
+
+def is_trusted(target: Any, trusted: list[str]) -> bool:
+    if not isinstance(target, str) or not re.fullmatch(r"[^\W_]\w*(\.(?!__)\w+)+", target):
+        return False
+    if target in _own_targets() or _inside(target, trusted):
+        return True
+    # Importing runs code too, so the package is checked first.
+    if not (_inside(target, _LIBRARIES) or _defined_in_project(target)):
+        return False
+    try:
+        found = resolve_name(target)
+    except (ImportError, AttributeError):
+        return False
+    if not (isinstance(found, type) and issubclass(found, _BUILDING_BLOCKS)):
+        return False
+    home = f"{found.__module__}.{found.__name__}"  # not merely imported into an allowed module
+    return _inside(home, _LIBRARIES) or _defined_in_project(home)
+
+
+def _inside(target: str, packages: Any) -> bool:
+    return any(f"{target}.".startswith(f"{package}.") for package in packages)
+
+
+def _defined_in_project(target: str) -> bool:
+    """Read, not imported: a script of the project that merely has this name must not run."""
+    module, _, name = target.rpartition(".")
+    stems = [folder.joinpath(*module.split(".")) for folder in search_paths.code_folders()]
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    roots = [Path(each).parent for each in (spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    if not set(roots) & set(
+        search_paths.code_folders()
+    ):  # an installed package of the same name would be imported first
+        return False
+    files = [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
+    pattern = rf"^(class {name}\b|from .* import .*\b{name}\b)"
+    return any(
+        re.search(pattern if file.stem == "__init__" else rf"^class {name}\b", file.read_text(), re.M) for file in files
+    )
+
+
+def _own_targets() -> set[str]:
+    files = [
+        file
+        for folder in search_paths.config_folders()
+        for group in ("model", "data", "experiment")
+        for file in (folder / group).rglob("*.yaml")
+    ]
+    return {target for file in files for target in re.findall(r"_target_:\s*['\"]?([\w.]+)", file.read_text())}

@@ -1,0 +1,1 @@
+"""Strategies and loops: the one place that knows Lightning's private names."""

@@ -1,0 +1,85 @@
+"""Refuses at the start what cannot give one device's result, and says what to do instead."""
+
+import hashlib
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+
+from lockstep.distributed.group import Group
+from lockstep.messages import UsageError
+
+_STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called. Move its code into the step:
+
+    def {stage}_step(self, batch, batch_idx):
+        predictions = self(batch[0])
+        self.metric.update(predictions, batch[1])   # metrics, logs and the loss are merged for you
+        return self.loss(predictions, batch[1])
+
+Code that must see the outputs belongs in on_{hook}_batch_end(self, outputs, batch, batch_idx)."""
+
+
+def check_module(module: pl.LightningModule, fitting: bool) -> None:
+    name = type(module).__name__
+    for stage, hook in (("training", "train"), ("validation", "validation"), ("test", "test")):
+        if callable(getattr(module, f"{stage}_step_end", None)):
+            raise UsageError(_STEP_END.format(name=name, stage=stage, hook=hook))
+        if is_param_in_hook_signature(getattr(module, f"{stage}_step"), "dataloader_iter", explicit=True):
+            raise UsageError(
+                f"{name}.{stage}_step takes dataloader_iter, but a shard is part of a batch. Take `batch`."
+            )
+    if fitting and not module.automatic_optimization:
+        raise UsageError(
+            f"{name} uses manual optimisation, so each shard would step the optimizer by itself. Return the loss "
+            "from training_step (a GAN can alternate its losses by batch_idx), or use a strategy of Lightning's."
+        )
+    if any(
+        isinstance(part, nn.modules.lazy.LazyModuleMixin) and part.has_uninitialized_params()
+        for part in module.modules()
+    ):
+        raise UsageError(f"{name} has lazy layers without weights. Run one forward pass before you call the Trainer.")
+
+
+def check_batch_norm(module: nn.Module, sync_requested: bool) -> None:
+    if sync_requested or any(isinstance(part, nn.SyncBatchNorm) for part in module.modules()):
+        raise UsageError(
+            "sync_batchnorm needs all shards to run at once, but a device may run several in turn. Turn it off and "
+            "pin the number of shards, or use GroupNorm or frozen BatchNorm, which do not look across samples."
+        )
+
+
+def check_loader(loader: Any, group: Group) -> None:
+    if isinstance(getattr(loader, "dataset", None), IterableDataset):
+        raise UsageError(
+            "An IterableDataset has no indices, so its batches cannot be cut into shards or resumed. "
+            "Give the data set __getitem__ and __len__ instead."
+        )
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise UsageError(
+            f"Cannot cut the batches of a {type(loader).__name__} into shards. Use a plain torch DataLoader, "
+            "with any custom work in its data set, sampler or collate_fn."
+        )
+    if loader.batch_sampler is None or not hasattr(loader.batch_sampler, "__len__"):
+        raise UsageError("The DataLoader needs a batch_size, or a batch_sampler with a length, to be cut into shards.")
+    if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler):
+        raise UsageError(
+            "A DistributedSampler pads and splits the data, which is then split again. "
+            "Remove it, pass shuffle=True instead, and give the DataLoader the global batch size."
+        )
+    prints = group.exchange("the check of a loader", (len(loader), _fingerprint(loader.dataset)))
+    if len(set(prints)) > 1:
+        sizes = ", ".join(f"{size} samples in {batches} batches" for batches, (size, _) in prints)
+        raise UsageError(
+            f"The ranks hold different data ({sizes}; or the same number, split differently). Give every node the "
+            "same files, and seed any random split: random_split(..., generator=torch.Generator().manual_seed(0))."
+        )
+
+
+def _fingerprint(dataset: Any) -> tuple[int | None, str]:
+    size, digest = len(dataset) if hasattr(dataset, "__len__") else None, hashlib.sha256()
+    while isinstance(dataset, Subset):
+        digest.update(repr([int(index) for index in dataset.indices]).encode())
+        dataset = dataset.dataset
+    return size, digest.hexdigest()

@@ -1,0 +1,105 @@
+"""What the loops do alike."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import Checkpoint
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from lockstep.distributed import processes
+from lockstep.engine.executor import Executor
+from lockstep.merging.logs import Results
+from lockstep.messages import UsageError, notice
+from lockstep.trainer.hooks import Listener
+
+
+class ResumableCheckpoint(Checkpoint):
+    """A callback that the loop asks to save, on all ranks, at the points from which a run resumes exactly."""
+
+    def due(self) -> bool:
+        raise NotImplementedError
+
+    def keep(self, trainer: pl.Trainer) -> None:
+        raise NotImplementedError
+
+
+def executor_of(trainer: pl.Trainer) -> Executor:
+    return trainer.strategy.executor  # type: ignore[attr-defined]
+
+
+def keepers_of(trainer: Any) -> list[ResumableCheckpoint]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, ResumableCheckpoint)]
+
+
+def call_step(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
+    strategy = trainer.strategy
+    listener = Listener(f"[Strategy]{type(strategy).__name__}.{name}", getattr(strategy, name))
+    return _call(trainer, name, [listener], arguments)
+
+
+def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
+    executor = executor_of(trainer)
+    if not (listeners := executor.listeners[name]):
+        return None
+    # Hooks get a copy of a batch that is cut, so a change to it would be lost without a word.
+    before = _contents(arguments[0]) if executor.is_cut and name.endswith("_start") else None
+    with executor.batch_hooks():
+        response = _call(trainer, name, listeners, arguments)
+    if before is not None and _contents(arguments[0]) != before:
+        raise UsageError(
+            f"An {name} hook changed the batch, which the shards cannot see. "
+            "Change it in on_after_batch_transfer or in the step instead."
+        )
+    return response
+
+
+def _call(trainer: Any, name: str, listeners: list[Listener], arguments: tuple) -> Any:
+    """As Lightning calls a hook, but past `Module.__setattr__`, which is slow. Returns the last answer."""
+    state, response = vars(trainer.lightning_module), None
+    previous, state["_current_fx_name"] = state["_current_fx_name"], name  # `self.log` reads it
+    for label, function in listeners:
+        with trainer.profiler.profile(label):
+            response = function(*arguments)
+    state["_current_fx_name"] = previous
+    return response
+
+
+def _contents(batch: Any) -> list[tuple[int, int]]:
+    leaves = tree_leaves(getattr(batch, "__dict__", None) or batch)
+    return [(id(leaf), leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0) for leaf in leaves]
+
+
+def publish(trainer: Any, results: Results) -> None:
+    """Show a batch's values to callbacks, loggers and the progress bar. Lightning's own way takes far longer."""
+    connector, values = trainer._logger_connector, results.metrics(on_step=True)
+    connector._callback_metrics.update(values["callback"])
+    connector._logged_metrics.update(values["log"])
+    connector._progress_bar_metrics.update(values["pbar"])
+    results.batch = None
+
+
+def keep(trainer: pl.Trainer) -> None:
+    for keeper in keepers_of(trainer):
+        keeper.keep(trainer)
+
+
+def interrupt(number: int) -> None:
+    if number:
+        processes.received = 0
+        raise processes.Interrupted(number)
+
+
+def agree(trainer: Any, topic: str) -> None:
+    """Make what the epoch hooks logged the same on every rank, before anything acts on it."""
+    executor = executor_of(trainer)
+    if executor.group.size > 1:
+        differing = trainer._results.agree(executor.group.exchange(topic, trainer._results.state()))
+        monitored = {getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)}
+        for name in differing.keys() & monitored - executor.disputed:
+            executor.disputed.add(name)
+            values = ", ".join(f"{value:.6g} on rank {rank}" for rank, value in differing[name].items())
+            notice(
+                f"Warning: the monitored value {name} differs between ranks: {values}. All ranks act on the first. "
+                "To get one device's value, log it in the step, or compute it from a metric or a list on the module."
+            )

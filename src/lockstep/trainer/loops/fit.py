@@ -1,0 +1,87 @@
+"""The loop over epochs, and where a resumed run enters it."""
+
+from typing import Any
+
+from pytorch_lightning.loops import _FitLoop
+from pytorch_lightning.trainer import call
+
+from lockstep.trainer.loops.common import agree, executor_of, interrupt, keep
+from lockstep.trainer.loops.epoch import EpochLoop
+
+
+class FitLoop(_FitLoop):
+    epoch_loop: EpochLoop
+    epoch_progress: Any
+
+    @property
+    def done(self) -> bool:
+        return not (self.epoch_loop.midway and self.epoch_loop.phase != "closed") and super().done
+
+    def run(self) -> None:
+        if self._loaded_from_state_dict:
+            self._resume()
+        super().run()
+
+    def _resume(self) -> None:
+        """Replace Lightning's restart logic, which repeats or skips batches, validations and plateau steps."""
+        loop, epochs, batches = self.epoch_loop, self.epoch_progress, self.epoch_loop.batch_progress
+        for each in (self, loop, loop.val_loop):
+            each.on_iteration_done()
+        loop.val_loop.batch_progress.reset_on_run()
+        loaded = loop.loaded or {}
+        self.trainer._logger_connector._callback_metrics.update(loaded.get("values", {}))
+        loop.midway = epochs.current.started > epochs.current.processed
+        if loop.midway:
+            loop.phase = loaded.get("phase", "trained")
+            batches.total.completed, batches.current.completed = batches.total.processed, batches.current.processed
+        elif epochs.current.completed < epochs.current.processed and loop._num_ready_batches_reached():
+            epochs.current.processed -= 1  # saved by an epoch-end hook, before the plateau scheduler's turn
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            epochs.current.processed += 1
+        for counters in (epochs.total, epochs.current):
+            counters.ready = counters.started = counters.completed = counters.processed
+
+    def on_advance_start(self) -> None:
+        loop, executor = self.epoch_loop, executor_of(self.trainer)
+        loaded, loop.loaded = loop.loaded, None
+        if loaded and not loop.midway:
+            self._restore(loaded)
+            loop._results.reset()
+        executor.watchdog.progress(f"the start of epoch {self.trainer.current_epoch}")
+        executor.reseed("epoch", self.trainer.current_epoch)
+        super().on_advance_start()
+        if loaded and loop.midway:  # after the hooks, which may reset what the epoch has gathered so far
+            self._restore(loaded)
+        executor.settle("the start of an epoch")
+
+    def _restore(self, loaded: dict) -> None:
+        executor_of(self.trainer).carry.load(loaded)
+        self.epoch_loop._results.restore(loaded["logs"])
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        executor_of(self.trainer).settle("the start of training")
+
+    def on_advance_end(self) -> None:
+        trainer, loop, connector = self.trainer, self.epoch_loop, self.trainer._logger_connector
+        whole_epoch = loop._num_ready_batches_reached()
+        connector.epoch_end_reached()
+        self.epoch_progress.increment_processed()
+        call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
+        call._call_lightning_module_hook(trainer, "on_train_epoch_end")
+        agree(trainer, "on_train_epoch_end")
+        call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+        connector.on_epoch_end()
+        if whole_epoch:
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        loop._batches_that_stepped -= 1  # logged at the epoch's last step, not at the next one
+        connector.update_train_epoch_metrics()
+        loop._batches_that_stepped += 1
+        self.epoch_progress.increment_completed()
+        signal, _ = executor_of(trainer).settle("the end of an epoch")
+        if whole_epoch:
+            keep(trainer)
+        interrupt(signal)
+
+    def _warn_if_modules_in_eval_mode(self) -> None:
+        """Those that are left in eval mode are frozen on purpose."""

@@ -1,0 +1,291 @@
+"""`dp` and `ddp`. They differ only in which devices a process holds; the executor is the same."""
+
+import os
+import sys
+import threading
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import ParallelStrategy
+from pytorch_lightning.utilities import rank_zero_only
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor
+
+from lockstep.batches.loader import ShardedLoader
+from lockstep.batches.randomness import derive
+from lockstep.distributed import group, processes, rendezvous
+from lockstep.distributed.watchdog import Watchdog
+from lockstep.engine import modes
+from lockstep.engine.executor import Executor, Layout
+from lockstep.merging import metrics
+from lockstep.messages import UsageError, notice
+from lockstep.trainer import checks, hooks, internals, loops
+from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
+from lockstep.trainer.loops.common import ResumableCheckpoint
+
+
+class ShardedStrategy(ParallelStrategy):
+    """
+    shards: how many parts each batch is cut into. The default is the data module's `shards`, or one per device.
+    timeout: seconds without progress after which the run is ended. None waits for ever.
+    nonfinite: "stop" or "skip", for a batch whose loss or gradient is NaN or infinite.
+    seed: for the order of samples and the steps' random numbers. The default is torch's seed at the start.
+    """
+
+    executor: Executor
+    cluster_environment: Any
+    parallel_devices: Any
+
+    def __init__(
+        self,
+        shards: int | None = None,
+        timeout: float | None = 300,
+        nonfinite: Literal["stop", "skip"] = "stop",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if nonfinite not in ("stop", "skip") or (shards is not None and shards < 1):
+            raise UsageError(f"Expected shards >= 1 and nonfinite 'stop' or 'skip', not {shards} and {nonfinite!r}.")
+        self.shards, self.timeout, self.nonfinite, self.seed = shards, timeout, nonfinite, seed
+        self.num_nodes = 1
+        self.group = group.Group()
+        self.watchdog = Watchdog(self.group, timeout)
+        self._warned: set[str] = set()
+        self._undo = ExitStack()
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Those of this process."""
+        raise NotImplementedError
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def trainer(self) -> Any:
+        return self.lightning_module.trainer  # type: ignore[union-attr]
+
+    # Starting and ending
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        checks.check_batch_norm(self.trainer.lightning_module, self._layer_sync is not None)
+        self.watchdog = Watchdog(self.group, self.timeout)
+        self.seed = self.group.broadcast("the seed", torch.initial_seed() if self.seed is None else self.seed)
+        self.shard_count = self._count_shards()
+        if self._checkpoint_io is None:
+            self.checkpoint_io = AtomicCheckpointIO()
+        loops.install(self.trainer, self.shard_count)
+        internals.on_signal_setup(self.trainer, self._defer_signals)
+
+    @property
+    def pinned_shards(self) -> int | None:
+        return self.shards or getattr(self.trainer.datamodule, "shards", None)
+
+    def _count_shards(self) -> int:
+        devices, pinned = len(self.devices) * self.group.size, self.pinned_shards
+        if pinned and pinned < devices:
+            problem = f"{devices} devices need {devices} shards, but the number is pinned at {pinned}"
+            if torch.are_deterministic_algorithms_enabled():
+                raise UsageError(
+                    f"{problem}, and the run is deterministic. Use fewer devices, or pin more shards in a new run."
+                )
+            self._once(f"{problem}. With {devices}, dropout, BatchNorm and rounding give other results.")
+        return max(pinned or 1, devices)
+
+    def _once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            notice(text)
+
+    def _defer_signals(self) -> None:
+        if self.trainer.state.fn == "fit" and threading.current_thread() is threading.main_thread():
+            processes.defer_stop_signals(
+                ctrl_c=any(isinstance(each, ResumableCheckpoint) for each in self.trainer.callbacks)
+            )
+
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        self.precision_plugin.convert_module(self.trainer.lightning_module)  # first, or float64 weights are rounded
+        super().load_model_state_dict(checkpoint, strict)
+        if self.trainer.state.fn == "fit":
+            self.seed = loops.stored_seed(checkpoint, self.seed)
+
+    def model_to_device(self) -> None:
+        module = self.trainer.lightning_module
+        module.to(self.root_device)
+        self.group.share([*module.parameters(), *module.buffers()])
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
+        checks.check_module(module, fitting)
+        ordered = torch.are_deterministic_algorithms_enabled()
+        prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
+        self._set_up_process(ordered)
+        if fitting:
+            modes.start_training(module)
+            if (layers := modes.cut_dependent_layers(module)) and self.shard_count > 1 and not self.pinned_shards:
+                self._once(
+                    f"With {' and '.join(layers)} the result depends on the device count until shards are pinned."
+                )
+        metrics.prepare(module, double=trainer.precision == "64-true")
+        super().setup(trainer)
+        for optimizer in self.optimizers:
+            # Lightning cannot clip for a fused optimizer that unscales by itself.
+            optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        self._reads = {stage: bool(hooks.readers(trainer, stage)) for stage in ("train", "validation", "test")}
+        layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
+        self.executor = Executor(trainer, layout, self.watchdog, self.nonfinite == "skip")
+        self._undo.callback(lambda: self.executor.crew.close())
+
+    def _set_up_process(self, deterministic: bool) -> None:
+        """Share out the cores, and leave the process's settings as they were afterwards."""
+        threads = torch.get_num_threads()
+        self._undo.callback(torch.set_num_threads, threads)
+        self._undo.enter_context(isolate_rng(include_cuda=False))
+        # Lightning sets this for its launchers. Left on, every optimizer step asks the driver for its GPUs anew.
+        if (nvml := os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)) is not None:
+            self._undo.callback(os.environ.update, PYTORCH_NVML_BASED_CUDA_CHECK=nvml)
+        if deterministic:
+            torch.set_num_threads(1)  # a kernel's order of addition depends on its threads
+            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+            for backend in backends:
+                self._undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+                backend.allow_tf32 = False
+            torch.backends.cudnn.benchmark = False
+        elif "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, threads // len(self.parallel_devices)))
+
+    def on_train_start(self) -> None:
+        if internals.training_loaders(self.trainer) > 1:
+            raise UsageError(
+                "Several training loaders have no common batch to cut into shards. "
+                "Join the data sets with StackDataset or ConcatDataset, and use one DataLoader."
+            )
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.watchdog.stop()
+        if self.group.size > 1 and not processes.supervised:
+            if isinstance(exception, group.PeerLostError):  # one line, so that the real error stays in view
+                print(exception, file=sys.stderr, flush=True)
+                os._exit(1)
+            exception.add_note(f"Raised on rank {self.global_rank}.")
+
+    def teardown(self) -> None:
+        self.watchdog.stop()
+        self._undo.close()
+        super().teardown()
+
+    # Batches
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, list) and not dataloader:  # a split that the data does not have
+            return dataloader
+        checks.check_loader(dataloader, self.group)
+        trainer = self.trainer
+        training = trainer.training and not trainer.sanity_checking
+        stage = "train" if training else "test" if trainer.testing else "validation"
+        readers = hooks.readers(trainer, "predict" if trainer.predicting else stage)
+        whole = self.shard_count > 1 and any(not vars(type(reader)).get("_outputs_only") for reader in readers)
+        position = partial(loops.position, trainer) if training else lambda: (0, 0)
+        seed = derive(self.seed, training)
+        return ShardedLoader(dataloader, self.group, self.root_device, self.shard_count, seed, position, whole)
+
+    def training_step(self, _batch: Any, *arguments: Any) -> Any:
+        return self.executor.train(arguments, self._reads["train"], loops.optimizer_steps_next(self.trainer))
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """The shards have run their backward. Hand over the sum, between Lightning's usual hooks."""
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.executor.module)
+        self.executor.hand_over()
+        return self.precision_plugin.post_backward(closure_loss, self.executor.module)
+
+    def validation_step(self, _batch: Any, *arguments: Any) -> Any:
+        return self.executor.evaluate("validation_step", arguments, self._reads["validation"])
+
+    def test_step(self, _batch: Any, *arguments: Any) -> Any:
+        return self.executor.evaluate("test_step", arguments, self._reads["test"])
+
+    def predict_step(self, _batch: Any, *arguments: Any) -> Any:
+        return self.executor.evaluate("predict_step", arguments, True)
+
+    # Lightning's collectives. Each names itself, so ranks that part ways get an error and not a hang.
+
+    def barrier(self, name: str | None = None) -> None:
+        self.group.exchange(f"a barrier ({name})")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self.group.broadcast("a broadcast", obj, src)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self.group.exchange("a decision", bool(decision))
+        return False not in votes if all else True in votes
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if sync_grads and self.shard_count > 1:
+            raise UsageError("all_gather(sync_grads=True) cannot reach the other shards. A loss sees one at a time.")
+        return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self.group.size == 1 or not isinstance(tensor, Tensor):
+            return tensor
+        values, name = self.all_gather(tensor), str(reduce_op or "sum").lower().rpartition(".")[2]
+        return values.sum(0) / len(values) if name in ("mean", "avg") else _REDUCTIONS[name](values, 0)
+
+
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
+
+
+class DPStrategy(ShardedStrategy):
+    """One process, with a replica and a thread for each device. With one device it is `strategy=single`."""
+
+    strategy_name = "lockstep_dp"
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return self.parallel_devices
+
+    def set_world_ranks(self) -> None:
+        if self.num_nodes > 1 or self.cluster_environment.world_size() > 1:
+            raise UsageError("dp runs in one process, and several were started. Use ddp, or start a single task.")
+        self.cluster_environment = LightningEnvironment()
+
+
+class DDPStrategy(ShardedStrategy):
+    """A process for each device. In a script it starts the others by running the script again, as Lightning does."""
+
+    strategy_name = "lockstep_ddp"
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [self.parallel_devices[self.local_rank]]
+
+    def set_world_ranks(self) -> None:
+        per_node = len(self.parallel_devices)
+        self.cluster_environment.set_global_rank(self.node_rank * per_node + self.local_rank)
+        self.cluster_environment.set_world_size(self.num_nodes * per_node)
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+
+    def _configure_launcher(self) -> None:
+        if not self.cluster_environment.creates_processes_externally:
+            self._launcher = internals.ScriptLauncher(
+                self.cluster_environment, len(self.parallel_devices), self.num_nodes
+            )
+
+    def setup_environment(self) -> None:
+        cluster = self.cluster_environment
+        cluster.validate_settings(len(self.parallel_devices), self.num_nodes)
+        if isinstance(cluster, LightningEnvironment) and self.local_rank > 0 and not processes.supervised:
+            processes.die_with_parent()
+            self._undo.callback(processes.die_with_parent, 0)  # the rest of the script may outlast rank 0's
+        if self.root_device.type == "cuda":
+            torch.cuda.set_device(self.root_device)
+        backend = "nccl" if self.root_device.type == "cuda" else "gloo"
+        place = (self.global_rank, self.world_size, cluster.main_address, cluster.main_port)
+        self.group = rendezvous.join(*place, backend, one_machine=self.num_nodes == 1)
+        super().setup_environment()

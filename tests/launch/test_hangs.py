@@ -1,0 +1,184 @@
+"""Faults injected into real processes. The run must end soon, say why once, and leave nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from harness import checkpoint, metrics, start_ranks, train, until
+from subjects import TOY, layout
+
+import lockstep
+from lockstep.distributed import group
+
+ENDLESS = ("trainer.max_epochs=100000", "scheduler=none")
+OUTLASTING = """
+import os, lockstep, pytorch_lightning as pl
+from harness import QUIET, until
+from oracle import Net, batches
+
+parent = os.getppid()
+trainer = pl.Trainer(strategy=lockstep.DDPStrategy(), accelerator="cpu", devices=2, max_epochs=1, **QUIET)
+trainer.fit(Net(), batches())
+if trainer.global_rank == 1:
+    until(lambda: os.getppid() != parent)
+    print("outlasted")
+"""
+
+
+@pytest.fixture
+def ends(tmp_path):
+    def run(name, fault, *options, within):
+        mark = tmp_path / "mark"
+        job = train(*TOY, *layout(name), *options, f"output_dir={tmp_path}/run", FAULT=fault, FAULT_MARK=str(mark))
+        until(lambda: mark.exists() or "Error" in job.output or "Run folder" in job.output)
+        assert job.wait(within).leaves_nothing(5).status not in (0, None), job.output
+        assert job.output.count("\nError: ") == 1, job.output
+        assert "by peer" not in job.output, job.output
+        return job.output
+
+    return run
+
+
+@pytest.mark.parametrize(("name", "where"), [("ddp3", "Rank 1 failed"), ("dp2", "The run failed")])
+def test_a_workers_error_is_shown_once_with_its_traceback(ends, name, where):
+    output = ends(name, "raise train 2 1", "data.num_workers=1", "+model.dropout=0.0", within=20)
+    assert where in output
+    assert output.count("Traceback") == output.count("ZeroDivisionError: a bug in the user's model") == 1
+    assert "subjects.py" in output
+
+
+def test_an_error_on_every_rank_is_shown_once(ends):
+    assert ends("ddp3", "raise val * *", within=20).count("Traceback") == 1
+
+
+def test_a_rank_that_fails_after_rank_0_has_gone_adds_nothing_to_its_error(tmp_path):
+    def fail(_make_trainer):
+        first = psutil.Process(group.current.broadcast("rank 0's process", os.getpid()))
+        if group.current.rank == 1:
+            until(lambda: first.status() == psutil.STATUS_ZOMBIE)
+        raise lockstep.UsageError(f"From rank {group.current.rank}.")
+
+    job = start_ranks(2, fail, tmp_path, tick=4)  # a launcher that is slow to end rank 1
+    assert job.refuses().output.strip() == "Error: From rank 0."
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("SIGKILL train 2 1", "Rank 1 was killed by SIGKILL"),
+        ("SIGKILL val * 0", "Rank 0 was killed by SIGKILL"),
+        ("exit train 2 1", "Rank 1 exited early"),
+    ],
+)
+def test_a_worker_that_dies_is_named(ends, fault, words):
+    assert words in ends("ddp2", fault, "data.num_workers=1", within=20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fault", "options", "who", "stack"),
+    [
+        ("ddp3", "loop train 2 1", (), "Rank 1 is behind", "in training_step"),
+        ("ddp2", "loop val * 0", (), "Rank 0 is behind", "in evaluation_step"),
+        ("ddp2", "loop loader * 1", (), "Rank 1 is behind", "in __getitem__"),
+        ("ddp2", "loop loader * 1", ("data.num_workers=1",), "Rank 1 is behind", "queues.py|connection.py"),
+        ("single1", "loop evaluation-loader * 0", (), "The run is behind", "in __getitem__"),
+        ("ddp2", "SIGSTOP train 2 1", (), "Rank 1 is behind", "in training_step"),
+        ("ddp2", "SIGSTOP train 2 0", (), "Rank 0 is behind", "in training_step"),
+        ("ddp2", "hold train 2 1", (), "Rank 1 is behind", "in training_step"),
+        ("dp3", "loop train 2 2", ("+model.dropout=0.0",), "Replica 2 (cpu) is behind", "in training_step"),
+        ("single1", "SIGSTOP train 2 0", (), "The run is behind", "in training_step"),
+        ("single1", "loop test * 0", (), "The run is behind", "in evaluation_step"),
+    ],
+)
+def test_a_stall_is_named_with_its_stack(ends, name, fault, options, who, stack):
+    output = ends(name, fault, "timeout=6", *options, within=6 + 30)
+    assert who in output
+    assert output.count("is behind") == 1
+    assert any(place in output for place in stack.split("|"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["sleep0.6 val * *", "sleep11 download * *"])
+def test_slow_but_moving_work_is_not_a_stall(fault, tmp_path):
+    options = ("timeout=8", "trainer.max_epochs=1", "+data.val=90", f"output_dir={tmp_path}")
+    train(*TOY, *layout("ddp2"), *options, FAULT=fault).succeeds()
+    assert metrics(tmp_path)["val/samples"] == 90
+
+
+def running(tmp_path, *options, **environment):
+    job = train(
+        *TOY, *layout("ddp2"), *ENDLESS, "data.num_workers=1", *options, f"output_dir={tmp_path}", **environment
+    )
+    until((tmp_path / "checkpoints" / "last.ckpt").exists)
+    return job
+
+
+def test_workers_and_their_loaders_end_when_the_parent_is_killed(tmp_path):
+    job = running(tmp_path)
+    assert len(job.processes()) >= 5
+    os.kill(job.pid, signal.SIGKILL)
+    job.wait().leaves_nothing(30)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the parent", "to every process"])
+def test_a_signal_saves_says_how_to_resume_and_exits_non_zero(number, send, tmp_path):
+    job = running(tmp_path)
+    send(job.pid, number)
+    assert job.wait(30).leaves_nothing().status == 128 + number
+    assert job.output.count(f"output_dir={tmp_path} resume=true") == 1
+    assert "Error" not in job.output, job.output
+    last_logged = (tmp_path / "metrics.csv").read_text().splitlines()[-1].split(",")[1]
+    assert checkpoint(tmp_path)["global_step"] == int(last_logged) + 1
+
+
+def test_a_second_ctrl_c_exits_at_once(tmp_path):
+    job = running(tmp_path / "run", FAULT="loop train 6 1", FAULT_MARK=str(tmp_path / "mark"))
+    until((tmp_path / "mark").exists)
+    os.killpg(job.pid, signal.SIGINT)
+    until(lambda: "Ctrl-C again" in job.output)
+    os.killpg(job.pid, signal.SIGINT)
+    assert job.wait(10).leaves_nothing().status == 130
+
+
+@pytest.mark.slow
+def test_a_job_that_is_suspended_as_a_whole_goes_on_afterwards(tmp_path):
+    job = running(tmp_path, "timeout=8")
+    os.killpg(job.pid, signal.SIGSTOP)
+    time.sleep(10)
+    step = checkpoint(tmp_path)["global_step"]
+    os.killpg(job.pid, signal.SIGCONT)
+    until(lambda: checkpoint(tmp_path)["global_step"] > step + 20)
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait().status == 143
+
+
+@pytest.mark.slow
+def test_a_scripts_other_ranks_may_outlast_rank_0_once_training_is_over(tmp_path):
+    (tmp_path / "script.py").write_text(OUTLASTING)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["outlasted"]), done.stderr
+
+
+def test_two_live_runs_cannot_share_a_folder(tmp_path):
+    job = running(tmp_path)
+    train(*TOY, *ENDLESS, f"output_dir={tmp_path}", "resume=true").refuses("Another run is using")
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait().status == 143
+
+
+def test_a_full_disk_is_a_clear_error_and_the_previous_checkpoint_is_whole(tmp_path):
+    job = train(*TOY, *layout("ddp2"), f"output_dir={tmp_path}", FAULT="fill train 5 0")
+    job.refuses("Cannot write", ".ckpt", "resume=true").leaves_nothing()
+    assert checkpoint(tmp_path)["global_step"] == 4
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+
+
+def test_a_folder_that_cannot_be_written_is_a_clear_error():
+    train(*TOY, "output_dir=/proc/run").refuses("Cannot write /proc/run")  # read-only even for root

@@ -1,0 +1,333 @@
+"""Ranks that disagree take one decision and go on, and what cannot be made right is refused."""
+
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import QUIET, assert_same, on, start_ranks
+from oracle import Net, batches
+from pytorch_lightning.callbacks import EarlyStopping, Timer
+from subjects import Lines, Points, Toy
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, random_split
+from torchmetrics import MeanAbsoluteError
+
+import lockstep
+from lockstep.distributed import group
+
+
+def test_a_key_logged_on_one_rank_or_in_another_order_reaches_all():
+    class Uneven(Net):
+        def evaluation_step(self, batch, stage):
+            for name in sorted("ab", reverse=self.global_rank == 1):
+                self.log(name, float(ord(name)))
+            if self.global_rank == 1:
+                self.log("in a step", 1.0)
+
+        def on_validation_epoch_end(self):
+            if self.global_rank == 2:
+                self.log("in a hook", 2.0)
+
+    def run(make_trainer):
+        trainer = make_trainer(callbacks=[EarlyStopping("in a hook", patience=1)], max_epochs=9)
+        trainer.fit(Uneven(), batches(), batches())
+        return trainer.current_epoch, {key: round(value.item(), 9) for key, value in trainer.callback_metrics.items()}
+
+    assert on("ddp3", run) == [(2, {"a": 97, "b": 98, "in a step": 1, "in a hook": 2})] * 3
+
+
+def test_a_monitored_value_that_differs_is_named_and_steers_all_ranks_alike(tmp_path):
+    class Disagreeing(Net):
+        def on_train_epoch_end(self):
+            self.log("score", 5.0 if self.global_rank == 0 else -float(self.current_epoch))
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "score"}
+
+    def run(make_trainer):
+        trainer = make_trainer(max_epochs=3, limit_val_batches=0)
+        trainer.fit(Disagreeing(), batches())
+        assert trainer.optimizers[0].param_groups[0]["lr"] == 0.025
+
+    output = start_ranks(2, run, tmp_path).succeeds().output
+    assert output.count("monitored value score differs between ranks: 5 on rank 0, 0 on rank 1") == 1
+
+
+@pytest.mark.parametrize("how", ["request", "time limit"])
+def test_a_stop_on_one_rank_stops_all_at_that_step(how):
+    class Stop(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop |= trainer.global_rank == 1 and trainer.global_step == 3
+
+    class FastClock(Timer):
+        def time_elapsed(self, stage="train"):
+            return self.trainer.global_step * (1 if self.trainer.is_global_zero else 100)
+
+    def run(make_trainer):
+        callback = Stop() if how == "request" else FastClock({"seconds": 3})
+        callback.trainer = trainer = make_trainer(callbacks=[callback])
+        trainer.fit(Toy(), Lines(batch_size=4))
+        return trainer.global_step, "val/rmse" in trainer.callback_metrics
+
+    assert on("ddp2", run) == [(3, True)] * 2
+
+
+def test_a_metric_needs_no_update_on_a_rank_and_may_be_read_on_one_alone():
+    class Sparse(Net):
+        def __init__(self):
+            super().__init__()
+            self.mae = MeanAbsoluteError()
+
+        def evaluation_step(self, batch, stage):
+            self.mae.update(batch[0], batch[0] + 2)
+
+    def run(make_trainer):
+        model, trainer = Sparse(), make_trainer()
+        trainer.validate(model, DataLoader(TensorDataset(torch.zeros(1))), verbose=False)
+        return model.mae.compute().item() if trainer.global_rank == 2 else None
+
+    assert on("ddp3", run) == [None, None, 2]
+
+
+def test_a_collective_on_one_rank_alone_is_an_error_and_not_a_hang(tmp_path):
+    class Saving(Net):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.trainer.save_checkpoint(tmp_path / "alone.ckpt")
+
+    job = start_ranks(2, lambda make: make(limit_val_batches=0).fit(Saving(), batches()), tmp_path)
+    job.refuses("rank 0 is at a barrier (Trainer.save_checkpoint)", "rank 1 is at on_train_epoch_end")
+
+
+def poisoned(kind):
+    data = Points(23, 0)
+    data.y[11] = torch.nan if kind == "loss" else 77
+
+    class Poisoned(Toy):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss + (loss - loss.detach()).sqrt() if (batch[1] == 77).any() else loss  # an infinite slope
+
+    torch.manual_seed(0)
+    return Poisoned(dropout=0.0), data
+
+
+@pytest.mark.parametrize("kind", ["loss", "gradient"])
+@pytest.mark.parametrize("layout", ["dp3", "ddp3"])
+def test_a_shard_that_is_not_finite_stops_all_before_the_weights_are_harmed(layout, kind):
+    def run(make_trainer):
+        model, data = poisoned(kind)
+        with pytest.raises(lockstep.UsageError, match=rf"{kind} is not finite at step 1 .* samples 10, 11\."):
+            make_trainer(limit_val_batches=0).fit(model, DataLoader(data, 7))
+        return all(value.isfinite().all() for value in model.state_dict().values())
+
+    assert all(on(layout, run))
+
+
+@pytest.mark.parametrize("kind", ["loss", "gradient"])
+@pytest.mark.parametrize("layout", ["dp1", "ddp3"])
+def test_by_option_all_skip_that_batch_as_if_it_were_not_there(layout, kind):
+    def fit(make_trainer, rows):
+        model, data = poisoned(kind)
+        trainer = make_trainer(shards=3, strategy_options={"nonfinite": "skip"}, limit_val_batches=0)
+        trainer.fit(model, DataLoader(torch.utils.data.Subset(data, rows), 7))
+        return model.state_dict(), trainer.callback_metrics["train/loss_epoch"]
+
+    without = on("dp1", lambda make: fit(make, [*range(7), *range(14, 23)]))[0]
+    for result in on(layout, lambda make: fit(make, range(23))):
+        assert_same(result, without)
+
+
+def test_dp_replicas_run_at_the_same_time():
+    meeting, threads = threading.Barrier(3, timeout=60), set()
+
+    class Meeting(Net):
+        def training_step(self, batch, batch_idx):
+            if batch_idx > 0:  # the first step runs in turn, to see whether it draws random numbers
+                meeting.wait()
+                threads.add((threading.get_ident(), id(self.net[0].weight)))
+            return super().training_step(batch, batch_idx)
+
+    on("dp3", lambda make: make(max_steps=3, limit_val_batches=0).fit(Meeting(), batches()))
+    assert len({thread for thread, _ in threads}) == len({weight for _, weight in threads}) == 3
+
+
+def test_collectives_do_not_grow_with_logged_values_and_evaluation_sends_no_outputs():
+    class Chatty(Net):
+        def __init__(self, keys):
+            super().__init__()
+            self.keys, self.mae, self.marks = keys, MeanAbsoluteError(), []
+
+        def evaluation_step(self, batch, stage):
+            pictures = torch.ones(len(batch[0]), 100_000)
+            self.mae.update(pictures, pictures)
+            return pictures
+
+        def training_step(self, batch, batch_idx):
+            self.log_dict({f"value {at}": 1.0 for at in range(self.keys)})
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_start(self):
+            self.marks.append(group.current.traffic.copy())
+
+    def run(make_trainer):
+        models = [Chatty(1), Chatty(200)]
+        for model in models:
+            make_trainer(max_epochs=3).fit(model, batches(), batches())
+        return [model.marks[2] - model.marks[1] for model in models]
+
+    few, many = on("ddp2", run)[0]
+    assert few["collectives"] == many["collectives"]
+    assert few["bytes"] < 100_000
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(Points(5, 0))
+
+
+def with_attributes(**attributes):
+    model = Net()
+    for name, value in attributes.items():
+        setattr(model, name, value)
+    return model
+
+
+class Mixing(Net):
+    def training_step(self, batch, batch_idx):
+        return lockstep.mean_over(self.loss(*batch), 5) + 1
+
+
+class Holder(Net):
+    def __init__(self):
+        super().__init__()
+        self.helper = SimpleNamespace(net=self.net)
+
+    def loss(self, x, y):
+        return self.helper.net(x).mean()
+
+
+class Replacing(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0] = batch[0] * 2
+
+
+class InPlace(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0].mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "options", "words"),
+    [
+        (with_attributes(automatic_optimization=False), batches(), {}, "manual optimisation"),
+        (with_attributes(training_step_end=print), batches(), {}, "def training_step"),
+        (with_attributes(validation_step_end=print), batches(), {}, "on_validation_batch_end"),
+        (with_attributes(lazy=torch.nn.LazyLinear(1)), batches(), {}, "lazy layers"),
+        (Net(), batches(), {"sync_batchnorm": True}, "GroupNorm"),
+        (Net(), DataLoader(Stream(), 2), {}, "IterableDataset"),
+        (Net(), DataLoader(Points(5, 0), None), {}, "batch_size"),
+        (Net(), DataLoader(Points(5, 0), sampler=DistributedSampler(range(5), 2, 0)), {}, "DistributedSampler"),
+        (Net(), {"a": batches(), "b": batches()}, {}, "StackDataset"),
+        (Net(), batches(), {"deterministic": True, "strategy": lockstep.DPStrategy(shards=1)}, "pinned at 1"),
+        (Holder(), batches(), {}, "main module's weights"),
+        (Replacing(), batches(), {}, "on_after_batch_transfer"),
+        (Mixing(), batches(), {}, "final loss"),
+        (InPlace(), batches(), {}, "on_after_batch_transfer"),
+    ],
+)
+def test_what_cannot_be_made_right_is_refused_before_any_step(model, data, options, words):
+    trainer = pl.Trainer(
+        **{"strategy": lockstep.DPStrategy()} | options, accelerator="cpu", devices=2, limit_val_batches=0, **QUIET
+    )
+    with pytest.raises(lockstep.UsageError, match=words):
+        trainer.fit(model, data)
+    assert trainer.global_step == 0
+
+
+def test_a_split_that_each_rank_draws_for_itself_is_refused(tmp_path):
+    def run(make_trainer):
+        trainer = make_trainer(limit_val_batches=0)
+        part, _ = random_split(batches().dataset, [20, 10], torch.Generator().manual_seed(trainer.global_rank))
+        trainer.fit(Net(), DataLoader(part, 5))
+
+    start_ranks(2, run, tmp_path).refuses("different data", "manual_seed")
+
+
+def test_unpinned_layers_too_few_shards_and_changed_attributes_get_a_notice(capsys):
+    class Counting(Toy):
+        calls = 0
+
+        def training_step(self, batch, batch_idx):
+            self.calls += 1
+            return super().training_step(batch, batch_idx)
+
+    on("dp2", lambda make: make().fit(Counting(), Lines()))
+    said = capsys.readouterr().err
+    assert said.count("BatchNorm and dropout") == said.count("changes self.calls") == 1
+    on("dp3", lambda make: make().fit(Toy(), Lines(shards=2)))
+    assert "pinned at 2" in capsys.readouterr().err
+    on("dp2", lambda make: make().fit(Toy(), Lines(shards=2)))
+    assert capsys.readouterr().err == ""
+
+
+CHANGES = {
+    "results": lambda self: self.results.update({len(self.results): 1.0}),
+    "window": lambda self: self.window.append(self.window.pop(0) + 1),
+    "hits": lambda self: self.hits.add_(1),
+    "teacher": lambda self: self.teacher.data.mul_(0.5),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_state_that_cannot_be_merged_is_named(name, capsys):
+    class Stateful(Net):
+        def __init__(self):
+            super().__init__()
+            self.results, self.window, self.teacher = {}, [0, 0], torch.nn.Parameter(torch.ones(1))
+            self.register_buffer("hits", torch.zeros(1))
+
+        def evaluation_step(self, batch, stage):
+            CHANGES[name](self)
+
+    on("dp2", lambda make: make().validate(Stateful(), batches(), verbose=False))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"self.{name}." in warning
+
+
+def test_appends_that_were_mistaken_for_one_per_batch_are_an_error():
+    class Picky(Net):
+        def __init__(self):
+            super().__init__()
+            self.large = []
+
+        def evaluation_step(self, batch, stage):
+            for value in batch[0][batch[0] > 1]:
+                self.large.append(value)
+
+    loader = DataLoader(TensorDataset(torch.tensor([0.0, 2, 0, 2, 2, 2, 0, 2])), 4)
+    with pytest.raises(lockstep.UsageError, match=r"self\.large\.extend"):
+        on("dp2", lambda make: make().validate(Picky(), loader))
+
+
+def test_each_predict_draws_new_numbers_and_ddp_works_in_inference_mode():
+    class Sampling(Toy):
+        def predict_step(self, batch, batch_idx):
+            assert torch.is_inference_mode_enabled()
+            return torch.rand(len(batch[0]))
+
+    def run(make_trainer):
+        torch.manual_seed(0)
+        model, data = Sampling(), Lines(batch_size=5, shards=2)
+        # Lightning uses inference mode under NCCL, but not under gloo.
+        with mock.patch("torch.distributed.get_backend", return_value="nccl"):
+            tested = make_trainer().test(model, data, verbose=False)
+            return tested, [torch.cat(make_trainer().predict(model, data)) for _ in range(2)]
+
+    expected = on("dp1", run)[0]
+    assert_same(on("ddp2", run), [expected] * 2)
+    assert len(torch.cat(expected[1]).unique()) == 18
