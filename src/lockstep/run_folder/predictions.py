@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +11,45 @@ import torch
 from torch import Tensor
 
 from lockstep.files import write_atomically
+from lockstep.messages import UsageError
 from lockstep.tables import csv_text
 
 CELL_VALUES = 32  # a larger array per sample, such as a picture, goes into predictions.npy
 
 
-def write(folder: Path, batches: list[Any]) -> str:
-    """Takes what `predict_step` returned for each batch. Returns what was written."""
+def write(folder: Path, batches: list[Any], identifiers: Mapping[str, Sequence[Any]] = {}) -> str:
+    """Takes what `predict_step` returned for each batch, and `DataModule.identifiers`. Returns what was written."""
     columns = _columns(batches)
-    rows = columns["prediction"]
+    rows = next(iter(columns.values()), [])
     if all(isinstance(row, list) and all(isinstance(item, Mapping) for item in row) for row in rows):
         write_atomically(folder / "predictions.json", json.dumps([item for row in rows for item in row]))
         return f"predictions.json (samples: {len(rows):,})"
-    cells = [_cells(folder, name, column) for name, column in columns.items()]
-    lines = zip(range(len(rows)), *cells, strict=True)
-    write_atomically(folder / "predictions.csv", csv_text([["index", *columns], *lines]))
+    if any(len(column) != len(rows) for column in columns.values()):
+        lengths = ", ".join(f"'{name}' has {len(column):,}" for name, column in columns.items())
+        raise UsageError(f"predict_step must return one row for each sample in every field, but {lengths}.")
+    table = {name: _cells(folder, name, column) for name, column in columns.items()}
+    for name, column in identifiers.items():
+        if len(column) < len(rows):
+            raise UsageError(f"There are {len(rows):,} predictions for {len(column):,} samples. Return one for each.")
+        # Cut, because a limit on the batches predicts only the first samples.
+        table[f"input {name}" if name in (*table, "index") else name] = list(column[: len(rows)])
+    lines = zip(range(len(rows)), *table.values(), strict=True)
+    write_atomically(folder / "predictions.csv", csv_text([["index", *table], *lines]))
     return f"predictions.csv (samples: {len(rows):,})"
 
 
 def _columns(batches: list[Any]) -> dict[str, list]:
-    """A dict or a tuple gives further columns. The first is the prediction, unless one has that name."""
-    columns: dict[str, list] = {"prediction": []}
+    """A dict's fields keep their names. A tuple's are "prediction", "1", "2" and so on. "prediction" comes first."""
+    columns: dict[str, list] = {}
     for batch in batches:
-        fields = (
-            batch if isinstance(batch, Mapping) else dict(enumerate(batch if isinstance(batch, tuple) else [batch]))
-        )
-        main = "prediction" if "prediction" in fields else next(iter(fields))
-        for key, values in fields.items():
+        if not isinstance(batch, Mapping):
+            parts = batch if isinstance(batch, tuple) else [batch]
+            batch = {position or "prediction": part for position, part in enumerate(parts)}
+        for key, values in sorted(batch.items(), key=lambda field: field[0] != "prediction"):
             if isinstance(values, Tensor):
                 values = values.float() if values.dtype in (torch.bfloat16, torch.float16) else values
                 values = torch.atleast_1d(values).numpy()
-            columns.setdefault("prediction" if key == main else str(key), []).extend(values)
+            columns.setdefault(str(key), []).extend(values)
     return columns
 
 
