@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 
 .PHONY: help setup train test test-slow lint format bench soak
@@ -17,10 +18,10 @@ train: setup ## Train; pass options as ARGS="experiment=vae trainer.gpus=2"
 	$(BIN)/python train.py $(ARGS)
 
 test: setup ## Run the quick tests
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: setup ## Run the other tests
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
 
 lint: setup ## Check style and types
 	$(BIN)/ruff check .

@@ -19,6 +19,8 @@ resume: false  # continue the run in output_dir
 timeout: 300  # seconds without progress before the run is ended; null waits for ever
 compile: false
 nonfinite: stop  # or skip: what to do with a batch whose loss or gradient is NaN or infinite
+strict: false  # stop, instead of warning, at a value that depends on how the batch is cut
+rehearse: true  # try each kind of step on a few rows first; false for a step with outside effects
 
 # Picks the best checkpoint, and steers early stopping and the plateau scheduler.
 monitor:
@@ -28,6 +30,9 @@ monitor:
 # Shared by every data module, so that an experiment's values survive another `data=`.
 data:
   batch_size: 128  # the global batch, under every strategy
-  shards: null  # one per device, unless pinned here
+  shards: null  # one per device, unless pinned here; auto takes as few as fit in memory
   num_workers: 0
   split_seed: 0
+  drop_last: null  # true leaves out the last training batch of an epoch if it is short
+  folds: null  # cross-validation: the number of folds,
+  fold: null  # and the one that validates, counted from 0

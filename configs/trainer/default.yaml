@@ -8,6 +8,7 @@ max_steps: -1
 max_time: null  # DD:HH:MM:SS
 precision: 32-true  # or 64-true, bf16-mixed, 16-mixed
 deterministic: false
+sync_batchnorm: false  # BatchNorm over the whole batch, on CPUs too
 accumulate_grad_batches: 1
 gradient_clip_val: null
 limit_train_batches: null

@@ -10,7 +10,7 @@ from hydra.errors import InstantiationException
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from lockstep.config.options import SHARED_DATA_KEYS
+from lockstep.config.options import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
 from lockstep.distributed import group
@@ -26,19 +26,7 @@ from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> Any:
     """Hydra's, with short errors for a wrong name or argument. `optional` ones go only to a class that has them."""
     name = config["_target_"]
-    try:
-        target = hydra.utils._locate(name)
-    except (ImportError, ValueError) as error:
-        cause = error.__cause__
-        if (
-            cause
-            and not (isinstance(cause, ModuleNotFoundError) and _names_target(cause, name))
-            and not isinstance(cause, AttributeError)
-        ):
-            raise cause from None  # a bug in the user's file
-        raise UsageError(
-            f"{key}._target_={name} cannot be found. Check the spelling, and that it is importable."
-        ) from error
+    target = _locate(key, name)
     arguments = {each: value for each, value in config.items() if not (each.startswith("_") and each.endswith("_"))}
     known, open_ended = _parameters(target)
     for each, value in arguments.items():
@@ -55,6 +43,22 @@ def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> A
     except InstantiationException as error:
         raise UsageError(f"Cannot build {key}: {' '.join(str(error).split())}") from error
     return make if config.get("_partial_") else make(**extra)
+
+
+def _locate(key: str, name: str) -> Any:
+    try:
+        return hydra.utils._locate(name)
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__
+        if (
+            cause
+            and not (isinstance(cause, ModuleNotFoundError) and _names_target(cause, name))
+            and not isinstance(cause, AttributeError)
+        ):
+            raise cause from None  # a bug in the user's file
+        raise UsageError(
+            f"{key}._target_={name} cannot be found. Check the spelling, and that it is importable."
+        ) from error
 
 
 def _names_target(error: ModuleNotFoundError, name: str) -> bool:
@@ -83,10 +87,20 @@ def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
 def data(config: Config, state: dict | None = None) -> Any:
     """None if the model brings its own loaders."""
     own = {key: value for key, value in config["data"].items() if key not in SHARED_DATA_KEYS}
-    if "_target_" not in own:
-        return None
-    built = instantiate("data", own, {key: config["data"][key] for key in SHARED_DATA_KEYS})
-    if state:
+    shared = {key: config["data"].get(key) for key in SHARED_DATA_KEYS}
+    shared = {key: value for key, value in shared.items() if value is not None or key not in OPTIONAL_DATA_KEYS}
+    built = instantiate("data", own, shared) if "_target_" in own else None
+    taken = _parameters(_locate("data", own["_target_"]))[0] if "_target_" in own else {}
+    for key in (key for key in OPTIONAL_DATA_KEYS if key in shared and key not in taken):
+        if isinstance(built, DataModule):  # whose subclass need not pass on every argument
+            setattr(built, key, shared[key])
+        elif shared[key] is not False:
+            owner = own.get("_target_", "a model with its own loaders")
+            raise UsageError(
+                f"data.{key} would be ignored, since {owner} has no such argument. "
+                "Add it there, or derive the data from lockstep.DataModule."
+            )
+    if state and built is not None:
         built.load_state_dict(state)
     return built
 
@@ -165,7 +179,7 @@ def loggers(config: Config) -> list[Any]:
 
 
 def trainer(
-    config: Config, spec: WorkerSpec, callbacks: list[Any], loggers: list[Any], shards: int | None
+    config: Config, spec: WorkerSpec, callbacks: list[Any], loggers: list[Any], shards: int | str | None
 ) -> pl.Trainer:
     strategy = (DDPStrategy if spec.strategy == "ddp" else DPStrategy)(
         shards,
@@ -174,6 +188,11 @@ def trainer(
         config["seed"],
         parallel_devices=list(spec.devices),
         cluster_environment=pl.plugins.environments.LightningEnvironment(),
+        **{
+            key: config[key]
+            for key, usual in (("strict", False), ("rehearse", True))
+            if config.get(key, usual) != usual
+        },
     )
     options = {key: value for key, value in config["trainer"].items() if key not in ("gpus", "devices", "accelerator")}
     options = hydra.utils.instantiate(options, _convert_="all")

@@ -29,7 +29,9 @@ SUMMARIES = {
     "eval": "Evaluate a checkpoint and write its predictions.\n\n  ckpt_path=RUN/checkpoints/best.ckpt data.path=NEW",
     "verify": "Check that an experiment computes the same on one device, dp and ddp.\n\n  experiment=vae",
 }
-SHARED_DATA_KEYS = ("batch_size", "shards", "num_workers", "split_seed")
+# Null unless the user asks. A data module that cannot honour one is then refused.
+OPTIONAL_DATA_KEYS = ("drop_last", "folds", "fold")
+SHARED_DATA_KEYS = ("batch_size", "shards", "num_workers", "split_seed", *OPTIONAL_DATA_KEYS)
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Request:
         return [each for each in self.overrides if stored and key_of(each).split(".")[0] in ("data", "model")]
 
     def compose(self, check: bool = True) -> DictConfig:
-        overrides = [each for each in self.overrides if each not in self.on_stored_config]
+        overrides = [_add_or_set(each) for each in self.overrides if each not in self.on_stored_config]
         try:
             config = _hydra().compose_config(self.config_name, overrides, RunMode.RUN, from_shell=False)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -124,6 +126,12 @@ def _quoted(override: str) -> str:
         except HydraException:
             continue
     raise UsageError(f"Cannot read the option {override!r}. Write KEY=VALUE, as in trainer.max_epochs=5.")
+
+
+def _add_or_set(override: str) -> str:
+    """`+KEY=VALUE` must go on working when a later release puts KEY into the shipped config."""
+    is_new_key = re.match(r"\+[\w.]+=(?![{\[])", override) and key_of(override) not in _groups()
+    return f"+{override}" if is_new_key else override
 
 
 def _hydra() -> Hydra:

@@ -141,7 +141,7 @@ class _Supervisor:
 
 
 def _name(child: _Child) -> str:
-    return f"Rank {child.place.rank}" if child.spec.size > 1 else "The run"
+    return f"Rank {child.spec.rank}" if child.spec.size > 1 else "The run"
 
 
 def _explained(child: _Child, status: int) -> int:

@@ -26,7 +26,7 @@ EXAMPLES = "lockstep_examples"
 _SOURCE = Path(__file__).resolve().parents[2]
 _TEMPLATE = Path(__file__).with_name("template")
 _MAKE_TARGETS = ("help", "setup", ".venv/installed", "train", "test", "lint", "format")
-_TOOLS = ("mypy", "pytest", "ruff")
+_TOOLS = ("mypy", "pytest", "pytest-xdist", "ruff")
 _TINY_DETECTOR = (
     "model.weights=null model.backbone=resnet18 model.min_size=64 model.max_size=64",
     "model.options.box_batch_size_per_image=8 model.options.rpn_post_nms_top_n_test=8",
