@@ -7,7 +7,7 @@ from lockstep.messages import UsageError, notice
 
 if TYPE_CHECKING:
     from lockstep.batches.loader import TensorRows
-    from lockstep.batches.shards import mean_over, randn_like, summed
+    from lockstep.batches.shards import batch_sum, gather_rows, mean_over, randn_like, summed
     from lockstep.callbacks.rows import Rows
     from lockstep.datamodule import DataModule
     from lockstep.module import Module
@@ -20,6 +20,8 @@ _HOMES = {
     "Module": "module",
     "TensorRows": "batches.loader",
     "Rows": "callbacks.rows",
+    "batch_sum": "batches.shards",
+    "gather_rows": "batches.shards",
     "mean_over": "batches.shards",
     "randn_like": "batches.shards",
     "summed": "batches.shards",
@@ -36,6 +38,8 @@ __all__ = [
     "Rows",
     "TensorRows",
     "UsageError",
+    "batch_sum",
+    "gather_rows",
     "mean_over",
     "notice",
     "randn_like",

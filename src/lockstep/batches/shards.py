@@ -1,7 +1,8 @@
 """Shards, the unit of work, and what a step may ask about the one it runs on."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +33,8 @@ class Batch(NamedTuple):
     indices: list[list[int]]  # of every shard, empty ones and other ranks' too
     shards: list[Shard]
     whole: Any  # this process's samples collated as one, if a hook will read them
+    load: Callable[[Sequence[range]], list[Shard]] | None = None  # any rows by their positions, a shard for each range
+    several: bool = False  # from several loaders, of which `indices` are the first's
 
     @property
     def rows(self) -> int:
@@ -58,7 +61,7 @@ class BatchIndex(int):
 
 
 @dataclass
-class Turn:
+class ShardContext:
     """The shard that a thread is running."""
 
     shard: Shard
@@ -79,10 +82,28 @@ class Turn:
 
 
 class _Running(threading.local):
-    turn: Turn | None = None
+    turn: ShardContext | None = None
 
 
 running = _Running()
+
+
+@contextmanager
+def uncut_step(shard: Shard, noise_seed: int) -> Iterator[None]:
+    """Wraps a step on a batch that is not cut, so that `randn_like` gives each sample its own noise."""
+    running.turn = ShardContext(shard, 1, noise_seed)
+    try:
+        yield
+    finally:
+        running.turn = None
+
+
+def gather_rows(rows: Tensor) -> Tensor:
+    return rows
+
+
+def batch_sum(value: Tensor) -> Tensor:
+    return value
 
 
 def randn_like(rows: Tensor) -> Tensor:

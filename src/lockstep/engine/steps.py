@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.batches.shards import BatchIndex, Counted, Shard, Turn, Weighted, running
+from lockstep.batches.shards import BatchIndex, Counted, Shard, ShardContext, Weighted, running
 from lockstep.distributed import gradients
 from lockstep.engine.replicas import Replica, Slot
 from lockstep.merging import attributes
 from lockstep.merging.attributes import Appended
-from lockstep.merging.logs import Log, make_log, snapshot
+from lockstep.merging.logs import Log, snapshot
 from lockstep.merging.metrics import Call, Metrics, detached
 from lockstep.messages import UsageError
-from lockstep.trainer import internals
+from lockstep.trainer.results import step_log
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class Step:
 
     def run(self, replica: Replica, shard: Shard) -> Outcome:
         module, report = replica.module, ShardReport(shard.number, len(shard.indices))
-        turn = Turn(shard, report.rows / self.rows, self.noise_seed)
+        turn = ShardContext(shard, report.rows / self.rows, self.noise_seed)
         arguments = self.arguments
         with ExitStack() as stack:
             running.turn, vars(module)["log"] = turn, _Recorder(self.hook, replica, turn, report.logs)
@@ -81,7 +81,7 @@ class Step:
         report.appends = {path: new._replace(items=detached(new.items, turn)) for path, new in report.appends.items()}
         return Outcome(report, detached(output, turn), buffers)
 
-    def _backward(self, replica: Replica, output: Any, turn: Turn, report: ShardReport) -> None:
+    def _backward(self, replica: Replica, output: Any, turn: ShardContext, report: ShardReport) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if output is None:
             return
@@ -111,15 +111,13 @@ class _Recorder:
 
     hook: str
     replica: Replica
-    turn: Turn
+    turn: ShardContext
     logs: list[Log]
 
     @torch.compiler.disable
     def __call__(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        options.update(zip(("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"), args, strict=False))
-        levels = internals.logging_levels(self.hook, options.pop("on_step", None), options.pop("on_epoch", None))
         metric = next((name for name, metric in self.replica.metrics.items() if metric is value), None)
-        log = make_log(self.hook, name, value, levels, metric, **options)
+        log = step_log(self.hook, metric, name, value, *args, **options)
         if self.turn.share != 1:
             log.mark = value  # looked up after the step, when all declarations have been made
         self.logs.append(log)
@@ -130,7 +128,7 @@ def _end_turn(module: Any) -> None:
     del vars(module)["log"]
 
 
-def _explaining_errors(step: Callable, batch: Any, arguments: tuple, turn: Turn) -> Any:
+def _explaining_errors(step: Callable, batch: Any, arguments: tuple, turn: ShardContext) -> Any:
     try:
         return step(batch, *arguments)
     except ValueError as error:

@@ -20,10 +20,10 @@ from typing import Any, NoReturn
 import torch
 
 from lockstep.distributed import group, processes, rendezvous, watchdog
-from lockstep.engine.executor import NotFiniteError
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.messages import UsageError, notice
+from lockstep.trainer.runner import NotFiniteError
 
 CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
 STACK_SIGNAL = signal.SIGUSR2

@@ -1,20 +1,16 @@
 """Logged values: merged over the shards, the same on every rank, and kept as plain numbers."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from lockstep.batches.shards import Weighted
 from lockstep.merging.metrics import ValueOf
 from lockstep.merging.rules import weighted_mean
 
-_ACROSS: dict[str, Callable] = {"sum": sum, "min": min, "max": max}
+ACROSS: dict[str, Callable] = {"sum": sum, "min": min, "max": max}
 
 
 class Key(NamedTuple):
@@ -39,64 +35,17 @@ class Log:
     mark: Any = None
 
 
-@dataclass(slots=True)
-class _Tally:
-    last: Any = None
-    total: float = 0.0
-    weight: float = 0.0
-    computed: Tensor | None = None
-
-    def value(self, reduction: str) -> float:
-        if reduction != "mean":
-            return self.total
-        return self.total / self.weight if self.weight else math.nan
-
-
 def snapshot(scalar: Tensor) -> Tensor | float:
     """Its value now, since the step may go on to change it in place. On a GPU a copy, since reading it would wait."""
     return scalar.item() if scalar.is_cpu else scalar.detach().reshape(()).clone()
 
 
-def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric: str | None, **options: Any) -> Log:
-    function = options.get("reduce_fx", "mean")
-    reduction = (function if isinstance(function, str) else function.__name__).lower().replace("avg", "mean")
-    if reduction not in ("mean", *_ACROSS):
-        raise ValueError(f"self.log({name!r}) can reduce by mean, sum, min or max, not by {function}")
-    if isinstance(value, Metric):
-        if metric is None:
-            raise ValueError(f"The metric logged as {name!r} must be an attribute of the model, or in an nn.ModuleDict")
-        value = None
-    elif isinstance(value, Tensor) and value.numel() == 1:
-        value = snapshot(value)
-    elif not isinstance(value, Real):
-        raise ValueError(f"self.log({name!r}) needs a single number or a metric, not {value!r}")
-    flags = bool(options.get("prog_bar")), options.get("logger") is not False, options.get("add_dataloader_idx", True)
-    size = options.get("batch_size")
-    return Log(Key(hook, name, *levels, reduction, *flags, metric), value, None if size is None else int(size))
-
-
-class Results(dict):
-    """Takes the place of Lightning's result collection, which syncs key by key and costs 450 µs a value."""
-
-    def __init__(self, training: bool, metric_named: Callable[[str], Metric], shard_count: int) -> None:
-        super().__init__()
-        self.training, self._metric_named, self._shard_count = training, metric_named, shard_count
-        self.batch = self.batch_size = None  # Lightning sets these
-        self.dataloader_idx: int | None = None
-        self.rows = 0  # of the batch under way; 0 between batches
-        self.held: list[Log] | None = None  # collects what batch hooks log, while they see one rank's rows
+class LogMerger:
+    def __init__(self, shard_count: int) -> None:
+        self._shard_count = shard_count
         self._first_sizes: dict[Key, int | None] = {}
 
-    def log(self, fx: str, name: str, value: Any, on_step: bool, on_epoch: bool, **options: Any) -> None:
-        """Lightning calls this for a value logged outside a step."""
-        log = make_log(fx, name, value, (on_step, on_epoch), options.pop("metric_attribute"), **options)
-        log.value = None if log.value is None else float(log.value)
-        if self.held is None:
-            self._add(log.key, log.value, log.batch_size or self.rows or 1)
-        else:
-            self.held.append(log)
-
-    def merge(self, shards: Sequence[list[Log]], sizes: Sequence[int], metric_values: dict) -> None:
+    def merge(self, shards: Sequence[list[Log]], sizes: Sequence[int], metric_values: dict) -> Any:
         """Add the whole batch's value for each key that any shard logged."""
         calls: dict[tuple[Key, int], list[tuple[Log, int]]] = {}
         for logs, size in zip(shards, sizes, strict=True):
@@ -105,7 +54,7 @@ class Results(dict):
                 repeats[log.key] = repeats.get(log.key, 0) + 1
                 calls.setdefault((log.key, repeats[log.key]), []).append((log, size))
         for (key, _), made in calls.items():
-            self._add(key, None if key.metric else _batch_value(made, metric_values), self._batch_weight(key, made))
+            yield (key, None if key.metric else _batch_value(made, metric_values), self._batch_weight(key, made))
 
     def _batch_weight(self, key: Key, made: list[tuple[Log, int]]) -> float:
         given = [log.batch_size for log, _ in made]
@@ -115,86 +64,6 @@ class Results(dict):
         if first and all(size == first for size in given):  # a constant weighs every batch alike, however it is cut
             return first * self._shard_count
         return sum(size or 0 for size in given)
-
-    def _add(self, key: Key, value: Any, weight: float) -> None:
-        tally = self.setdefault((key, self.dataloader_idx), _Tally())
-        tally.computed = None
-        if key.metric:
-            tally.last = self._metric_named(key.metric)._forward_cache
-            return
-        tally.last = value
-        if key.reduction == "mean":
-            tally.total += value * weight
-        else:
-            tally.total = _ACROSS[key.reduction]([tally.total, value]) if tally.weight else value
-        tally.weight += weight
-
-    def _value(self, key: Key, tally: _Tally, on_step: bool) -> Tensor | None:
-        if on_step and isinstance(tally.last, float):
-            return torch.scalar_tensor(tally.last, dtype=torch.float64)
-        if on_step:
-            return None if tally.last is None else torch.as_tensor(tally.last, dtype=torch.float64).detach()
-        if tally.computed is None and key.metric:
-            tally.computed = self._metric_named(key.metric).compute()
-            if not isinstance(tally.computed, Tensor):
-                raise ValueError(f"The metric logged as {key.name!r} must compute a tensor, not {tally.computed!r}")
-        elif tally.computed is None:
-            tally.computed = torch.tensor(tally.value(key.reduction), dtype=torch.float64)
-        return tally.computed
-
-    def metrics(self, on_step: bool) -> dict[str, dict]:
-        """The values for callbacks, loggers and the progress bar, under the names that Lightning gives them."""
-        found: dict[str, dict] = {"callback": {}, "log": {}, "pbar": {}}
-        for (key, loader), tally in self.items():
-            if loader != self.dataloader_idx or not (key.on_step if on_step else key.on_epoch):
-                continue
-            if (value := self._value(key, tally, on_step)) is None:
-                continue
-            suffix = f"/dataloader_idx_{loader}" if loader is not None and key.add_dataloader_idx else ""
-            level = ("_step" if on_step else "_epoch") if key.on_step and key.on_epoch else ""
-            forked = key.name + level + suffix
-            if key.logger:
-                found["log"][forked] = value
-            if self.training or not on_step:
-                found["callback"][key.name + suffix] = found["callback"][forked] = value
-            if key.prog_bar:
-                found["pbar"][forked] = value.item()
-        return found
-
-    def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
-        if fx and self.rows:  # Lightning asks in a loop's first batch, which after a resume is not the epoch's first
-            return
-        for key, loader in list(self):
-            if fx is None or (key.hook == fx and not key.metric):
-                del self[key, loader]
-                if key.metric:
-                    self._metric_named(key.metric).reset()
-
-    def cpu(self) -> None:
-        """Lightning calls this at the end. The tallies are on the CPU already."""
-
-    def state(self) -> list[tuple]:
-        return [(tuple(key), loader, tally.total, tally.weight) for (key, loader), tally in self.items()]
-
-    def restore(self, state: list[tuple]) -> None:
-        self.update({(Key(*key), loader): _Tally(None, total, weight) for key, loader, total, weight in state})
-
-    def agree(self, states: list[list[tuple]]) -> dict[str, dict[int, float]]:
-        """Adopt the value of the first rank that logged each key. Returns those that differed, by rank."""
-        differing = {}
-        by_key: dict[tuple, dict[int, tuple]] = {}
-        for rank, state in enumerate(states):
-            for key, loader, *sums in state:
-                by_key.setdefault((Key(*key), loader), {})[rank] = tuple(sums)
-        for (key, loader), ranks in by_key.items():
-            if key.metric:
-                self.setdefault((key, loader), _Tally())
-                continue
-            self[key, loader] = _Tally(None, *next(iter(ranks.values())))
-            values = {rank: _Tally(None, *sums).value(key.reduction) for rank, sums in ranks.items()}
-            if len(set(map(repr, values.values()))) > 1:
-                differing[key.name] = values
-        return differing
 
 
 def _batch_value(made: list[tuple[Log, int]], metric_values: dict) -> float:
@@ -206,6 +75,6 @@ def _batch_value(made: list[tuple[Log, int]], metric_values: dict) -> float:
     if all(isinstance(log.mark, Weighted) for log, _ in made):
         return weighted_mean(values, [log.mark.weight for log, _ in made])
     if first.key.reduction != "mean":
-        return _ACROSS[first.key.reduction](values)
+        return ACROSS[first.key.reduction](values)
     given = [log.batch_size or 0 for log, _ in made]
     return weighted_mean(values, given if len(set(given)) > 1 else [size for _, size in made])

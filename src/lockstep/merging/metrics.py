@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
-from lockstep.batches.shards import Turn, Weighted
+from lockstep.batches.shards import ShardContext, Weighted
 from lockstep.engine.replicas import Replica
 from lockstep.merging.rules import Merger, RaggedError
 
@@ -81,7 +81,7 @@ class Metrics:
             replica.stand_ins[name] = copy.deepcopy(metric).to(replica.device)
 
     @contextmanager
-    def recording(self, replica: Replica, turn: Turn | None, calls: dict[str, list[Call]]) -> Iterator[None]:
+    def recording(self, replica: Replica, turn: ShardContext | None, calls: dict[str, list[Call]]) -> Iterator[None]:
         """Outside a step (`turn` is None), `compute` still reads the real metric."""
         methods = [method for method in METHODS if turn or method != "compute"]
         saved = [(vars(metric), vars(metric)["update"], vars(metric)["compute"]) for metric in replica.metrics.values()]
@@ -95,7 +95,15 @@ class Metrics:
                 del state["forward"], state["reset"]
 
     def _record(
-        self, replica: Replica, turn: Turn | None, calls: dict, name: str, method: str, /, *args: Any, **kwargs: Any
+        self,
+        replica: Replica,
+        turn: ShardContext | None,
+        calls: dict,
+        name: str,
+        method: str,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         stand_in, value, state = replica.stand_ins[name], None, None
         updates, adds_up = method in ("update", "forward"), self._adds_up.get(name)
@@ -174,7 +182,7 @@ class Metrics:
         return apply_to_collection(value, Tensor, lambda t: t if t.is_cpu else t.to(self.main.device))
 
 
-def detached(value: Any, turn: Turn | None = None) -> Any:
+def detached(value: Any, turn: ShardContext | None = None) -> Any:
     """A copy of the containers, without graphs, and with declared means marked for merging."""
 
     def detach(item: Any) -> Any:

@@ -13,7 +13,7 @@ from lockstep.messages import notice
 Carried = dict[str, Any]
 
 
-class Carry:
+class ResumeState:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.module, self.device = module, device
         self._at_first = self._lengths()

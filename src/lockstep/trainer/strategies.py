@@ -20,12 +20,13 @@ from lockstep.batches.randomness import derive
 from lockstep.distributed import group, processes, rendezvous
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.engine import modes
-from lockstep.engine.executor import Executor, Layout
 from lockstep.merging import metrics
 from lockstep.messages import UsageError, notice
 from lockstep.trainer import checks, hooks, internals, loops
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
+from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import ResumableCheckpoint
+from lockstep.trainer.runner import Layout, Runner
 
 
 class ShardedStrategy(ParallelStrategy):
@@ -34,9 +35,11 @@ class ShardedStrategy(ParallelStrategy):
     timeout: seconds without progress after which the run is ended. None waits for ever.
     nonfinite: "stop" or "skip", for a batch whose loss or gradient is NaN or infinite.
     seed: for the order of samples and the steps' random numbers. The default is torch's seed at the start.
+    strict: stop, instead of warning, when a value depends on how a batch is cut.
+    rehearse: try each kind of step on a few rows first, to learn how the shards' results combine.
     """
 
-    executor: Executor
+    executor: Runner
     cluster_environment: Any
     parallel_devices: Any
 
@@ -46,12 +49,17 @@ class ShardedStrategy(ParallelStrategy):
         timeout: float | None = 300,
         nonfinite: Literal["stop", "skip"] = "stop",
         seed: int | None = None,
+        *,
+        strict: bool = False,
+        rehearse: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if nonfinite not in ("stop", "skip") or (shards is not None and shards < 1):
             raise UsageError(f"Expected shards >= 1 and nonfinite 'stop' or 'skip', not {shards} and {nonfinite!r}.")
         self.shards, self.timeout, self.nonfinite, self.seed = shards, timeout, nonfinite, seed
+        self.strict, self.rehearse = strict, rehearse
+        self.findings: list[str] = []  # the warnings about values that depend on how a batch is cut
         self.num_nodes = 1
         self.group = group.Group()
         self.watchdog = Watchdog(self.group, timeout)
@@ -81,7 +89,7 @@ class ShardedStrategy(ParallelStrategy):
         self.shard_count = self._count_shards()
         if self._checkpoint_io is None:
             self.checkpoint_io = AtomicCheckpointIO()
-        loops.install(self.trainer, self.shard_count)
+        loops.install(self.trainer)
         internals.on_signal_setup(self.trainer, self._defer_signals)
 
     @property
@@ -140,8 +148,8 @@ class ShardedStrategy(ParallelStrategy):
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self._reads = {stage: bool(hooks.readers(trainer, stage)) for stage in ("train", "validation", "test")}
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
-        self.executor = Executor(trainer, layout, self.watchdog, self.nonfinite == "skip")
-        self._undo.callback(lambda: self.executor.crew.close())
+        self.executor = CutRunner(trainer, layout, self.watchdog, self.nonfinite == "skip")
+        self._undo.callback(self.executor.close)
 
     def _set_up_process(self, deterministic: bool) -> None:
         """Share out the cores, and leave the process's settings as they were afterwards."""
@@ -202,7 +210,7 @@ class ShardedStrategy(ParallelStrategy):
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The shards have run their backward. Hand over the sum, between Lightning's usual hooks."""
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.executor.module)
-        self.executor.hand_over()
+        self.executor.assign_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.executor.module)
 
     def validation_step(self, _batch: Any, *arguments: Any) -> Any:
@@ -212,7 +220,7 @@ class ShardedStrategy(ParallelStrategy):
         return self.executor.evaluate("test_step", arguments, self._reads["test"])
 
     def predict_step(self, _batch: Any, *arguments: Any) -> Any:
-        return self.executor.evaluate("predict_step", arguments, True)
+        return self.executor.evaluate("predict_step", arguments, True, self.trainer.predict_loop.return_predictions)
 
     # Lightning's collectives. Each names itself, so ranks that part ways get an error and not a hang.
 
@@ -227,14 +235,15 @@ class ShardedStrategy(ParallelStrategy):
         return False not in votes if all else True in votes
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if sync_grads and self.shard_count > 1:
-            raise UsageError("all_gather(sync_grads=True) cannot reach the other shards. A loss sees one at a time.")
+        if hasattr(self, "executor"):
+            return self.executor.all_gather(tensor, sync_grads)
         return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if self.group.size == 1 or not isinstance(tensor, Tensor):
             return tensor
-        values, name = self.all_gather(tensor), str(reduce_op or "sum").lower().rpartition(".")[2]
+        values = torch.stack(self.group.exchange("reduce", tensor))
+        name = str(reduce_op or "sum").lower().rpartition(".")[2]
         return values.sum(0) / len(values) if name in ("mean", "avg") else _REDUCTIONS[name](values, 0)
 
 

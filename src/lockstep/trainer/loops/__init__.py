@@ -4,14 +4,14 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lockstep.merging.logs import Results
 from lockstep.trainer.loops.epoch import EpochLoop
 from lockstep.trainer.loops.evaluation import EvaluationLoop, PredictionLoop
 from lockstep.trainer.loops.fit import FitLoop
 from lockstep.trainer.loops.optimization import Optimization
+from lockstep.trainer.results import Results
 
 
-def install(trainer: pl.Trainer, shard_count: int) -> None:
+def install(trainer: pl.Trainer) -> None:
     """The Trainer has built its loops before it meets the strategy, so they change class in place."""
     epoch_loop = trainer.fit_loop.epoch_loop
     trainer.fit_loop.__class__, epoch_loop.__class__ = FitLoop, EpochLoop
@@ -19,7 +19,7 @@ def install(trainer: pl.Trainer, shard_count: int) -> None:
     trainer.predict_loop.__class__ = PredictionLoop
     metric_named: Any = trainer.lightning_module.get_submodule
     for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop._results = Results(loop is epoch_loop, metric_named, shard_count)  # type: ignore[assignment]
+        loop._results = Results(loop is epoch_loop, metric_named)  # type: ignore[assignment]
         if loop is not epoch_loop:
             loop.__class__ = EvaluationLoop
 

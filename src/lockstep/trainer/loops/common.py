@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lockstep.distributed import processes
-from lockstep.engine.executor import Executor
-from lockstep.merging.logs import Results
 from lockstep.messages import UsageError, notice
 from lockstep.trainer.hooks import Listener
+from lockstep.trainer.results import Results
+from lockstep.trainer.runner import Runner
 
 
 class ResumableCheckpoint(Checkpoint):
@@ -24,7 +24,7 @@ class ResumableCheckpoint(Checkpoint):
         raise NotImplementedError
 
 
-def executor_of(trainer: pl.Trainer) -> Executor:
+def executor_of(trainer: pl.Trainer) -> Runner:
     return trainer.strategy.executor  # type: ignore[attr-defined]
 
 
@@ -44,7 +44,7 @@ def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
         return None
     # Hooks get a copy of a batch that is cut, so a change to it would be lost without a word.
     before = _contents(arguments[0]) if executor.is_cut and name.endswith("_start") else None
-    with executor.batch_hooks():
+    with executor.batch_hooks(name):
         response = _call(trainer, name, listeners, arguments)
     if before is not None and _contents(arguments[0]) != before:
         raise UsageError(

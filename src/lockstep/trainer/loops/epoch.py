@@ -56,7 +56,7 @@ class EpochLoop(_TrainingEpochLoop):
             progress.increment_by(0, is_last_batch=True)
             progress.increment_processed()
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-            executor.settle("the end of a shortened epoch")
+            executor.agree_on_stop_and_save("the end of a shortened epoch")
             raise StopIteration
         progress.increment_started()
         arguments: Any = {"batch": view, "batch_idx": index} if self._takes_index else {"batch": view}
@@ -68,7 +68,9 @@ class EpochLoop(_TrainingEpochLoop):
         self.phase = "trained"
         call_batch_hooks(trainer, "on_train_batch_end", output if batch.shards else None, view, index)
         keepers = keepers_of(trainer)
-        signal, due = executor.settle(f"the end of step {self.global_step}", any(each.due() for each in keepers))
+        signal, due = executor.agree_on_stop_and_save(
+            f"the end of step {self.global_step}", any(each.due() for each in keepers)
+        )
         publish(trainer, self._results)
         progress.increment_completed()
         trainer._logger_connector.update_train_step_metrics()

@@ -31,7 +31,7 @@ class EvaluationLoop(_EvaluationLoop):
             loop: Any = trainer.fit_loop.epoch_loop
             loop.before_validation = executor.carry.capture()
         outputs = super().run()
-        executor.settle("the end of an evaluation")
+        executor.agree_on_stop_and_save("the end of an evaluation")
         return outputs
 
     def on_run_start(self) -> None:
@@ -58,7 +58,7 @@ class EvaluationLoop(_EvaluationLoop):
         progress.increment_processed()
         if batch.shards:
             call_batch_hooks(trainer, f"on_{stage}_batch_end", output, *arguments.values())
-        signal, _ = executor.settle(f"the end of {stage} batch {batch_idx}")
+        signal, _ = executor.agree_on_stop_and_save(f"the end of {stage} batch {batch_idx}")
         publish(trainer, self._results)
         progress.increment_completed()
         self._results.rows = 0

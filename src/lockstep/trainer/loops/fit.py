@@ -52,7 +52,7 @@ class FitLoop(_FitLoop):
         super().on_advance_start()
         if loaded and loop.midway:  # after the hooks, which may reset what the epoch has gathered so far
             self._restore(loaded)
-        executor.settle("the start of an epoch")
+        executor.agree_on_stop_and_save("the start of an epoch")
 
     def _restore(self, loaded: dict) -> None:
         executor_of(self.trainer).carry.load(loaded)
@@ -60,7 +60,7 @@ class FitLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        executor_of(self.trainer).settle("the start of training")
+        executor_of(self.trainer).agree_on_stop_and_save("the start of training")
 
     def on_advance_end(self) -> None:
         trainer, loop, connector = self.trainer, self.epoch_loop, self.trainer._logger_connector
@@ -78,7 +78,7 @@ class FitLoop(_FitLoop):
         connector.update_train_epoch_metrics()
         loop._batches_that_stepped += 1
         self.epoch_progress.increment_completed()
-        signal, _ = executor_of(trainer).settle("the end of an epoch")
+        signal, _ = executor_of(trainer).agree_on_stop_and_save("the end of an epoch")
         if whole_epoch:
             keep(trainer)
         interrupt(signal)

@@ -47,7 +47,7 @@ class Optimization(_AutomaticOptimization):
 
     def _make_backward_fn(self, optimizer: Any) -> Any:
         if self._plain_backward:
-            return lambda _loss: executor_of(self.trainer).hand_over()
+            return lambda _loss: executor_of(self.trainer).assign_gradients()
         return super()._make_backward_fn(optimizer)
 
     def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Any) -> None:

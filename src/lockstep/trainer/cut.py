@@ -3,63 +3,41 @@
 import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.batches.randomness import derive, seed_device, seed_host
+from lockstep.batches.randomness import derive
 from lockstep.batches.shards import Batch
-from lockstep.distributed import gradients, processes
+from lockstep.distributed import gradients
 from lockstep.distributed.gradients import Grads, Reducer
-from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.engine.device_threads import Crew
 from lockstep.engine.replicas import Replica
 from lockstep.engine.steps import Outcome, ShardReport, Step
 from lockstep.lightning_api import pl
 from lockstep.merging import attributes, metrics
+from lockstep.merging.logs import LogMerger
 from lockstep.merging.rules import Merger, weighted_mean
-from lockstep.messages import UsageError, notice
+from lockstep.messages import notice
 from lockstep.trainer import internals
-from lockstep.trainer.hooks import Listeners
-from lockstep.trainer.resume_state import Carry
+from lockstep.trainer.runner import Layout, Runner
 
 WATCHED_STEPS = 3  # of each kind, after which plain attributes are trusted
 
 
-class NotFiniteError(UsageError):
-    """Training diverged."""
-
-
-@dataclass
-class Layout:
-    group: Group
-    devices: list[torch.device]  # of this process
-    shard_count: int
-    seed: int
-    prediction_seed: int  # new for each `predict`, or sampling twice would give the same twice
-    ordered: bool  # add the gradients in shard order, for results that are equal bit for bit
-
-
-class Executor:
+class CutRunner(Runner):
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
-        self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
-        self.group, self.device, self.is_cut = layout.group, layout.devices[0], layout.shard_count > 1
-        self.module = trainer.lightning_module
+        super().__init__(trainer, layout, watchdog, skip_nonfinite)
         self.gradients: Grads = []  # of the last batch, until Lightning's backward asks for them
-        self.predictions: Any = None  # of the last batch, from all ranks
-        self.listeners = Listeners(trainer)
-        self.carry = Carry(self.module, self.device)
         self.changed_attributes: dict[str, Any] = {}
-        self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self._reducer = Reducer(self.group, self.device, layout.ordered)
         self._merger = Merger(self.device)
-        self._transfer = internals.Transfer(trainer)
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._steps_run: dict[str, int] = {}
         self._hook_calls: dict = {}
+        self._logs = LogMerger(layout.shard_count)
         self._build_replicas()
 
     def _build_replicas(self) -> None:
@@ -68,13 +46,6 @@ class Executor:
         self.metrics = metrics.Metrics(self.main)
         if self.is_cut:
             self.crew.equip(self.metrics)
-
-    def reseed(self, *key: object) -> int:
-        """Hooks draw the same random numbers on every rank, and in a resumed run."""
-        seed = derive(self.layout.seed, *key)
-        seed_host(seed)
-        seed_device(self.device, seed)
-        return seed
 
     def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
         """Start on the batch that `key` names. Returns it as hooks see it: this rank's rows, in the user's own type."""
@@ -85,9 +56,9 @@ class Executor:
             return data
         return None if batch.whole is None else self._transfer(self.module, self.device, batch.whole, loader)
 
-    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool) -> Any:
+    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool, from_all_ranks: bool = False) -> Any:
         outcomes, _, _ = self._run(hook, arguments, self.main.buffers(statistics_only=True))
-        predicting = hook == "predict_step" and self.trainer.predict_loop.return_predictions
+        predicting = from_all_ranks
         outputs = [outcome.output for outcome in outcomes]
         reports, others = self._exchange(hook, outcomes, outputs if predicting and self.group.size > 1 else None)
         self._replay(reports)
@@ -119,14 +90,14 @@ class Executor:
         factor = self.batch.rows / counted if counted else 1
         self.gradients = self._reducer.reduce(parameters, parts, used, factor, last)
         if not with_loss:
-            self.hand_over()  # Lightning runs no backward now, but earlier batches of this step may have gradients
+            self.assign_gradients()  # Lightning runs no backward now, but earlier batches of this step may have gradients
             return None
         value = weighted_mean([report.loss for report in with_loss], weights)
         loss = torch.full((), value, dtype=torch.promote_types(parameters[0].dtype, torch.float32), device=self.device)
         output = self._outputs(hook, outcomes) if outputs_wanted else None
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
-    def hand_over(self) -> None:
+    def assign_gradients(self) -> None:
         for parameter, grad in zip(self.main.parameters, self.gradients, strict=True):
             if grad is not None:
                 parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
@@ -190,7 +161,9 @@ class Executor:
         for name in (name for report in reports for name in report.dropped):
             self._warn_of_change(name, None, f"a step writes into self.{name}. With several shards that is not kept")
         if any(report.logs for report in reports):
-            internals.results(self.trainer).merge([report.logs for report in reports], sizes, values)
+            results = internals.results(self.trainer)
+            for key, value, weight in self._logs.merge([report.logs for report in reports], sizes, values):
+                results.add(key, value, weight)
 
     def _outputs(self, hook: str, outcomes: list[Outcome]) -> Any:
         if not self.is_cut:
@@ -205,18 +178,7 @@ class Executor:
             what, bad = "gradient", [report for report in reports if not math.isfinite(report.checksum)][:1]
         if not bad:
             return True
-        samples = [index for report in bad for index in self.batch.indices[report.number]]
-        problem = (
-            f"The {what} is not finite at step {self.trainer.global_step} (epoch {self.trainer.current_epoch}), in "
-            f"shard {', '.join(str(report.number) for report in bad)}, with the training samples "
-            f"{', '.join(map(str, samples[:128]))}{' and more' if len(samples) > 128 else ''}."
-        )
-        if not self.skip_nonfinite:
-            raise NotFiniteError(
-                f"{problem} The weights are unharmed. Check these samples, lower the learning rate, "
-                "or set nonfinite=skip to leave such batches out."
-            )
-        notice(f"{problem} The batch is skipped.")
+        self.not_finite(what, [report.number for report in bad])
         return False
 
     @torch.no_grad()
@@ -241,28 +203,26 @@ class Executor:
                 "by appending to a list, change state in on_train_batch_end, and use torch's own generator."
             )
 
-    def batch_hooks(self) -> AbstractContextManager:
-        """Under ddp a batch hook sees one rank's rows, so its logs and metric updates wait for `settle`."""
+    def batch_hooks(self, name: str) -> AbstractContextManager:
+        """Under ddp a batch hook sees one rank's rows, so its logs and metric updates wait for `agree_on_stop_and_save`."""
         if self.group.size == 1 or (results := internals.results(self.trainer)) is None:
             return nullcontext()
         results.held = [] if results.held is None else results.held
         return self.metrics.recording(self.main, None, self._hook_calls)
 
-    def settle(self, topic: str, save: bool = False) -> tuple[int, bool]:
-        """Take one decision on all ranks. Returns the stop signal that any received, and whether any wants to save."""
-        self.watchdog.progress(topic)
-        if self.group.size == 1:
-            return processes.received, save
+    def take_hook_report(self) -> Any:
         results, report = internals.results(self.trainer), None
         if results is not None and results.held is not None:
             if results.held or self._hook_calls:
                 report = ShardReport(self.group.rank, len(self.batch.own_indices), results.held, self._hook_calls)
             results.held, self._hook_calls = None, {}
-        own = (self.trainer.should_stop, processes.received, save, report)
-        stops, signals, saves, reports = zip(*self.group.exchange(topic, own), strict=True)
-        self.trainer.should_stop = any(stops)
-        self._replay([report for report in reports if report is not None])
-        return max(signals), any(saves)
+        return report
+
+    def replay_hook_reports(self, reports: list[Any]) -> None:
+        self._replay(reports)
+
+    def close(self) -> None:
+        self.crew.close()
 
 
 def _to_numbers(reports: list[ShardReport], device: torch.device) -> None:
