@@ -224,11 +224,9 @@ class InPlace(Net):
 @pytest.mark.parametrize(
     ("model", "data", "options", "words"),
     [
-        (with_attributes(automatic_optimization=False), batches(), {}, "manual optimisation"),
         (with_attributes(training_step_end=print), batches(), {}, "def training_step"),
         (with_attributes(validation_step_end=print), batches(), {}, "on_validation_batch_end"),
         (with_attributes(lazy=torch.nn.LazyLinear(1)), batches(), {}, "lazy layers"),
-        (Net(), batches(), {"sync_batchnorm": True}, "GroupNorm"),
         (Net(), DataLoader(Stream(), 2), {}, "IterableDataset"),
         (Net(), DataLoader(Points(5, 0), None), {}, "batch_size"),
         (Net(), DataLoader(Points(5, 0), sampler=DistributedSampler(range(5), 2, 0)), {}, "DistributedSampler"),
@@ -258,7 +256,7 @@ def test_a_split_that_each_rank_draws_for_itself_is_refused(tmp_path):
     start_ranks(2, run, tmp_path).refuses("different data", "manual_seed")
 
 
-def test_unpinned_layers_too_few_shards_and_changed_attributes_get_a_notice(capsys):
+def test_too_few_shards_and_changed_attributes_get_a_notice(capsys):
     class Counting(Toy):
         calls = 0
 
@@ -268,7 +266,7 @@ def test_unpinned_layers_too_few_shards_and_changed_attributes_get_a_notice(caps
 
     on("dp2", lambda make: make().fit(Counting(), Lines()))
     said = capsys.readouterr().err
-    assert said.count("BatchNorm and dropout") == said.count("changes self.calls") == 1
+    assert said.count("changes self.calls") == 1
     on("dp3", lambda make: make().fit(Toy(), Lines(shards=2)))
     assert "pinned at 2" in capsys.readouterr().err
     on("dp2", lambda make: make().fit(Toy(), Lines(shards=2)))

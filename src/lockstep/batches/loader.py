@@ -1,8 +1,9 @@
 """Loads this process's shards of each batch, in an order that depends on the seed and the epoch alone."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from lockstep.batches.collation import host_generators_kept
 from lockstep.batches.randomness import derive, host_state, seed_host
 from lockstep.batches.shards import Batch, Shard, cut
 from lockstep.distributed import processes
@@ -94,7 +96,7 @@ class ShardedLoader:
         self._jobs: list[_Job] = []
         self._epochs_drawn = 0
         self._tensors = self._resident_tensors()
-        self._inner: Any = None if self._tensors else self._inner_loader()
+        self._inner: Any = None if self._tensors else self._inner_loader(self._jobs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "original":
@@ -117,9 +119,21 @@ class ShardedLoader:
             ]
             self._inner.generator.manual_seed(derive(self.seed, epoch, self.group.rank))  # for `worker_init_fn`
             loaded = iter(self._inner)
-        for indices, data in zip(plan, loaded, strict=True):
+        for at, (indices, data) in enumerate(zip(plan, loaded, strict=True), done):
             shards = [Shard(n, indices[n], part) for n, part in zip(self._own, data, strict=False) if indices[n]]
-            yield Batch(indices, shards, data[-1] if self.whole and shards else None)
+            load = partial(self._load, derive(self.seed, epoch, at), indices)
+            yield Batch(indices, shards, data[-1] if self.whole and shards else None, load)
+
+    def _load(self, seed: int, indices: list[list[int]], ranges: Sequence[range]) -> list[Shard]:
+        everyone = list(chain(*indices))
+        parts = [[everyone[at] for at in positions] for positions in ranges]
+        if self._tensors:
+            data = [[tensor[part] for tensor in self._tensors] for part in parts]
+        else:
+            # A data set that is meant for workers may open files, which the next epoch's workers must not inherit.
+            with host_generators_kept():
+                [data] = self._inner_loader([_Job(seed, parts, False)], num_workers=1, persistent_workers=False)
+        return [Shard(number, part, data[number]) for number, part in enumerate(parts)]
 
     def _mine(self, indices: list[list[int]]) -> list[list[int]]:
         return [indices[number] for number in self._own if indices[number]]
@@ -139,7 +153,9 @@ class ShardedLoader:
         # A DataLoader first draws its workers' seed. So do we, to get the order that it would give.
         torch.empty((), dtype=torch.int64).random_(generator=self.original.generator)
         batches = islice(self.original.batch_sampler, len(self))  # type: ignore[arg-type]
-        return [indices if isinstance(indices, list) else torch.as_tensor(indices).tolist() for indices in batches]
+        return [
+            list(indices) if isinstance(indices, list) else torch.as_tensor(indices).tolist() for indices in batches
+        ]
 
     def _resident_tensors(self) -> list[Tensor]:
         data = self.original.dataset
@@ -159,16 +175,18 @@ class ShardedLoader:
         for shards in batches:
             yield [[tensor.index_select(0, own) for tensor in self._tensors] for own in islice(rows, len(shards))]
 
-    def _inner_loader(self) -> DataLoader:
+    def _inner_loader(self, jobs: list[_Job], **changes: Any) -> DataLoader:
         original, collator = self.original, _Collator(self.original)
         workers: dict[str, Any] = {}
         if original.num_workers and _has_shared_memory():
             names = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
-            workers = {name: getattr(original, name) for name in names} | {"worker_init_fn": collator.start_worker}
+            workers = (
+                {name: getattr(original, name) for name in names} | {"worker_init_fn": collator.start_worker} | changes
+            )
         return DataLoader(
             collator,
             batch_size=None,
-            sampler=self._jobs,
+            sampler=jobs,
             collate_fn=_unchanged,
             pin_memory=original.pin_memory and self.device.type == "cuda",
             generator=torch.Generator(),

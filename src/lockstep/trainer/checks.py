@@ -21,7 +21,7 @@ _STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called.
 Code that must see the outputs belongs in on_{hook}_batch_end(self, outputs, batch, batch_idx)."""
 
 
-def check_module(module: pl.LightningModule, fitting: bool) -> None:
+def check_module(module: pl.LightningModule) -> None:
     name = type(module).__name__
     for stage, hook in (("training", "train"), ("validation", "validation"), ("test", "test")):
         if callable(getattr(module, f"{stage}_step_end", None)):
@@ -30,24 +30,11 @@ def check_module(module: pl.LightningModule, fitting: bool) -> None:
             raise UsageError(
                 f"{name}.{stage}_step takes dataloader_iter, but a shard is part of a batch. Take `batch`."
             )
-    if fitting and not module.automatic_optimization:
-        raise UsageError(
-            f"{name} uses manual optimisation, so each shard would step the optimizer by itself. Return the loss "
-            "from training_step (a GAN can alternate its losses by batch_idx), or use a strategy of Lightning's."
-        )
     if any(
         isinstance(part, nn.modules.lazy.LazyModuleMixin) and part.has_uninitialized_params()
         for part in module.modules()
     ):
         raise UsageError(f"{name} has lazy layers without weights. Run one forward pass before you call the Trainer.")
-
-
-def check_batch_norm(module: nn.Module, sync_requested: bool) -> None:
-    if sync_requested or any(isinstance(part, nn.SyncBatchNorm) for part in module.modules()):
-        raise UsageError(
-            "sync_batchnorm needs all shards to run at once, but a device may run several in turn. Turn it off and "
-            "pin the number of shards, or use GroupNorm or frozen BatchNorm, which do not look across samples."
-        )
 
 
 def check_loader(loader: Any, group: Group) -> None:

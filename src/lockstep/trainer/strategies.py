@@ -79,11 +79,15 @@ class ShardedStrategy(ParallelStrategy):
     def trainer(self) -> Any:
         return self.lightning_module.trainer  # type: ignore[union-attr]
 
+    @property
+    def sync_batchnorm(self) -> bool:
+        """Whether the Trainer was asked for BatchNorm over the whole batch. No layer is replaced for it."""
+        return self._layer_sync is not None
+
     # Starting and ending
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        checks.check_batch_norm(self.trainer.lightning_module, self._layer_sync is not None)
         self.watchdog = Watchdog(self.group, self.timeout)
         self.seed = self.group.broadcast("the seed", torch.initial_seed() if self.seed is None else self.seed)
         self.shard_count = self._count_shards()
@@ -131,16 +135,12 @@ class ShardedStrategy(ParallelStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
-        checks.check_module(module, fitting)
+        checks.check_module(module)
         ordered = torch.are_deterministic_algorithms_enabled()
         prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
         self._set_up_process(ordered)
         if fitting:
             modes.start_training(module)
-            if (layers := modes.cut_dependent_layers(module)) and self.shard_count > 1 and not self.pinned_shards:
-                self._once(
-                    f"With {' and '.join(layers)} the result depends on the device count until shards are pinned."
-                )
         metrics.prepare(module, double=trainer.precision == "64-true")
         super().setup(trainer)
         for optimizer in self.optimizers:
@@ -209,6 +209,8 @@ class ShardedStrategy(ParallelStrategy):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The shards have run their backward. Hand over the sum, between Lightning's usual hooks."""
+        if not self.executor.module.automatic_optimization:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.executor.module)
         self.executor.assign_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.executor.module)

@@ -60,7 +60,10 @@ class EpochLoop(_TrainingEpochLoop):
             raise StopIteration
         progress.increment_started()
         arguments: Any = {"batch": view, "batch_idx": index} if self._takes_index else {"batch": view}
-        output = self.automatic_optimization.run(trainer.optimizers[0], index, arguments)
+        if trainer.lightning_module.automatic_optimization:
+            output = self.automatic_optimization.run(trainer.optimizers[0], index, arguments)
+        else:
+            output = self.manual_optimization.run(arguments)
         progress.increment_processed()
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         if self._num_ready_batches_reached():
@@ -123,6 +126,7 @@ class EpochLoop(_TrainingEpochLoop):
             "logs": self._results.state(),
             "values": dict(self.trainer._logger_connector._callback_metrics),
             "seed": executor.layout.seed,
+            "runner": executor.state(),
         }
         return state
 

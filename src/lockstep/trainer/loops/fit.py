@@ -56,6 +56,7 @@ class FitLoop(_FitLoop):
 
     def _restore(self, loaded: dict) -> None:
         executor_of(self.trainer).carry.load(loaded)
+        executor_of(self.trainer).load_state(loaded.get("runner", {}))
         self.epoch_loop._results.restore(loaded["logs"])
 
     def on_run_start(self) -> None:
