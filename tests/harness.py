@@ -1,4 +1,8 @@
-"""Real processes without the wait: each is forked from a server that has already imported Lightning."""
+"""Real processes without the wait: each is forked from a server that has already imported Lightning.
+
+train("experiment=vae", f"output_dir={tmp_path}").succeeds()   # a command; or .refuses("a word of the error")
+on("ddp2", lambda make_trainer: ...)                           # a function under a layout: each rank's result
+"""
 
 import json
 import multiprocessing
@@ -25,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "lockstep.loggers", "cloudpickle"])
+SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"])
 
 
 def _child(function, arguments, log, cwd, environment):

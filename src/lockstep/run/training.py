@@ -16,8 +16,9 @@ from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.messages import notice
-from lockstep.run import stages
-from lockstep.run_folder import folder, provenance, resuming, stored
+from lockstep.run import resuming, stages
+from lockstep.run_folder import folder, provenance, stored
+from lockstep.run_folder.record import RunRecord
 
 
 def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
@@ -51,7 +52,7 @@ def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
     options = (config.get("callbacks") or {}).get("checkpoints") or {}
     checkpoints = Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"], **options)
     shards = last["lockstep"]["shards"] if last else config["data"]["shards"]
-    record = resuming.RunRecord(config, spec, history)
+    record = RunRecord(config, spec, history)
     callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, *callbacks]
     trainer = build.trainer(config, spec, callbacks, loggers, shards)
     if not stages.can_measure("val", model, data):

@@ -8,19 +8,26 @@ import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from lockstep import search_paths
 from lockstep.files import write_atomically
-from lockstep.launch.topology import WorkerSpec
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH|_PWD|_PAT)(_|$)", re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s@]+:[^/\s@]+(?=@)")
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", would blank out ordinary text
+
+
+class Layout(Protocol):
+    """Where a run works. As text, it names the strategy and the devices."""
+
+    @property
+    def devices(self) -> Sequence[torch.device]: ...
 
 
 def redacted(value: Any) -> Any:
@@ -50,7 +57,7 @@ def _command(arguments: list[str]) -> str:
     return shlex.join(redacted([*program, *arguments]))
 
 
-def record(folder: Path, spec: WorkerSpec) -> None:
+def record(folder: Path, spec: Layout) -> None:
     """run.json has an entry for each start, since a run may resume with other code or on other hardware."""
     path = folder / "run.json"
     starts = json.loads(path.read_text()) if path.is_file() else []

@@ -1,26 +1,27 @@
-"""What a checkpoint records about its run, and the rules for continuing one."""
+"""The rules for continuing a run."""
 
+import inspect
+from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import yaml
 
 from lockstep.config import settings
 from lockstep.config.settings import Config
+from lockstep.datamodule import DataModule
 from lockstep.distributed import group
-from lockstep.files import writing
-from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import pl
-from lockstep.loggers.history import History
 from lockstep.messages import UsageError
-from lockstep.run_folder import folder, provenance, stored
-from lockstep.trainer.resume_state import is_plain
+from lockstep.run_folder import provenance, stored
 
 LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # These, and whatever lies under them, do not change what the run computes.
 MAY_CHANGE = (
     *LIMITS,
     "name", "sweep", "strategy", "resume", "output_dir", "ckpt_path", "timeout", "compile", "nonfinite", "logger",
+    "strict", "rehearse", "hparams_search", "search", "fsdp",
     "callbacks.progress", "callbacks.pictures", "callbacks.curves", "callbacks.checkpoints", "data.num_workers",
     "trainer.gpus", "trainer.devices", "trainer.accelerator", "trainer.num_nodes", "trainer.profiler",
     "trainer.detect_anomaly", "trainer.log_every_n_steps", "trainer.num_sanity_val_steps",
@@ -35,13 +36,34 @@ def check_unchanged(before: Config, config: Config, shards: int | None) -> None:
         {key: value for key, value in settings.flatten(each).items() if not f"{key}.".startswith(_PREFIXES)}
         for each in (before, provenance.redacted(config))
     )
-    if new.get("data.shards") in (None, shards):
+    if new.get("data.shards") in (None, "auto", shards):
         new["data.shards"] = old.get("data.shards")
+    for key in old.keys() ^ new.keys():
+        side = old if key in old else new
+        if side[key] in (None, []) or side[key] in _defaults(key, new):
+            del side[key]
     if changed := settings.differences(old, new):
         raise UsageError(
             f"The run in {config['output_dir']} had other settings: {changed}. "
             "Repeat its options to resume it, or start a new run from its weights with ckpt_path."
         )
+
+
+def _defaults(key: str, config: Config) -> list[Any]:
+    """What leaving out `key` means: the default of the argument that it sets. `config` is flat.
+
+    So a release can add a key, and earlier runs still resume, if the argument's default is the earlier behaviour.
+    """
+    section, _, name = key.rpartition(".")
+    takers: list[Any] = {"trainer": [pl.Trainer], "data": [DataModule]}.get(section, [])
+    with suppress(KeyError, ImportError, AttributeError, ValueError):  # building the run reports a wrong name
+        target = resolve_name(config[f"{section}._target_"])
+        takers = [*getattr(target, "__mro__", (target, object))[:-1], *takers]
+    for taker in takers:
+        with suppress(KeyError, ValueError):
+            default = inspect.signature(taker).parameters[name].default
+            return [list(default) if isinstance(default, tuple) else default]
+    return []
 
 
 def find_checkpoint(config: Config) -> dict[str, Any] | None:
@@ -85,44 +107,3 @@ def is_finished(config: Config) -> bool:
 
 def _written_config(path: Path) -> Config:
     return yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8"))
-
-
-class RunRecord(pl.Callback):
-    """Writes the run's own entry in each checkpoint, and the folder's first files once the run is sure to begin."""
-
-    def __init__(self, config: Config, spec: WorkerSpec, history: History) -> None:
-        self.config, self.spec, self.history = provenance.redacted(config), spec, history
-        self.path = Path(config["output_dir"])
-        self._samples: int | None = None
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["lockstep"] = {
-            "format": stored.FORMAT,
-            "config": self.config,
-            "shards": trainer.strategy.shard_count,
-            "samples": self._samples,
-            "history_rows": self.history.sync(),
-            "data_class": type(trainer.datamodule).__qualname__,
-        }
-        for key in [key for key in checkpoint if "hyper_parameters" in key]:
-            if is_plain(checkpoint[key]):
-                checkpoint[key] = provenance.redacted(checkpoint[key])
-            else:  # `weights_only=True` would refuse the file, and the config has them too
-                del checkpoint[key]
-
-    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
-        self._samples = checkpoint["lockstep"]["samples"]
-        self.history.resume(checkpoint["lockstep"]["history_rows"])
-
-    def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
-        samples = len(trainer.train_dataloader.dataset)
-        if self._samples not in (None, samples):
-            raise UsageError(
-                f"The run had {self._samples} training samples, and now there are {samples}. Restore the data."
-            )
-        self._samples = samples
-        if trainer.is_global_zero:
-            with writing(self.path):
-                (self.path / "metrics.json").unlink(missing_ok=True)
-            folder.write_config(self.path, self.config)
-            provenance.record(self.path, self.spec)

@@ -1,0 +1,52 @@
+"""What a checkpoint records about its run."""
+
+from pathlib import Path
+from typing import Any
+
+from lockstep.files import writing
+from lockstep.lightning_api import pl
+from lockstep.loggers.history import History
+from lockstep.messages import UsageError
+from lockstep.run_folder import folder, provenance, stored
+from lockstep.trainer.resume_state import is_plain
+
+
+class RunRecord(pl.Callback):
+    """Writes the run's own entry in each checkpoint, and the folder's first files once the run is sure to begin."""
+
+    def __init__(self, config: dict[str, Any], spec: provenance.Layout, history: History) -> None:
+        self.config, self.spec, self.history = provenance.redacted(config), spec, history
+        self.path = Path(config["output_dir"])
+        self._samples: int | None = None
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lockstep"] = {
+            "format": stored.FORMAT,
+            "config": self.config,
+            "shards": trainer.strategy.shard_count,
+            "samples": self._samples,
+            "history_rows": self.history.sync(),
+            "data_class": type(trainer.datamodule).__qualname__,
+        }
+        for key in [key for key in checkpoint if "hyper_parameters" in key]:
+            if is_plain(checkpoint[key]):
+                checkpoint[key] = provenance.redacted(checkpoint[key])
+            else:  # `weights_only=True` would refuse the file, and the config has them too
+                del checkpoint[key]
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
+        self._samples = checkpoint["lockstep"]["samples"]
+        self.history.resume(checkpoint["lockstep"]["history_rows"])
+
+    def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        samples = len(trainer.train_dataloader.dataset)
+        if self._samples not in (None, samples):
+            raise UsageError(
+                f"The run had {self._samples} training samples, and now there are {samples}. Restore the data."
+            )
+        self._samples = samples
+        if trainer.is_global_zero:
+            with writing(self.path):
+                (self.path / "metrics.json").unlink(missing_ok=True)
+            folder.write_config(self.path, self.config)
+            provenance.record(self.path, self.spec)
