@@ -1,15 +1,16 @@
 """From a resolved config to the data, the model and the Trainer."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import hydra
 import torch
-from hydra.errors import InstantiationException
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from lockstep.callbacks.schedules import CheckSchedules
+from lockstep.config import fit
+from lockstep.config.objects import instantiate, locate, parameters, respelled
 from lockstep.config.options import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
@@ -23,86 +24,33 @@ from lockstep.run_folder import stored
 from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 
 
-def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> Any:
-    """Hydra's, with short errors for a wrong name or argument. `optional` ones go only to a class that has them."""
-    name = config["_target_"]
-    target = _locate(key, name)
-    arguments = {each: value for each, value in config.items() if not (each.startswith("_") and each.endswith("_"))}
-    known, open_ended = _parameters(target)
-    for each, value in arguments.items():
-        if each not in known and not open_ended:
-            raise UsageError(f"{key}.{each} is not an argument of {name}, which takes: {', '.join(known) or 'none'}.")
-        kind = known[each].annotation if each in known else None
-        if kind in (int, float) and not isinstance(value, int | kind):
-            expected = "a whole number" if kind is int else "a number"
-            raise UsageError(f"{key}.{each}={value} is not valid. It must be {expected}.")
-    extra = {each: value for each, value in optional.items() if each in known and config.get(each) is None}
-    try:
-        # The extras come from the user's files, so they bypass Hydra, which would read "${...}" in them.
-        make = hydra.utils.instantiate({**config, "_partial_": True}, _convert_="all")
-    except InstantiationException as error:
-        raise UsageError(f"Cannot build {key}: {' '.join(str(error).split())}") from error
-    return make if config.get("_partial_") else make(**extra)
-
-
-def _locate(key: str, name: str) -> Any:
-    try:
-        return hydra.utils._locate(name)
-    except (ImportError, ValueError) as error:
-        cause = error.__cause__
-        if (
-            cause
-            and not (isinstance(cause, ModuleNotFoundError) and _names_target(cause, name))
-            and not isinstance(cause, AttributeError)
-        ):
-            raise cause from None  # a bug in the user's file
-        raise UsageError(
-            f"{key}._target_={name} cannot be found. Check the spelling, and that it is importable."
-        ) from error
-
-
-def _names_target(error: ModuleNotFoundError, name: str) -> bool:
-    return f"{name}.".startswith(f"{error.name}.")
-
-
-def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named arguments, through every `**kwargs` to the base classes, and whether any others are taken too."""
-    known: dict[str, inspect.Parameter] = {}
-    chain = (
-        [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
-        if isinstance(target, type)
-        else [target]
-    )
-    for function in chain:
-        parameters = inspect.signature(function).parameters.values()
-        known = {
-            p.name: p for p in parameters if p.name != "self" and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        } | known
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            # A plain LightningModule may keep its `**kwargs` as hyperparameters.
-            return known, function is not chain[0] and not issubclass(target, DataModule | Module)
-    return known, bool(chain)
-
-
 def data(config: Config, state: dict | None = None) -> Any:
     """None if the model brings its own loaders."""
     own = {key: value for key, value in config["data"].items() if key not in SHARED_DATA_KEYS}
     shared = {key: config["data"].get(key) for key in SHARED_DATA_KEYS}
     shared = {key: value for key, value in shared.items() if value is not None or key not in OPTIONAL_DATA_KEYS}
-    built = instantiate("data", own, shared) if "_target_" in own else None
-    taken = _parameters(_locate("data", own["_target_"]))[0] if "_target_" in own else {}
-    for key in (key for key in OPTIONAL_DATA_KEYS if key in shared and key not in taken):
-        if isinstance(built, DataModule):  # whose subclass need not pass on every argument
-            setattr(built, key, shared[key])
-        elif shared[key] is not False:
-            owner = own.get("_target_", "a model with its own loaders")
-            raise UsageError(
-                f"data.{key} would be ignored, since {owner} has no such argument. "
-                "Add it there, or derive the data from lockstep.DataModule."
-            )
+    built, taken = None, {}
+    if "_target_" in own:
+        built, taken = instantiate("data", own, shared), parameters(locate("data", own["_target_"]))[0]
+        fit.check_kinds(_model_class(config), built)
+    _set_late(built, {key: shared[key] for key in OPTIONAL_DATA_KEYS if key in shared and key not in taken})
     if state and built is not None:
         built.load_state_dict(state)
     return built
+
+
+def _set_late(data: Any, options: Config) -> None:
+    """The options that the data's `__init__` lacks: a subclass of DataModule need not pass on every argument."""
+    if isinstance(data, DataModule):
+        if options.keys() & {"folds", "fold"}:
+            data.use_fold(options.get("folds"), options.get("fold"))
+        if "drop_last" in options:
+            data.drop_last = options["drop_last"]
+    elif ignored := [key for key, value in options.items() if value is not False]:
+        owner = "the model has its own loaders" if data is None else f"{type(data).__name__} has no such argument"
+        raise UsageError(
+            f"data.{ignored[0]} would be ignored, since {owner}. Leave it out, or use a lockstep.DataModule."
+        )
 
 
 def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
@@ -119,21 +67,55 @@ def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
 
 def model(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModule:
     pl.seed_everything(config["seed"], verbose=False)
+    fit.check_arguments(_model_class(config), config, from_data)
     built = instantiate("model", config["model"], from_data)
     if not isinstance(built, pl.LightningModule):
-        raise UsageError(f"model._target_ must name a pytorch_lightning.LightningModule, and {type(built)} is none.")
+        raise UsageError(f"model._target_ must name a LightningModule, and {type(built)} is none.")
     if isinstance(built, Module) and "optimizer" in config:
-        built.make_optimizer = instantiate("optimizer", config["optimizer"])
-        if "_target_" in (config.get("scheduler") or {}):
-            built.make_scheduler = instantiate("scheduler", config["scheduler"])
-        built.plateau_monitor = config["monitor"]["key"]
-        try:
-            built.make_optimizer([nn.Parameter(torch.zeros(1, 1))])
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise UsageError(f"The optimizer's settings are not valid: {error}") from error
+        _set_optimizers(built, config)
+        _set_scheduler(built, config)
+    elif "parts" in (config.get("optimizer") or {}):
+        raise UsageError(f"optimizer.parts would be ignored, since {type(built).__name__} is no lockstep.Module.")
     if config.get("compile"):
         _compile(built)
     return built
+
+
+def _model_class(config: Config) -> Any:
+    if "_target_" not in (config.get("model") or {}):
+        raise UsageError("The config names no model. Choose one with model=NAME or model._target_=my.Model.")
+    return locate("model", config["model"]["_target_"])
+
+
+def _set_optimizers(module: Module, config: Config) -> None:
+    shared = {key: value for key, value in config["optimizer"].items() if key != "parts"}
+    module.make_optimizer = _optimizer("optimizer", shared)
+    for name, own in (config["optimizer"].get("parts") or {}).items():
+        if not isinstance(own, dict):
+            raise UsageError(f"optimizer.parts.{name} holds settings. Write optimizer.parts.{name}.lr=VALUE.")
+        settings = {"_partial_": True} | own if "_target_" in own else shared | own
+        module.make_optimizer_for[name] = _optimizer(f"optimizer.parts.{name}", settings)
+
+
+def _optimizer(key: str, settings: Config) -> Any:
+    make = instantiate(key, settings)
+    try:
+        make([nn.Parameter(torch.zeros(1, 1))])
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"The settings of {key} are not valid: {error}") from error
+    return make
+
+
+def _set_scheduler(module: Module, config: Config) -> None:
+    module.plateau_monitor = config["monitor"]["key"]
+    settings = dict(config.get("scheduler") or {})
+    if "_target_" not in settings:
+        return
+    if "interval" not in parameters(locate("scheduler", settings["_target_"]))[0]:  # else it is the class's own
+        module.scheduler_interval = settings.pop("interval", None)
+        if module.scheduler_interval not in (None, "step", "epoch"):
+            raise UsageError(f"scheduler.interval={module.scheduler_interval} is not valid. It must be step or epoch.")
+    module.make_scheduler = instantiate("scheduler", settings)
 
 
 def _compile(module: nn.Module) -> None:
@@ -188,14 +170,11 @@ def trainer(
         config["seed"],
         parallel_devices=list(spec.devices),
         cluster_environment=pl.plugins.environments.LightningEnvironment(),
-        **{
-            key: config[key]
-            for key, usual in (("strict", False), ("rehearse", True))
-            if config.get(key, usual) != usual
-        },
+        strict=config.get("strict", False),
+        rehearse=config.get("rehearse", True),
     )
     options = {key: value for key, value in config["trainer"].items() if key not in ("gpus", "devices", "accelerator")}
-    options = hydra.utils.instantiate(options, _convert_="all")
+    options = hydra.utils.instantiate(respelled(options), _convert_="all")
     kind = spec.devices[0].type
     if options["precision"] == "16-mixed":  # on a CPU, Lightning would quietly use bfloat16
         options["plugins"] = [pl.plugins.MixedPrecision(options.pop("precision"), kind), *options.get("plugins", ())]
@@ -205,6 +184,8 @@ def trainer(
         "enable_progress_bar": any(isinstance(one, pl.callbacks.ProgressBar) for one in callbacks),
         "enable_autolog_hparams": False,  # the loggers get the whole config
     }
+    if "optimizer" in config:
+        callbacks = [*callbacks, CheckSchedules()]
     if options.get("enable_progress_bar") is False:
         callbacks = [one for one in callbacks if not isinstance(one, pl.callbacks.ProgressBar)]
     try:

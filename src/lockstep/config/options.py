@@ -32,6 +32,11 @@ SUMMARIES = {
 # Null unless the user asks. A data module that cannot honour one is then refused.
 OPTIONAL_DATA_KEYS = ("drop_last", "folds", "fold")
 SHARED_DATA_KEYS = ("batch_size", "shards", "num_workers", "split_seed", *OPTIONAL_DATA_KEYS)
+# Lockstep's options that a config need not list, such as a project's own train.yaml.
+_NEED_NO_PLUS = (
+    *("strict=", "rehearse=", "parallel_trials=", "trainer.sync_batchnorm=", "scheduler.interval=", "optimizer.parts."),
+    *(f"data.{key}=" for key in OPTIONAL_DATA_KEYS),
+)
 
 
 @dataclass
@@ -129,7 +134,9 @@ def _quoted(override: str) -> str:
 
 
 def _add_or_set(override: str) -> str:
-    """`+KEY=VALUE` must go on working when a later release puts KEY into the shipped config."""
+    """Hydra wants a plus exactly when the config lacks the key, which differs by release and by project."""
+    if override.startswith(_NEED_NO_PLUS):
+        return f"++{override}"
     is_new_key = re.match(r"\+[\w.]+=(?![{\[])", override) and key_of(override) not in _groups()
     return f"+{override}" if is_new_key else override
 
