@@ -25,28 +25,33 @@ pulse = Pulse()  # a worker replaces it with one in memory that it shares with i
 
 
 class Watchdog:
+    """A thread that ends the process once `progress` has not been called for `timeout` seconds."""
+
     def __init__(self, group: Group, timeout: float | None) -> None:
         self.group, self.timeout = group, timeout
         self.busy: dict[int, str] = {}  # the threads that are running a replica
         self._doing, self._idle = "", 0.0
-        self._stopped: threading.Event | None = None
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
 
     def progress(self, doing: str) -> None:
         """Note a sign of life. The first one starts the clock, so start-up and downloads do not count."""
         self._doing, self._idle = doing, 0.0
-        if self._stopped is None and self.timeout:
-            self._stopped, pulse.under_way = threading.Event(), True
-            arguments = (self._stopped, threading.get_ident())
-            threading.Thread(target=self._watch, args=arguments, name="watchdog", daemon=True).start()
+        if self._thread is None and self.timeout:
+            self._stopped.clear()
+            pulse.under_way = True
+            self._thread = threading.Thread(None, self._watch, "watchdog", (threading.get_ident(),), daemon=True)
+            self._thread.start()
 
     def stop(self) -> None:
-        if self._stopped is not None:
+        if self._thread is not None:
             self._stopped.set()
-        self._stopped, pulse.under_way = None, False
+            self._thread.join()
+        self._thread, pulse.under_way = None, False
 
-    def _watch(self, stopped: threading.Event, main_thread: int) -> None:
+    def _watch(self, main_thread: int) -> None:
         # Ticks are counted and no clock is read, so a job that was suspended as a whole goes on afterwards.
-        while not stopped.wait(TICK):
+        while not self._stopped.wait(TICK):
             self._idle = 0.0 if _compiling() else self._idle + TICK
             if self.timeout and self._idle >= self.timeout:
                 self._end(main_thread)
