@@ -1,8 +1,11 @@
 import re
+import resource
 
+import psutil
 import pytest
 import torch
 from examples.detection_files import shared, write_coco, write_picture, write_voc
+from harness import Job
 from torchvision.datasets import VOCDetection
 from torchvision.transforms import v2
 
@@ -238,3 +241,28 @@ def test_a_scenes_boxes_hold_all_its_ink_and_scenes_do_not_depend_on_the_seed():
             assert ink[y1:y2, x1:x2].any()
             ink[y1:y2, x1:x2] = False
         assert not ink.any()
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("gb2312", "猫"), ("shift_jis", "ねこ"), ("windows-1251", "кошка")])
+def test_xml_is_read_in_the_encoding_that_it_declares(tmp_path, encoding, name):
+    data = voc(tmp_path, [(name, CORNERS)])
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + (tmp_path / "a.xml").read_text("utf-8")
+    (tmp_path / "a.xml").write_bytes(text.encode(encoding))
+    data.load()
+    assert data.model_args()["classes"] == ["background", name]
+
+
+def _load_with_little_memory(arguments):
+    in_use = psutil.Process().memory_info().vms
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**27, resource.RLIM_INFINITY))
+    try:
+        COCO(test={"annotations": arguments[0]}).load()
+    except UsageError as error:
+        print(error)
+    return 0
+
+
+def test_a_file_that_does_not_fit_in_memory_is_named(tmp_path):
+    (tmp_path / "large.json").write_text('{"annotations": [' + '{"bbox": [1, 2, 3, 4]},' * 10**6 + "{}]}")
+    output = Job(_load_with_little_memory, str(tmp_path / "large.json")).succeeds().output
+    assert f"Ran out of memory reading the annotations in {tmp_path}/large.json" in output

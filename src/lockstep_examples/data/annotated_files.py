@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from lockstep import UsageError, notice
-from lockstep_examples.data.annotations import Annotations, counted
+from lockstep_examples.data.annotations import Annotations, counted, within_memory
 from lockstep_examples.data.detection import DetectionData, PictureSet
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test",)}
+YOLO_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
 
 Paths = dict[str, str | None]
 
 
 class AnnotatedFiles(DetectionData):
-    """A format writes `find`, `images_for` and `read`. Each split's `annotations` and `images` override `root`."""
+    """Pictures and their annotation files. Each split's `annotations` and `images` override `root`.
+
+    A format writes `find`, `images_for` and `read`, or `read_splits` alone if its files say where the splits are.
+    """
 
     layouts: str  # for the message when `find` finds nothing
 
@@ -43,11 +47,28 @@ class AnnotatedFiles(DetectionData):
     def read(self, annotations: Path, images: Path) -> Annotations:
         raise NotImplementedError
 
+    def read_splits(self) -> dict[str, Annotations]:
+        files = {}
+        try:
+            for split, (annotations, images) in self._paths().items():
+                with within_memory(annotations):
+                    files[split] = self.read(annotations, images)
+        except UsageError as error:
+            if self.root is not None and _looks_like_yolo(Path(str(self.root)).expanduser()):
+                raise UsageError(
+                    f"{self.root} has YOLO labels. Read them with data=yolo. Otherwise: {error}"
+                ) from error
+            raise
+        return files
+
     def load_labelled(self) -> dict[str, PictureSet]:
-        files = {split: self.read(*paths) for split, paths in self._paths().items()}
+        files = self.read_splits()
         self._settle_categories(list(files.values()))
         labels = {name: label for label, name in enumerate(self.categories, 1)}
-        items = {split: list(zip(f.pictures, f.usable_boxes(labels), strict=False)) for split, f in files.items()}
+        items = {}
+        for split, file in files.items():
+            with within_memory(file.source):
+                items[split] = list(zip(file.pictures, file.usable_boxes(labels), strict=False))
         if (everything := items.get("train")) and not items.get("val"):
             rows = self.split(len(everything), self.val_fraction)
             items["train"], items["val"] = ([everything[row] for row in part.tolist()] for part in rows)
@@ -98,6 +119,11 @@ def child(folder: Path, *names: str) -> Path | None:
     """The first of `names` that `folder` holds, in any letter case."""
     entries = {name.lower(): name for name in sorted(os.listdir(folder))} if folder.is_dir() else {}
     return next((folder / entries[name.lower()] for name in names if name.lower() in entries), None)
+
+
+def _looks_like_yolo(root: Path) -> bool:
+    homes = [root, *split_folders(root).values()]
+    return root.suffix.lower() in (".yaml", ".yml") or any(child(home, "labels", *YOLO_FILES) for home in homes)
 
 
 def _existing(value: str, key: str, folder: bool) -> Path:

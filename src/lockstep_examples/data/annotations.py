@@ -1,16 +1,18 @@
-"""What the VOC and COCO readers share: one form for a split's boxes, and the repairs that make them safe to use."""
+"""What the annotation readers share: one form for a split's boxes, and the repairs that make them safe to use."""
 
-import json
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import any_specified_encoding
 
 from lockstep import UsageError, notice
 from lockstep_examples.data.picture_files import Picture
@@ -18,6 +20,8 @@ from lockstep_examples.data.picture_files import Picture
 # The columns of a table of boxes, after x1, y1, x2, y2. An unknown area is 0.
 AREA, CROWD, DIFFICULT, PICTURE, LABEL = range(4, 9)
 CONTROL_CODES = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
+ENCODINGS = ("utf_8", "utf_16", "utf_32", "cp1252")
+UNMARKED_ENCODINGS = ("utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be")  # without a byte-order mark
 FLAGS = {"": False, "0": False, "false": False, "no": False, "unspecified": False, "1": True, "true": True, "yes": True}
 
 
@@ -93,27 +97,35 @@ def refuse_missing(names: list[str], noun: str, source: Path, folder: Path) -> N
         )
 
 
-def read_text(path: str | Path, max_bytes: int) -> str:
-    """Decode by the byte-order mark, else as UTF-8, else as an XML file declares, else as Windows-1252."""
+def read_text(path: str | Path, max_bytes: int, encodings: tuple[str, ...] = ENCODINGS + UNMARKED_ENCODINGS) -> str:
+    """The file's text, in one of `encodings` or in the one that it declares, as XML may."""
     try:
         if (size := os.path.getsize(path)) > max_bytes:
             raise UsageError(f"{path} has {size:,} bytes, and the limit is {max_bytes:,}. Split it.")
-        with open(path, "rb") as file:
-            data = file.read()
+        data = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", data)
-    encodings = [json.detect_encoding(data), *([declared[1].decode()] if declared else []), "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).strip("\ufeff\x1a\0 \t\r\n")
-        except (UnicodeError, LookupError):
-            continue
-    raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    # The default threshold is for prose, and would reject a short file with a few accented class names.
+    text = from_bytes(data, cp_isolation=[*encodings, any_specified_encoding(data) or "ascii"], threshold=10).best()
+    if text is None:
+        raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return str(text).strip("\ufeff\x1a\0 \t\r\n")
+
+
+@contextmanager
+def within_memory(source: Path) -> Iterator[None]:
+    """A file below the size limit can still be too much for this machine."""
+    try:
+        yield
+    except MemoryError as error:
+        error.__traceback__ = None  # its frames hold what was read so far
+        raise UsageError(
+            f"Ran out of memory reading the annotations in {source}. Split them, or give the job more memory."
+        ) from None
 
 
 def number(value: Any, field: str) -> float:
-    """Like the next two, this raises ValueError, to which a reader adds the file and the place."""
+    """A finite number. This, `flag` and `class_name` raise ValueError, to which a reader adds the file and place."""
     if isinstance(value, str) and "," in value and not re.search(r",\d{3}\b", value):  # 1,234 would be ambiguous
         value = value.replace(",", ".")
     try:

@@ -18,6 +18,8 @@ SECTIONS = ("images", "categories", "annotations")
 
 
 class COCO(AnnotatedFiles):
+    """A split's annotations are one JSON file, which lists its pictures."""
+
     layouts = "annotations/instances_train2017.json and train2017/, or train/_annotations.coco.json, or one JSON file"
 
     def find(self, root: Path) -> dict[str, Path]:

@@ -14,13 +14,15 @@ from torchvision.transforms.v2 import functional as F
 
 import lockstep
 from lockstep_examples.data.annotations import AREA, CROWD, DIFFICULT, LABEL
-from lockstep_examples.data.picture_files import SUFFIXES, Picture, list_files, read_header
+from lockstep_examples.data.picture_files import Picture, unlabelled_pictures
 
 Target = dict[str, Any]
 
 
 class DetectionData(lockstep.DataModule):
     """A subclass writes `load_labelled`, which also fills `categories` unless a checkpoint has done so."""
+
+    gives = "pictures with boxes"
 
     def __init__(self, images: str | None = None, transforms: Sequence[Callable] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -53,12 +55,8 @@ class DetectionData(lockstep.DataModule):
     def _unlabelled(self, folder: Path) -> Dataset:
         if not self.categories:
             raise lockstep.UsageError("data.images has no labels to train on. Use it with eval.py, or set data.root.")
-        if not (names := list_files(folder, SUFFIXES)):
-            raise lockstep.UsageError(f"{folder} holds no pictures ({' '.join(SUFFIXES)}). Check data.images.")
-        if others := list_files(folder, (".heic", ".heif", ".dng", ".cr2", ".nef", ".arw")):
-            lockstep.notice(f"{folder}: HEIC and raw files left out: {len(others)} (first: {others[0]}). Use JPEG.")
         no_boxes = np.zeros((0, LABEL + 1), np.float32)
-        return PictureSet([(read_header(name, name, str(folder / name)), no_boxes) for name in names])
+        return PictureSet([(picture, no_boxes) for picture in unlabelled_pictures(folder)])
 
 
 class PictureSet(Dataset):

@@ -1,5 +1,6 @@
 """Finding, checking and opening pictures."""
 
+import math
 import os
 import unicodedata
 from collections import defaultdict
@@ -12,9 +13,11 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from lockstep import UsageError
+from lockstep import UsageError, notice
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif", ".ppm", ".pgm")
+UNREADABLE_SUFFIXES = (".heic", ".heif", ".dng", ".cr2", ".nef", ".arw")
+MAX_PICTURES = 2_000_000  # in an image folder or a YOLO split
 # Pillow picks a decoder by content, and some of the others run external programs.
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM")
 
@@ -69,16 +72,49 @@ def _opened(path: str) -> Iterator[Image.Image]:
         raise UsageError(f"{path} cannot be read as a picture ({error}). Replace or remove it.") from error
 
 
-def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+def list_files(folder: Path, suffixes: tuple[str, ...], limit: float = math.inf) -> list[str]:
     """Sorted paths relative to `folder`, without hidden files such as the `._*` twins that macOS adds."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Check the path.")
     names = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+    for parent, files in _walk(folder):
+        prefix = "".join(f"{part}/" for part in parent.relative_to(folder).parts)
         names += [prefix + name for name in files if name.lower().endswith(suffixes) and not name.startswith(".")]
+        if len(names) > limit:
+            raise UsageError(f"{folder} holds more than {limit:,} files, which is the limit. Name a part of it.")
     return sorted(names)
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder under `folder` once, with its files. Links come last, so a folder goes by its real name if it can."""
+    root, tops, seen = folder.resolve(), [folder], set()
+    for top in tops:
+        for path, folders, files in os.walk(top, onerror=lambda error: notice(f"Left out: {error}", once=True)):
+            parent, real = Path(path), Path(path).resolve()
+            if real in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            links = [parent / name for name in folders if os.path.islink(parent / name)]
+            # A link that leads up would bring in all that lies beside the data.
+            tops += [link for link in links if link.resolve() not in (*real.parents, *root.parents)]
+            yield parent, files
+
+
+def list_pictures(folder: Path, limit: float = math.inf) -> list[str]:
+    """As `list_files`, with a notice for pictures in formats that Pillow cannot read."""
+    names = list_files(folder, SUFFIXES + UNREADABLE_SUFFIXES, limit)
+    if others := [name for name in names if name.lower().endswith(UNREADABLE_SUFFIXES)]:
+        notice(f"{folder}: HEIC and raw files left out: {len(others)} (first: {others[0]}). Use JPEG.")
+    return [name for name in names if name.lower().endswith(SUFFIXES)]
+
+
+def unlabelled_pictures(folder: Path) -> list[Picture]:
+    """For `data.images`. A picture's id and name are its path inside the folder."""
+    if not (names := list_pictures(folder)):
+        raise UsageError(f"{folder} holds no pictures ({' '.join(SUFFIXES)}). Check data.images.")
+    return [read_header(name, name, str(folder / name)) for name in names]
 
 
 class Folder:

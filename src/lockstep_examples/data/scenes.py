@@ -17,6 +17,8 @@ MIN_SIDE = 32
 
 
 class Scenes(DetectionData):
+    """Two to six coloured digits on a dark background, to be found and named."""
+
     def __init__(
         self,
         train_size: int = 200,
@@ -35,7 +37,7 @@ class Scenes(DetectionData):
     def load_labelled(self) -> dict[str, Dataset]:
         categories = {str(digit): digit for digit in range(10)}
         if self.categories and self.categories != categories:
-            raise UsageError("This model was not trained on the digit scenes. Choose data=voc or data=coco.")
+            raise UsageError("This model was not trained on the digit scenes. Choose data=voc, coco or yolo.")
         self.categories = categories
         digits, values = bundled_digits()
         pools = self.split(len(digits), 0.1, 0.1)  # no handwriting is in two splits
@@ -46,6 +48,8 @@ class Scenes(DetectionData):
 
 
 class _SceneSet(Dataset):
+    """Composes each scene on demand, from its index and the split's seed."""
+
     def __init__(
         self, digits: Tensor, values: Tensor, size: int, shape: tuple[int, int], seed: tuple[int, int]
     ) -> None:
