@@ -1,4 +1,4 @@
-"""Pictures and figures as PNG files."""
+"""Pictures and figures as files."""
 
 import io
 from pathlib import Path
@@ -19,6 +19,7 @@ def as_image(picture: Any) -> Image.Image:
 
 
 def save_image(picture: Any, path: Path) -> None:
-    content = io.BytesIO()
-    as_image(picture).save(content, "png", compress_level=1)
+    """In the format that the name's suffix stands for, and else as PNG."""
+    content, format = io.BytesIO(), Image.registered_extensions().get(path.suffix.lower(), "PNG")
+    as_image(picture).save(content, format, compress_level=1)
     write_atomically(path, content.getvalue())

@@ -1,9 +1,5 @@
-"""Runs that the strategy tests compare. As a script: `detection_runs.py RUN DEVICES FOLDER`, under ddp."""
+"""Runs that the strategy tests compare. Each takes `make_trainer`, as `harness.on` gives it."""
 
-import sys
-from pathlib import Path
-
-import pytorch_lightning as pl
 import torch
 from examples.detection_files import coco_eval_samples
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
@@ -16,20 +12,15 @@ from lockstep_examples.models.faster_rcnn import FasterRCNN
 TINY = {"min_size": 64, "max_size": 64, "box_batch_size_per_image": 8, "rpn_post_nms_top_n_test": 8}
 
 
-def make_trainer(strategy, devices, **options):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return pl.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **quiet, **options)
-
-
-def train(strategy, devices):
+def train(make_trainer):
     """Validate, train, validate, train and validate, noting what each replica's detector returns."""
     torch.manual_seed(0)
-    data = Scenes(train_size=2, val_size=2, test_size=0, height=64, width=64, batch_size=2, shards=2)
+    data = Scenes(train_size=2, val_size=2, test_size=0, height=64, width=64, batch_size=2)
     data.setup("fit")
     model = FasterRCNN(**data.model_args(), weights=None, options=TINY)
     model.net = fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=11, **TINY).eval()  # arrives in eval mode
     frozen = model.net.backbone.body.bn1.requires_grad_(False)
-    trainer = make_trainer(strategy, devices, max_epochs=2, precision="64-true")
+    trainer = make_trainer(shards=2, strategy_options={"rehearse": False})  # a rehearsal would add steps to the notes
     steps = {}
 
     def note(net, inputs, output):
@@ -62,15 +53,7 @@ class Replay(lockstep.Module):
         self.log_dict(self.metric.compute())
 
 
-def score(strategy, devices):
+def score(make_trainer):
     classes, samples = coco_eval_samples()
     loader = torch.utils.data.DataLoader(samples, batch_size=7, collate_fn=list)  # the last batch leaves a shard empty
-    return make_trainer(strategy, devices).test(Replay(classes), loader, verbose=False)[0]
-
-
-if __name__ == "__main__":
-    run, devices, folder = sys.argv[1:]
-    ddp = lockstep.DDPStrategy()
-    result = {"train": train, "score": score}[run](ddp, int(devices))
-    torch.save(result, Path(folder) / f"{ddp.global_rank}.pt")
-    ddp.barrier()
+    return make_trainer(precision="32-true").test(Replay(classes), loader, verbose=False)[0]

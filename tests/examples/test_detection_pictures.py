@@ -7,8 +7,8 @@ from examples.detection_files import write_picture
 from PIL import ExifTags, Image, ImageColor
 
 from lockstep import UsageError
-from lockstep_examples.data.picture_files import Folder, read_header
-from lockstep_examples.detection.pictures import PREDICTED, TRUE, draw_boxes
+from lockstep_examples.data.picture_files import SUFFIXES, Folder, list_files, read_header
+from lockstep_examples.detection.pictures import PREDICTED, TRUE, draw_boxes, draw_detections
 
 
 def header(path, labelled_size=(0, 0)):
@@ -90,3 +90,32 @@ def test_pictures_show_true_boxes_and_confident_predictions_in_place():
     for colour, box in ((TRUE, true["boxes"][0]), (PREDICTED, boxes[0])):
         ys, xs = (pixels == ImageColor.getrgb(colour)).all(2).nonzero()
         assert [xs.min(), ys.min(), xs.max(), ys.max()] == (2 * box).tolist()
+
+
+def test_linked_folders_are_listed_once_and_links_that_loop_are_not_followed(tmp_path):
+    root = tmp_path / "data"
+    for name in ("data/real/a.jpg", "delivery/b.jpg", "beside.jpg"):
+        write_picture(tmp_path / name)
+    links = {
+        "data/linked": "delivery",
+        "data/linked again": "delivery",
+        "data/an alias": "data/real",
+        "data/real/up": "data",
+        "data/above": ".",
+        "data/itself": "data/itself",
+        "delivery/back": "data",
+    }
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert list_files(root, SUFFIXES) == ["linked/b.jpg", "real/a.jpg"]
+    assert Folder(root).find("B") == str(root / "linked/b.jpg")
+
+
+def test_detections_are_drawn_in_place_on_a_picture_of_their_own():
+    results = [
+        {"bbox": [100, 50, 200, 150], "score": 0.9, "category_name": "cat"},
+        {"bbox": [0, 0, 600, 400], "score": 0.1, "category_name": "cat"},
+    ]
+    pixels = np.asarray(draw_detections(torch.zeros(3, 400, 600), results))
+    ys, xs = (pixels == ImageColor.getrgb(PREDICTED)).all(2).nonzero()
+    assert (pixels.shape, [xs.min(), ys.min(), xs.max(), ys.max()]) == ((400, 600, 3), [100, 50, 300, 200])

@@ -53,3 +53,20 @@ class Pictures(pl.Callback):
     def _wanted(self, trainer: pl.Trainer) -> bool:
         due = trainer.state.fn != "fit" or trainer.current_epoch % self.every_n_epochs == 0
         return self.draw is not None and due and not trainer.sanity_checking
+
+
+class PredictionPictures(pl.Callback):
+    """Saves the pictures that the module's `draw_predictions(batch, predictions)` returns by file name.
+
+    Each rank saves those of its own samples, batch by batch, so that a large folder needs no more memory than a small.
+    """
+
+    def __init__(self, dirpath: str | Path) -> None:
+        self.dirpath = Path(dirpath)
+
+    def on_predict_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if outputs is not None:  # a rank may have no rows of the last batch
+            for name, picture in pl_module.draw_predictions(batch, outputs).items():
+                save_image(picture, self.dirpath / name)

@@ -1,10 +1,12 @@
 """eval.py: rebuild the model and the data from a checkpoint, then measure and predict."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from lockstep.callbacks.pictures import PredictionPictures
 from lockstep.config import build, options, settings
 from lockstep.config.options import Request
 from lockstep.config.settings import Config
@@ -26,9 +28,13 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         data = build.data(config, stored.data_state(checkpoint))
         model = build.model(config, build.load(data, spec))
         loggers = build.loggers(config)
-        # Evaluation does not depend on how a batch is cut, so the training's shards need no notice.
-        shards = max(config["data"]["shards"] or 1, len(spec.devices) * spec.tasks.nodes)
-        trainer = build.trainer(config, spec, build.instantiate_all(config, "callbacks"), loggers, shards)
+        callbacks = build.instantiate_all(config, "callbacks")
+        if draws := bool(config["data"].get("images")) and hasattr(model, "draw_predictions"):
+            callbacks.append(PredictionPictures(path / "predictions"))
+        shards = config["data"]["shards"]
+        if shards != "auto":  # evaluation does not depend on the cut, so it may use more devices than were pinned
+            shards = max(shards or 1, len(spec.devices) * spec.tasks.nodes)
+        trainer = build.trainer(config, spec, callbacks, loggers, shards)
         _load(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
         notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {spec}.")
 
@@ -39,7 +45,8 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
                 folder.write_config(path, provenance.redacted(config))
                 provenance.record(path, spec)
                 if rows:
-                    notice(f"Wrote {predictions.write(path, rows)}.")
+                    written = predictions.write(path, rows, _identifiers(data))
+                    notice(f"Wrote {written}{', and the pictures in predictions/' if draws else ''}.")
                 folder.write_metrics(path, values)
                 stages.show(values, config)
 
@@ -85,6 +92,13 @@ def _load(model: Any, checkpoint: dict[str, Any], path: str) -> None:
         raise UsageError(
             f"The weights in {path} do not fit the model. Use the code and options it had. {reason}"
         ) from error
+
+
+def _identifiers(data: Any) -> Mapping[str, Sequence[Any]]:
+    """A loader of the user's own may give other samples, or another order, than the split that they name."""
+    if isinstance(data, DataModule) and not is_overridden("predict_dataloader", data, DataModule):
+        return data.identifiers(data.predicted_split())
+    return {}
 
 
 def _predict(trainer: Any, model: pl.LightningModule, data: Any) -> list[Any]:

@@ -8,6 +8,10 @@ import lockstep
 
 
 class Classifier(lockstep.Module):
+    """Takes pictures of 1×28×28 from 0 to 1, and gives a logit for each digit."""
+
+    takes = "28×28 digits"
+
     def __init__(self, hidden: int = 128) -> None:
         super().__init__()
         self.net = nn.Sequential(nn.Flatten(), nn.Linear(784, hidden), nn.ReLU(), nn.Linear(hidden, 10))

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torchvision.ops import box_convert
 
 import lockstep
 from lockstep_examples.detection.average_precision import AveragePrecision
 from lockstep_examples.detection.network import build_detector
+from lockstep_examples.detection.pictures import draw_detections
 from lockstep_examples.detection.weights import load_weights
 
 Batch = tuple[list[Tensor], list[dict[str, Any]]]
@@ -17,6 +19,8 @@ Batch = tuple[list[Tensor], list[dict[str, Any]]]
 
 class FasterRCNN(lockstep.Module):
     """`classes` and `category_ids` are indexed by label, and label 0 is the background."""
+
+    takes = "pictures with boxes"
 
     def __init__(
         self,
@@ -65,6 +69,10 @@ class FasterRCNN(lockstep.Module):
     def predict_step(self, batch: Batch, batch_idx: int) -> list[list[dict[str, Any]]]:
         images, targets = batch
         return [self._coco_results(found, target) for found, target in zip(self.net(images), targets, strict=True)]
+
+    def draw_predictions(self, batch: Batch, predictions: list[list[dict[str, Any]]]) -> dict[str, Image]:
+        rows = zip(*batch, predictions, strict=True)
+        return {target["file_name"]: draw_detections(image, results) for image, target, results in rows}
 
     def _log_average_precision(self, stage: str) -> None:
         for name, value in self.average_precision.compute().items():
