@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
@@ -39,6 +40,48 @@ def predicted_against_true(_module: Any, outputs: dict[str, Tensor]) -> Figure:
     axes = figure.add_subplot(xlabel="true", ylabel="predicted")
     axes.scatter(true, predicted, s=14, alpha=0.6)
     axes.axline((true[0].item(), true[0].item()), slope=1, color="grey", linewidth=1)
+    return figure
+
+
+def generated_digits(_module: Any, outputs: dict[str, Tensor], per_line: int = 12) -> Image.Image:
+    digits = outputs["target"]
+    return _lines({f"asked for {n}": outputs["sample"][digits == n][:per_line] for n in digits.unique().tolist()})
+
+
+def embedding(_module: Any, outputs: dict[str, Tensor]) -> Figure:
+    """Each sample as its label, placed by t-SNE, which keeps neighbours together and does not see the labels."""
+    from sklearn.manifold import TSNE  # slow to import, and no other picture needs it
+
+    features, labels = outputs["embedding"].float().nan_to_num(), outputs["target"]
+    if len(features) > 2 and features.std(0).any():
+        tsne = TSNE(perplexity=min(30, len(features) - 1), max_iter=400, random_state=0)
+        features = tsne.fit_transform(features.numpy())
+    figure = Figure(figsize=(6, 6), layout="constrained")
+    axes = figure.add_subplot(xticks=[], yticks=[], title="t-SNE of the features")
+    for label in labels.unique().tolist():
+        own = features[(labels == label).numpy()]
+        axes.scatter(own[:, 0], own[:, 1], s=45, linewidths=0.3, color=f"C{label % 10}", marker=f"${label}$")
+    return figure
+
+
+def confusion_matrix(module: Any, outputs: dict[str, Tensor], most_classes: int = 30) -> Figure:
+    """Of many classes, it shows those that are involved in the most mistakes."""
+    true, predicted, count = outputs["target"], outputs["prediction"], len(module.classes)
+    mistakes = torch.cat([true, predicted])[(true != predicted).repeat(2)].bincount(minlength=count)
+    shown = mistakes.argsort(descending=True, stable=True)[:most_classes].sort().values
+    counts = torch.stack([predicted[true == label].bincount(minlength=count)[shown] for label in shown])
+    shares = counts / true.bincount(minlength=count)[shown, None].clamp(min=1)
+    title = f"{int((true == predicted).sum()):,} of {len(true):,} right"
+    title += f" ({len(shown)} of {count:,} classes shown)" if len(shown) < count else ""
+    figure = Figure(figsize=(side := 4 + len(shown) / 4, side), layout="constrained")
+    axes = figure.add_subplot(xlabel="predicted", ylabel="true", title=title)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    names = [str(module.classes[label])[:24] for label in shown.tolist()]
+    axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 3), parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    for row, column in counts.nonzero().tolist():
+        color = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, f"{counts[row, column]}", color=color, fontsize=8, ha="center", va="center")
     return figure
 
 

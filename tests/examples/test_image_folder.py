@@ -1,0 +1,118 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms import v2
+
+from lockstep import UsageError
+from lockstep_examples.data import image_folder
+from lockstep_examples.data.image_folder import ImageFolder
+
+
+def write(root, *names, grey=0, mode="RGB", size=(12, 9)):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", size, grey).convert(mode).save(root / name)
+    return str(root)
+
+
+def several(*folders, count=10):
+    return [f"{folder}/{at}.png" for folder in folders for at in range(count)]
+
+
+def files(data):
+    return {split: data.identifiers(split)["file"] for split, rows in data.load().items() if len(rows)}
+
+
+@settings(max_examples=25)
+@given(
+    classes=st.lists(
+        st.sampled_from(["cat", "Käfer", "train", "10", "2", "big dog"]), min_size=2, max_size=3, unique=True
+    ),
+    splits=st.sampled_from([("",), ("train", "val"), ("Training", "Testing"), ("seg_train", "valid", "test_set")]),
+    file=st.sampled_from(["{}.png", "IMG {}.JPG", "{}.bmp", "{}.v2.tif"]),
+    mode=st.sampled_from(["RGB", "L"]),
+    litter=st.sampled_from(["Thumbs.db", ".DS_Store", "._0.png", ".ipynb_checkpoints/0.png", "notes.txt"]),
+)
+def test_a_folder_in_any_ordinary_style_gives_each_picture_once_with_its_class(classes, splits, file, mode, litter):
+    with tempfile.TemporaryDirectory() as root:
+        for split in splits:
+            for at, name in enumerate(classes):  # a picture's shade tells its class
+                write(folder := Path(root, split, name), *map(file.format, range(4)), grey=100 * at, mode=mode)
+                (folder / litter).parent.mkdir(exist_ok=True)
+                (folder / litter).write_text("litter")
+        data = ImageFolder(root, size=8)
+        samples = [sample for rows in data.load().values() for sample in rows]
+        names = [name for part in files(data).values() for name in part]
+    assert len(samples) == len(set(names)) == 4 * len(classes) * len(splits)
+    assert all(data.classes[label] == classes[round(float(image.mean()) * 2.55)] for image, label in samples)
+    assert {image.shape for image, _ in samples} == {(3, 8, 8)}
+
+
+@pytest.mark.parametrize(
+    ("tops", "sizes"),
+    [
+        ([""], {"train": 14, "val": 3, "test": 3}),
+        (["train/", "val/"], {"train": 20, "val": 20}),
+        (["train/", "test/"], {"train": 17, "val": 3, "test": 20}),
+    ],
+)
+def test_only_the_splits_that_a_folder_lacks_are_held_out(tmp_path, tops, sizes):
+    found = files(ImageFolder(write(tmp_path, *several(*(top + name for top in tops for name in "ab")))))
+    assert {split: len(names) for split, names in found.items()} == sizes
+    assert not any(name.startswith(("val", "test")) for name in found["train"])
+
+
+def test_a_split_that_lacks_a_class_or_spells_it_otherwise_keeps_the_trainings_labels(tmp_path):
+    data = ImageFolder(write(tmp_path, "train/ant/0.png", "train/bée/0.png", "val/Be\u0301e/day/0.png"))
+    assert data.load()["val"][0][1] == 1
+
+
+def test_a_changed_folder_is_not_split_as_if_it_were_the_trainings(tmp_path, capsys):
+    trained = ImageFolder(write(tmp_path, *several("a", "b")))
+    before = files(trained)
+    (later := ImageFolder(str(tmp_path))).load_state_dict(trained.state_dict())
+    assert files(later) == before
+    write(tmp_path, "a/new.png")
+    assert {split: len(names) for split, names in files(later).items()} == {"test": 21}
+    assert "is not as it was in training" in capsys.readouterr().err
+
+
+def test_new_pictures_are_scaled_as_in_training_and_only_training_is_augmented(tmp_path):
+    root = write(tmp_path / "old", *several("a", "b"), size=(200, 130))
+    trained = ImageFolder(root, transforms=[v2.RandomInvert(p=1)])
+    splits = trained.load()
+    assert (splits["train"][0][0].min(), splits["val"][0][0].max()) == (1, 0)
+    new = ImageFolder("gone", images=write(tmp_path / "new", "b.jpg", "more/a.png"), transforms=trained.transforms)
+    new.load_state_dict(trained.state_dict())
+    assert files(new) == {"predict": ["b.jpg", "more/a.png"]}
+    assert torch.equal(new.load()["predict"][1][0], torch.zeros(3, 128, 128))
+
+
+def test_pictures_outside_a_class_are_counted(tmp_path, capsys):
+    root = write(tmp_path, *several("train/a", "train/b", "test", count=3))
+    assert sum(map(len, files(ImageFolder(root)).values())) == 6
+    assert "outside a class's folder left out: 3 (first: test/0.png)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["0.png"], "no folders of pictures.*data.images"),
+        (["pets/cat/0.png", "pets/dog/0.png"], "only the class pets"),
+        (["val/cat/0.png"], "no train/ folder"),
+        (["train/cat/0.png", "train/dog/0.png", "val/fox/0.png"], "val/fox/0.png .* the class fox"),
+        (["train/steam/0.png", "bus/0.png"], "unclear which of train, bus are splits"),
+        (["train/a/0.png", "train_old/a/0.png"], "unclear which"),
+        (["cat/train/0.png", "cat/test/0.png", "dog/train/0.png"], "splits one level down"),
+        (several("a", "b", count=3), "more than 5 files"),
+    ],
+)
+def test_a_folder_that_could_be_misread_is_refused(tmp_path, names, message, monkeypatch):
+    monkeypatch.setattr(image_folder, "MAX_PICTURES", 5)
+    with pytest.raises(UsageError, match=message):
+        ImageFolder(write(tmp_path, *names)).load()
