@@ -9,6 +9,7 @@ defaults:
   - callbacks: default
   - logger: csv
   - experiment: denoiser
+  - hparams_search: null
   - debug: null
 
 name: null  # of the folder under outputs/; the default is the experiment's
@@ -21,6 +22,7 @@ compile: false
 nonfinite: stop  # or skip: what to do with a batch whose loss or gradient is NaN or infinite
 strict: false  # stop, instead of warning, at a value that depends on how the batch is cut
 rehearse: true  # try each kind of step on a few rows first; false for a step with outside effects
+parallel_trials: null  # with -m: how many trials run side by side, each on devices of its own
 
 # Picks the best checkpoint, and steers early stopping and the plateau scheduler.
 monitor:

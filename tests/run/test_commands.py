@@ -144,7 +144,7 @@ def test_compile_changes_neither_the_keys_nor_the_result(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["strategy=fsdp"], ["fsdp", "ddp, dp"]),
+        (["strategy=deepspeed"], ["deepspeed", "ddp, dp"]),
         (["trainer.max_epoch=3"], ["Did you mean trainer.max_epochs"]),
         (["+model.depth=3"], ["model.depth", "channels"]),
         (["model.channels=many"], ["model.channels=many"]),

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,11 @@ from harness import assert_same, checkpoint, metrics, train
 from PIL import Image
 from subjects import TOY, layout
 
+from lockstep import UsageError
+from lockstep.config import settings
+from lockstep.config.options import Request
+from lockstep.launch import topology
+from lockstep.run import runners
 from lockstep.run_folder import summary
 
 
@@ -64,3 +71,46 @@ def test_settings_are_ranked_by_validation_and_never_by_test_and_stay_text(tmp_p
     ]
     summary.write(tmp_path, trials)
     assert pd.read_csv(tmp_path / "summary.csv")["note"].tolist() == ["'=best()", "lucky"]
+
+
+def test_folds_and_split_seeds_are_averaged_like_seeds_and_never_ranked(tmp_path):
+    scores = {("a", "0", "0"): 1.0, ("a", "1", "0"): 9.0, ("b", "0", "0"): 3.0, ("b", "0", "1"): 5.0}
+    trials = [
+        summary.Trial(
+            "",
+            dict(zip(("model", "data.fold", "data.split_seed"), key, strict=True)),
+            "finished",
+            {"val/loss": score},
+            "val/loss",
+            "min",
+        )
+        for key, score in scores.items()
+    ]
+    summary.write(tmp_path, trials)
+    table = pd.read_csv(tmp_path / "summary.csv")
+    assert table[["model", "trials", "val/loss_mean"]].values.tolist() == [["b", 2, 4.0], ["a", 2, 5.0]]
+
+
+def test_trials_side_by_side_overlap_and_the_printed_command_repeats_the_best(tmp_path):
+    (tmp_path / "configs" / "hparams_search").mkdir(parents=True)
+    (tmp_path / "configs" / "hparams_search" / "grid.yaml").write_text(
+        "# @package _global_\nseed: 3\nhydra:\n  sweeper:\n    params:\n      optimizer.lr: 0.1,0.001\n"
+    )
+    sweep = ("-m", *TOY, "hparams_search=grid", "parallel_trials=2", "hydra.sweep.dir=sweep")
+    job = train(*sweep, cwd=tmp_path, FAULT="sleep0.3 train 1 0").succeeds()
+    assert job.output.index("Trial 2 of 2") < job.output.index("has ended")
+    folders = sorted((tmp_path / "sweep").glob("optimizer.lr-*"))
+    assert ["Training Toy" in (folder / "output.log").read_text() for folder in folders] == [True, True]
+
+    command = shlex.split(job.output.partition("best setting:\n")[2].splitlines()[0])
+    train(*command[2:], "output_dir=again", cwd=tmp_path).succeeds()
+    assert metrics(tmp_path / "again")["val/rmse"] == min(metrics(folder)["val/rmse"] for folder in folders)
+
+
+@pytest.mark.parametrize(("gpus", "count", "shares"), [(2, None, [[0, 1], [2, 3]]), (1, 3, [[0], [1], [2]])])
+def test_trials_side_by_side_get_separate_gpus(gpus, count, shares, monkeypatch):
+    monkeypatch.setattr(topology, "_count_gpus", lambda: 5)
+    config = settings.resolve(Request("train", [f"trainer.gpus={gpus}"]).compose())
+    assert [slot.gpus for slot in runners.slots([config], count)] == shares
+    with pytest.raises(UsageError, match="5 are visible"):
+        runners.slots([config], 6)

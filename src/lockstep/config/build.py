@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from lockstep.callbacks.pruning import Pruning
 from lockstep.callbacks.schedules import CheckSchedules
 from lockstep.config import fit
 from lockstep.config.objects import instantiate, locate, parameters, respelled
@@ -186,6 +187,8 @@ def trainer(
     }
     if "optimizer" in config:
         callbacks = [*callbacks, CheckSchedules()]
+    if config.get("search"):
+        callbacks = [*callbacks, Pruning(config["monitor"]["key"], **config["search"])]
     if options.get("enable_progress_bar") is False:
         callbacks = [one for one in callbacks if not isinstance(one, pl.callbacks.ProgressBar)]
     try:

@@ -4,24 +4,24 @@ import argparse
 import difflib
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from lockstep import search_paths
-from lockstep.config import settings
+from lockstep import extras, search_paths
+from lockstep.config import hydra_settings, settings
 from lockstep.messages import UsageError
 
 SUMMARIES = {
@@ -41,6 +41,8 @@ _NEED_NO_PLUS = (
 
 @dataclass
 class Request:
+    """What the command line asks for."""
+
     config_name: str
     overrides: list[str]
     multirun: bool = False
@@ -52,36 +54,47 @@ class Request:
         return [each for each in self.overrides if stored and key_of(each).split(".")[0] in ("data", "model")]
 
     def compose(self, check: bool = True) -> DictConfig:
-        overrides = [_add_or_set(each) for each in self.overrides if each not in self.on_stored_config]
+        """For a sweep, the config with the first of each key's values."""
+        overrides = [_add_or_set(_first(each)) for each in self.overrides if each not in self.on_stored_config]
+        if any(each.startswith("hydra/launcher=submitit") for each in overrides):
+            extras.require("submitit", "submitit", purpose="Hydra's submitit launcher")
         try:
-            config = _hydra().compose_config(self.config_name, overrides, RunMode.RUN, from_shell=False)
+            config = new_hydra().compose_config(self.config_name, overrides, RunMode.RUN, from_shell=False)
+            if self.multirun:
+                config.hydra.mode = RunMode.MULTIRUN
+            with open_dict(config):
+                hydra_settings.honour(config, _hydras_defaults(), [key_of(each) for each in overrides])
+                _drop_arguments_of_replaced_classes(config, overrides)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise UsageError(self._explain(error)) from error
-        with open_dict(config):
-            choices = config.pop("hydra").runtime.choices
-            config.name = config.get("name") or choices.get("experiment") or self.config_name
-            _drop_arguments_of_replaced_classes(config, overrides)
+        if not hydra_settings.is_sweep(config):
+            for each in filter(is_swept, self.overrides):
+                raise UsageError(
+                    f"{each} holds several values. Add -m to sweep over them, or write key=[a,b] for a list."
+                )
         if check:
             settings.check(settings.resolve(config))
         return config
 
-    def trials(self) -> list["Request"]:
-        overrides = OverridesParser.create().parse_overrides(self.overrides)
-        return [Request(self.config_name, trial) for trial in BasicSweeper.split_arguments(overrides, None)[0]]
-
     def _explain(self, error: Exception) -> str:
         text = str(error).split("\nConfig search path")[0].strip()
+        if isinstance(error, MissingConfigException) and "hydra/sweeper" in str(error.missing_cfg_file):
+            return f"Hydra's sweeper plugins are not used. {hydra_settings.USE_OUR_SEARCH}"
+        if isinstance(error, MissingConfigException) and "_logging/" in str(error.missing_cfg_file):
+            return f"{error.missing_cfg_file} is not used: Lockstep prints its own messages. Leave it out."
         if isinstance(error, MissingConfigException) and error.options:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
             return f"There is no {group} {name!r}. Choose from: {', '.join(error.options)}."
         if found := re.match(r"Could not override '([^']+)'", text):
-            groups = [each for each in self.overrides if "." not in key_of(each) and key_of(each) in _groups()]
-            known = settings.flatten(OmegaConf.to_container(Request(self.config_name, groups).compose(False)))
+            if found[1].startswith("hydra.sweeper."):
+                return f"There is no option {found[1]}. {hydra_settings.USE_OUR_SEARCH}"
+            if found[1].startswith("hparams_search.") and "hparams_search" not in map(key_of, self.overrides):
+                return f"{found[1]} is an option of a search. Add hparams_search=optuna."
+            groups = [each for each in self.overrides if key_of(each) in {*_groups(), "hydra/launcher"} - {found[1]}]
+            known = settings.flatten(OmegaConf.to_container(Request(self.config_name, groups, True).compose(False)))
             close = difflib.get_close_matches(found[1], [*known, *_groups()], 1)
             hint = f" Did you mean {close[0]}?" if close and close[0] != found[1] else ""
             return f"There is no option {found[1]}.{hint} To add one, write +{found[1]}=VALUE. --help lists them."
-        if "Ambiguous value" in text:
-            return f"{text.splitlines()[0]}. Add -m to sweep over the values, or write key=[a,b] for a list."
         return text
 
 
@@ -90,10 +103,36 @@ def key_of(override: str) -> str:
 
 
 def value_of(override: str) -> Any:
-    parsed = OverridesParser.create().parse_override(override)
-    if parsed.is_sweep_override():
+    if is_swept(override):
         raise UsageError(f"{override} holds several values. Write key=[a,b] for a list, or key=\"'a,b'\" for text.")
-    return parsed.value()
+    return parsed(override).value()
+
+
+def parsed(override: str) -> Override:
+    # Only `glob` needs the configs, to list a group's choices.
+    return OverridesParser.create(new_hydra().config_loader if "glob(" in override else None).parse_override(override)
+
+
+def is_swept(override: str) -> bool:
+    return parsed(override).is_sweep_override()
+
+
+def values_of(override: str) -> list[str]:
+    """An override for each value of a sweep, or for both ends of an interval."""
+    sweep: Any = parsed(override)
+    if not sweep.is_sweep_override():
+        return [override]
+    ends = (sweep.value().start, sweep.value().end) if sweep.is_interval_sweep() else None
+    values = [f"{sweep.get_key_element()}={value}" for value in ends or sweep.sweep_string_iterator()]
+    if not values:
+        raise UsageError(f"{override} holds no values.")
+    return values
+
+
+def _first(override: str) -> str:
+    if key_of(override).startswith(settings.COMMAND_KEYS) and is_swept(override):
+        raise UsageError(f"{key_of(override)} steers the whole sweep, so it takes one value, not {override}.")
+    return values_of(override)[0]
 
 
 def parse(command: str, arguments: list[str]) -> Request:
@@ -108,7 +147,7 @@ def parse(command: str, arguments: list[str]) -> Request:
     given = parser.parse_intermixed_args(arguments)
     search_paths.make_code_importable()
     request = Request(
-        "eval" if command == "eval" else "train", [*map(_quoted, given.overrides)], getattr(given, "multirun", False)
+        "eval" if command == "eval" else "train", [*map(quoted, given.overrides)], getattr(given, "multirun", False)
     )
     if given.help or given.cfg:
         config = request.compose(check=False)
@@ -116,12 +155,13 @@ def parse(command: str, arguments: list[str]) -> Request:
             groups = "\n".join(f"  {group}: {', '.join(names)}" for group, names in _groups().items())
             folders = "\n".join(f"  {folder}" for folder in search_paths.config_folders())
             print(f"{parser.format_help()}\nconfig folders:\n{folders}\n\ngroups:\n{groups}\n\nconfig:")
-        print(yaml.safe_dump(settings.resolve(config), sort_keys=False) if given.resolve else OmegaConf.to_yaml(config))
+        job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        print(yaml.safe_dump(settings.resolve(config), sort_keys=False) if given.resolve else OmegaConf.to_yaml(job))
         raise SystemExit(0)
     return request
 
 
-def _quoted(override: str) -> str:
+def quoted(override: str) -> str:
     """Hydra's grammar has no place for `Häuser.csv` or `price (USD)`, so such values are quoted for the user."""
     key, equals, value = override.partition("=")
     for attempt in (override, f"{key}{equals}{QuotedString(value, Quote.single).with_quotes()}"):
@@ -141,7 +181,7 @@ def _add_or_set(override: str) -> str:
     return f"+{override}" if is_new_key else override
 
 
-def _hydra() -> Hydra:
+def new_hydra() -> Hydra:
     setup_globals()
     first, *others = search_paths.config_folders()
     search_path = create_config_search_path(f"file://{first}")
@@ -149,6 +189,11 @@ def _hydra() -> Hydra:
         search_path.prepend("lockstep", f"file://{folder}", SearchPathQuery(provider="schema"))
     GlobalHydra.instance().clear()
     return Hydra.create_main_hydra2("lockstep", search_path)
+
+
+@cache
+def _hydras_defaults() -> DictConfig:
+    return new_hydra().compose_config(None, [], RunMode.RUN).hydra
 
 
 def _groups() -> dict[str, list[str]]:

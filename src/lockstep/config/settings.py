@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lockstep.messages import UsageError
 
 Config = dict[str, Any]
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+COMMAND_KEYS = ("hydra", "hparams_search", "parallel_trials")  # they steer the command, and are no part of a run
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 _NAMES_A_FILE = re.compile(r"(^|_)(root|path|dir|file|images|annotations)$")
 
@@ -83,7 +85,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 def resolve(config: DictConfig) -> Config:
     """Plain dicts and lists, which pickle, compare and load with `weights_only=True`."""
     try:
-        plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        if "hydra" in config:
+            publish_hydra(config, os.path.abspath(os.path.expanduser(str(config.output_dir or "outputs"))))
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key not in COMMAND_KEYS])
+        plain: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UsageError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from error
     except OmegaConfBaseException as error:
@@ -94,6 +99,13 @@ def resolve(config: DictConfig) -> Config:
         plain[key] = None if plain.get(key) is None else os.path.expanduser(str(plain[key]))
     make_paths_absolute(plain.get("data") or {})
     return plain
+
+
+def publish_hydra(config: DictConfig, output_dir: str) -> None:
+    """For `${hydra:...}` and for `HydraConfig.get()` in the user's code."""
+    with read_write(config.hydra):
+        config.hydra.runtime.output_dir = output_dir
+    HydraConfig.instance().set_config(config)
 
 
 def make_paths_absolute(data: Config, inside_paths: bool = False) -> None:

@@ -14,13 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from omegaconf import DictConfig
-
-from lockstep.config import settings
 from lockstep.distributed import rendezvous
 from lockstep.distributed.processes import STOP_SIGNALS, die_with_parent, signal_main_thread
 from lockstep.distributed.watchdog import Pulse
-from lockstep.launch import topology, worker
+from lockstep.launch import worker
 from lockstep.launch.topology import WorkerSpec
 
 TICK = 0.05
@@ -30,16 +27,13 @@ WIND_DOWN = 30  # seconds for rank 0 to close its loggers after a stop signal
 
 @dataclass
 class _Child:
+    """A worker process, and how long its heartbeat has been silent."""
+
     spec: WorkerSpec
     pid: int
     pulse: Pulse
     beats: int = 0
     silence: float = 0.0
-
-
-def run(work: Callable[[DictConfig, WorkerSpec], None], config: DictConfig) -> int:
-    resolved = settings.resolve(config)
-    return launch(lambda spec: work(config, spec), topology.plan(resolved), resolved["timeout"])
 
 
 def launch(work: Callable[[WorkerSpec], None], spec: WorkerSpec, timeout: float | None) -> int:
@@ -61,18 +55,26 @@ def launch(work: Callable[[WorkerSpec], None], spec: WorkerSpec, timeout: float 
         supervisor.children.append(_Child(each, pid, pulse))
     # Here, so that it outlasts every worker, and after the forks, because it starts a thread.
     store = rendezvous.host(listener) if listener else None
-    previous = {number: signal.signal(number, supervisor.on_signal) for number in STOP_SIGNALS}
+    # A job runner such as submitit requeues the job on a signal of its choice. The workers must save first.
+    borrowed = [number for number in (signal.SIGUSR1, signal.SIGUSR2) if callable(signal.getsignal(number))]
+    previous = {number: signal.signal(number, supervisor.on_signal) for number in {*STOP_SIGNALS, *borrowed}}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
-        return supervisor.wait()
+        status = supervisor.wait()
     finally:
         supervisor.end_all()
         del store
         for number, handler in previous.items():
             signal.signal(number, handler)
+    for number in borrowed:
+        if number in supervisor.signals:
+            signal.raise_signal(number)
+    return status
 
 
 class _Supervisor:
+    """Watches the workers until all have ended, or one has failed."""
+
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
         self.children: list[_Child] = []

@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 
-from lockstep.config import options
+from omegaconf import DictConfig
+
+from lockstep.config import hydra_settings, options, probe, settings
 from lockstep.messages import UsageError
 
 USAGE = """usage: lockstep COMMAND [options]
@@ -38,33 +40,45 @@ def _command(run: Callable[[list[str]], int]) -> Callable[..., int]:
     return guarded
 
 
+def _prepare(config: DictConfig) -> settings.Config:
+    """Check the config of a single run, and set the environment that it asks for."""
+    if hydra_settings.is_sweep(config):
+        raise UsageError("Only training can sweep. Leave out hparams_search and hydra.mode.")
+    resolved = settings.resolve(config)
+    settings.check(resolved)
+    hydra_settings.set_environment(config)
+    return resolved
+
+
 @_command
 def train(arguments: list[str]) -> int:
     request = options.parse("train", arguments)
-    if request.multirun:
+    config = request.compose(check=False)
+    if hydra_settings.is_sweep(config):
         from lockstep.run.sweep import sweep
 
-        return sweep(request)
-    config = request.compose()
-    from lockstep.launch import launcher
-    from lockstep.run import training
+        return sweep(request, config)
+    probe.choose_for_configs([_prepare(config)])
+    from lockstep.run import training, workers
 
-    return launcher.run(training.train, config)
+    return workers.run(training.train, config)
 
 
 @_command
 def evaluate(arguments: list[str]) -> int:
     request = options.parse("eval", arguments)
-    config = request.compose()
-    from lockstep.launch import launcher
-    from lockstep.run import evaluation
+    config = request.compose(check=False)
+    own = _prepare(config)
+    probe.choose_for_checkpoint(own["ckpt_path"], own["trust"])
+    from lockstep.run import evaluation, workers
 
-    return launcher.run(lambda config, place: evaluation.evaluate(config, place, request), config)
+    return workers.run(lambda config, spec: evaluation.evaluate(config, spec, request), config)
 
 
 @_command
 def verify(arguments: list[str]) -> int:
-    config = options.parse("verify", arguments).compose()
+    config = options.parse("verify", arguments).compose(check=False)
+    probe.choose_for_configs([_prepare(config)])
     from lockstep.run.verifying import verify_experiment
 
     return verify_experiment(config)

@@ -1,66 +1,55 @@
-"""`train.py -m`: a run for each combination of values, then a summary."""
+"""`train.py -m`: a run for each combination of values, or for each that a search proposes, then a summary."""
 
-import hashlib
-from pathlib import Path
+from typing import Any
 
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf
 
-from lockstep.config import options, settings
+from lockstep import extras
+from lockstep.config import hydra_settings, probe, settings
 from lockstep.config.options import Request
+from lockstep.config.space import Space
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder
 
 
-def sweep(request: Request) -> int:
-    requests = request.trials()
-    configs = [each.compose() for each in requests]  # a mistake in the last trial shows before the first one runs
-    from lockstep.launch import launcher, topology, worker
-    from lockstep.run import training
+def sweep(request: Request, head: DictConfig) -> int:
+    """`head` is the config with the first of each key's values."""
+    space, searching = Space(request, head), bool(head.get("hparams_search"))
+    if searching:
+        extras.require("search", "optuna", purpose="hparams_search")
+    # A mistake in the last trial shows before the first one runs.
+    configs = [space.compose(chosen) for chosen in (space.extremes() if searching else space.grid())]
+    resolved = [settings.resolve(config) for config in configs]
+    hydra_settings.set_environment(head)
+    probe.choose_for_configs(resolved)
+    from lockstep.run import runners, trials
     from lockstep.run_folder import provenance, summary
 
-    tasks, first = topology.find_tasks(), settings.resolve(configs[0])
-    if tasks.nodes * tasks.per_node > 1:
-        raise UsageError(f"A sweep starts its own processes, but {tasks.starter} started several. Start one task.")
-    if len({str(config.output_dir) for config in configs}) > 1:
-        raise UsageError("output_dir is the folder of the whole sweep, so it takes one value.")
-    for config in configs:
-        topology.plan(settings.resolve(config))
-    swept = [at for at in range(len(request.overrides)) if len({each.overrides[at] for each in requests}) > 1]
-    trials = []
+    runner, first = runners.choose(head, resolved, searching), settings.resolve(head)
     with folder.claim(first["output_dir"], f"{first['name']}-sweep", first["resume"]) as path:
         if (path / "config.yaml").exists():
             raise UsageError(f"{path} holds a single run, not a sweep. Choose another output_dir.")
-        for number, (each, config) in enumerate(zip(requests, configs, strict=True), 1):
-            chosen = provenance.redacted([each.overrides[at] for at in swept])
-            trial_path = path / _folder_name(chosen)
-            notice(f"\nTrial {number} of {len(requests)}: {' '.join(chosen)}")
-            status = launcher.run(training.train, _as_trial(config, trial_path))
-            if status > worker.INTERRUPTED:
-                notice(f"Stopped by a signal. To resume:\n  {provenance.resume_command(path)}")
-                return status
-            outcome = {0: "finished", worker.DIVERGED: "diverged"}.get(status, "failed")
-            values = {options.key_of(override): str(options.value_of(override)) for override in chosen}
-            metrics = folder.read_metrics(trial_path) if status == 0 else {}
-            trials.append(
-                summary.Trial(trial_path.name, values, outcome, metrics, config.monitor.key, config.monitor.mode)
-            )
-            summary.write_trials(path, trials)
-        print(f"\n{summary.write(path, trials)}\n\nSweep folder: {path}")
-    failed = [trial.name for trial in trials if trial.status != "finished"]
+        if searching:
+            from lockstep.run.search import Search
+
+            options = OmegaConf.to_container(head.hparams_search, resolve=True)
+            plan: Any = Search(space, options, resolved, path)  # type: ignore[arg-type]
+        else:
+            plan = trials.Grid(space, configs, path)
+        try:
+            for job, status in runner.run(plan.jobs(), path):
+                plan.record(job, status)
+                summary.write_trials(path, plan.trials)
+        except runners.StoppedError as stop:
+            notice(f"{stop} To resume:\n  {provenance.resume_command(path)}")
+            return stop.status
+        print(f"\n{summary.write(path, plan.trials)}\n")
+        if searching:
+            summary.draw_search(path, plan.trials, plan.logarithmic)
+        trials.print_closing(path, space, plan.trials)
+    # A search is expected to try rates that are too high.
+    tolerated = ("finished", "pruned", "diverged") if searching and summary.best(plan.trials) else ("finished",)
+    failed = [trial.name for trial in plan.trials if trial.status not in tolerated]
     if failed:
-        notice(f"Error: {len(failed)} of {len(trials)} trials did not finish: {', '.join(failed)}")
+        notice(f"Error: {len(failed)} of {len(plan.trials)} trials did not finish: {', '.join(failed)}")
     return int(bool(failed))
-
-
-def _folder_name(chosen: list[str]) -> str:
-    """By its values and not its number, so that a resumed sweep may add values."""
-    text = "_".join(override.lstrip("+").replace("=", "-", 1) for override in chosen) or "trial"
-    name = folder.safe_name(text)
-    return name if name == text else f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"
-
-
-def _as_trial(config: DictConfig, path: Path) -> DictConfig:
-    with open_dict(config):
-        config.output_dir = str(path)
-        config.sweep = "-".join(path.resolve().parts[-3:-1])
-    return config

@@ -9,6 +9,8 @@ import lockstep
 
 
 class Denoiser(lockstep.Module):
+    takes = "28×28 digits"
+
     def __init__(self, channels: int = 16, sigma: float = 0.2) -> None:
         super().__init__()
         self.sigma = sigma

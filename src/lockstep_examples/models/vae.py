@@ -7,6 +7,8 @@ import lockstep
 
 
 class VAE(lockstep.Module):
+    takes = "28×28 digits"
+
     def __init__(self, hidden: int = 400, latent: int = 20) -> None:
         super().__init__()
         self.latent = latent

@@ -1,0 +1,52 @@
+"""Hydra's submitit launcher, with real jobs. Small scripts stand in for SLURM's commands."""
+
+import os
+import signal
+
+import pandas as pd
+import pytest
+from harness import assert_same, checkpoint, train, until
+from subjects import TOY, layout
+
+pytest.importorskip("submitit")
+pytestmark = pytest.mark.slow
+
+SLURM = {
+    "sbatch": """
+        (
+          export SLURM_JOB_ID=7 SLURM_NTASKS=1 SLURM_JOB_NUM_NODES=1 SLURM_NODEID=0 SLURM_PROCID=0 SLURM_LOCALID=0
+          cp "$1" job.sh
+          bash job.sh
+          while rm requeued; do FAULT="- - - -" bash job.sh; done
+        ) > slurm.log 2>&1 &
+        echo Submitted batch job 7
+    """,
+    "srun": 'while [ "$2" != -u ]; do shift; done; echo $$ > task.pid; exec "$@"',
+    "scontrol": '[ "$*" = "requeue 7" ] && touch requeued',
+    "sacct": "echo 'JobID|State|NodeList'; echo '7|RUNNING|here'",
+}
+
+
+def test_submitit_runs_the_trials_locally_and_one_may_diverge(tmp_path):
+    sweep = ("-m", *TOY, "optimizer=sgd", "optimizer.lr=1e200,0.1", "hydra/launcher=submitit_local")
+    job = train(*sweep, "output_dir=sweep", cwd=tmp_path).wait()
+    assert job.status == 1, job.output
+    assert pd.read_csv(tmp_path / "sweep" / "trials.csv")["status"].tolist() == ["diverged", "finished"]
+    assert len(list(tmp_path.glob("sweep/.submitit/*/*_result.pkl"))) == 2
+
+
+def test_a_slurm_job_saves_when_warned_is_requeued_and_ends_like_an_unbroken_run(tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name, script in SLURM.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    launcher = ("hydra/launcher=submitit_slurm", "hydra.launcher.partition=small", "hydra.launcher.max_num_timeout=1")
+    environment = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "FAULT": "sleep2 train 5 0", "FAULT_MARK": "mark"}
+    job = train("-m", *TOY, *layout("ddp2"), *launcher, "output_dir=sweep", cwd=tmp_path, **environment)
+    until((tmp_path / "mark").exists, 250)
+    os.kill(int((tmp_path / "task.pid").read_text()), signal.SIGUSR2)
+    job.succeeds()
+    assert "--partition=small" in (tmp_path / "job.sh").read_text()
+    assert "Resuming at step" in (tmp_path / "sweep" / "trial" / "output.log").read_text()
+    train(*TOY, "output_dir=alone", cwd=tmp_path).succeeds()
+    assert_same(checkpoint(tmp_path / "sweep" / "trial")["state_dict"], checkpoint(tmp_path / "alone")["state_dict"])
