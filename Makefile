@@ -12,9 +12,15 @@ setup: .venv/installed ## Create .venv and install everything
 .venv/installed: requirements.txt requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@ .venv/runnable
+
+# Training needs none of the tools and extras.
+.venv/runnable: requirements.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
 	touch $@
 
-train: setup ## Train; pass options as ARGS="experiment=vae trainer.gpus=2"
+train: .venv/runnable ## Train; pass options as ARGS="experiment=vae trainer.gpus=2"
 	$(BIN)/python train.py $(ARGS)
 
 test: setup ## Run the quick tests
@@ -23,9 +29,10 @@ test: setup ## Run the quick tests
 test-slow: setup ## Run the other tests
 	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
 
-lint: setup ## Check style and types
+lint: setup ## Check style, the direction of imports, and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 format: setup ## Fix what ruff can

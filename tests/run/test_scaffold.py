@@ -143,6 +143,9 @@ def test_the_makefile_has_the_projects_commands_and_hands_docker_a_wheel(install
     commands = set(re.findall(r"^  make (\S+)", make("help"), re.M))
     assert commands == {"help", "setup", "train", "test", "lint", "format", "upgrade", "docker"}
     assert '--wheel-dir wheels "lockstep-lightning @ file:///clone"' in make("--dry-run", "docker")
+    assert "lint-imports" not in make("--dry-run", "lint")
+    assert "pip install -r requirements.txt" in make("--dry-run", "train")
+    assert (tmp_path / "acorn/scripts/train.sbatch").read_text() == (ROOT / "scripts/train.sbatch").read_text()
     assert "wheels/lockstep_lightning-" in (tmp_path / "acorn" / "Dockerfile").read_text()
 
 

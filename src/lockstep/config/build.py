@@ -1,6 +1,7 @@
 """From a resolved config to the data, the model and the Trainer."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import hydra
@@ -170,7 +171,7 @@ def trainer(
         config.get("nonfinite", "stop"),
         config["seed"],
         parallel_devices=list(spec.devices),
-        cluster_environment=pl.plugins.environments.LightningEnvironment(),
+        cluster_environment=import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment(),
         strict=config.get("strict", False),
         rehearse=config.get("rehearse", True),
     )

@@ -25,8 +25,11 @@ DISTRIBUTION = "lockstep-lightning"
 EXAMPLES = "lockstep_examples"
 _SOURCE = Path(__file__).resolve().parents[2]
 _TEMPLATE = Path(__file__).with_name("template")
-_MAKE_TARGETS = ("help", "setup", ".venv/installed", "train", "test", "lint", "format")
+_MAKE_TARGETS = ("help", "setup", ".venv/installed", ".venv/runnable", "train", "test", "lint", "format")
 _TOOLS = ("mypy", "pytest", "pytest-xdist", "ruff")
+_COPIED = ("train.py", "eval.py", "entrypoint.sh", ".dockerignore", "scripts/train.sbatch")
+_EXTRAS_HEADING = "# The extras of pyproject.toml\n"
+_EXTRAS_REMARK = "# For searches, submitit, ONNX, timm and `import lightning`. Remove the # from those that you use."
 _TINY_DETECTOR = (
     "model.weights=null model.backbone=resnet18 model.min_size=64 model.max_size=64",
     "model.options.box_batch_size_per_image=8 model.options.rpn_post_nms_top_n_test=8",
@@ -125,7 +128,9 @@ def _tooling(example: str, package: str) -> Files:
 
     tools = [line for line in _shipped("requirements-dev.txt").splitlines() if line.partition("==")[0] in _TOOLS]
     pins = [line for line in _shipped("requirements.txt").splitlines() if not line.startswith(("#", "-e "))]
-    return {name: _shipped(name) for name in ("train.py", "eval.py", "entrypoint.sh", ".dockerignore")} | {
+    extras = [f"# {line}" for line in _shipped("requirements-dev.txt").partition(_EXTRAS_HEADING)[2].split()]
+    requirements = ["# The versions that Lockstep was tested with.", *pins, _EXTRAS_REMARK, *extras, _requirement(), ""]
+    return {name: _shipped(name) for name in _COPIED} | {
         ".gitignore": _shipped(".gitignore") + "/wheels/\n",
         "LICENSE-lockstep": _shipped("LICENSE"),
         "README.md": template("README.md"),
@@ -135,7 +140,7 @@ def _tooling(example: str, package: str) -> Files:
         "Dockerfile": _replace(
             r"^RUN pip install -r requirements.txt\n", template("Dockerfile"), _shipped("Dockerfile")
         ),
-        "requirements.txt": "\n".join(["# The versions that Lockstep was tested with.", *pins, _requirement(), ""]),
+        "requirements.txt": "\n".join(requirements),
         "requirements-dev.txt": "\n".join(["-r requirements.txt", *tools, ""]),
     }
 
@@ -147,6 +152,7 @@ def _makefile(more_rules: str) -> str:
         if not rule or rule[1] in (".PHONY", *_MAKE_TARGETS):
             kept.append(paragraph)
     text = "\n\n".join([*kept, more_rules])
+    text = _replace(r"^\t.*lint-imports.*\n", "", text).replace(", the direction of imports,", "")  # the core's layers
     return _replace(r"^\.PHONY:.*", " ".join([".PHONY:", *re.findall(r"^([\w-]+):.*## ", text, re.M)]), text)
 
 
