@@ -1,22 +1,35 @@
-"""How the ranks find each other at the start, without waiting for ever for one that will not come."""
+"""How the ranks find each other at the start, without waiting for ever for one that will not come.
 
+Note [Rendezvous]
+The backends get a timeout of days, so that it is the watchdog that names a stall. But the watchdog starts with the
+first step, so every stage before it needs a deadline of its own:
+
+1. The ranks meet at a store, and wait there until all have come (`JOIN_TIMEOUT`).
+2. On several machines, a throwaway gloo group shows that they can reach each other (`CONNECT_TIMEOUT`).
+3. The real groups are made, and a first all-reduce has NCCL connect, which it otherwise puts off (`BACKEND_START`).
+"""
+
+import atexit
 import os
 import socket
 import sys
+import threading
 import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lockstep.distributed import group, processes
 from lockstep.distributed.group import BACKEND_TIMEOUT, Group
-from lockstep.messages import UsageError, silence_notices
+from lockstep.messages import UsageError, notice, silence_notices
 
 JOIN_TIMEOUT = timedelta(minutes=10)
 CONNECT_TIMEOUT = timedelta(seconds=20)  # once all ranks have met
+BACKEND_START = timedelta(minutes=3)  # NCCL explores every node's hardware first
 
 
 def host(listener: socket.socket) -> Any:
@@ -44,8 +57,13 @@ def join(rank: int, size: int, address: str, port: int, backend: str, one_machin
     with processes.patient_threads():
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
+            if backend == "nccl" and not processes.supervised:  # a worker ends without running destructors
+                atexit.register(_leave)
         group.current = Group(rank, size, dist.PrefixStore("lockstep", store))
     silence_notices(rank > 0)
+    if backend == "nccl":
+        _avoid_hidden_gpus(group.current)
+    _connect(group.current, torch.device(f"cuda:{torch.cuda.current_device()}" if backend == "nccl" else "cpu"))
     return group.current
 
 
@@ -96,6 +114,48 @@ def _try_network(store: Any, rank: int, size: int) -> Any:
             f"Rank {rank} met the others but cannot connect to them ({str(error).splitlines()[0]}). Set "
             "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME on every node to the interface that links the nodes."
         ) from error
+
+
+def _avoid_hidden_gpus(ranks: Group) -> None:
+    """SLURM hides a node's other GPUs from a task that has its own, and NCCL can crash when it tries to map them."""
+    confined = "SLURM_PROCID" in os.environ and torch.cuda.device_count() == 1
+    hosts = [host for host in ranks.exchange("the check for hidden GPUs", confined and socket.gethostname()) if host]
+    if len(set(hosts)) < len(hosts) and "NCCL_P2P_DISABLE" not in os.environ:
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_NVLS_ENABLE="0")
+        notice(
+            "Each task sees only its own GPU, so a node's GPUs will talk through the host's memory. "
+            "For their direct links, give srun --gpu-bind=none, or leave out --gpus-per-task."
+        )
+
+
+def _connect(ranks: Group, device: torch.device) -> None:
+    """On a thread that can be left behind: nothing interrupts NCCL while it connects."""
+    problem = [f"no answer within {BACKEND_START.total_seconds():g} s"]
+
+    def count_ranks() -> None:
+        try:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                dist.all_reduce(count := torch.ones(1, device=device))
+                problem[0] = "" if count.item() == ranks.size else f"a sum of {ranks.size} ones gave {count.item()}"
+        except RuntimeError as error:
+            problem[0] = " ".join(str(error).split())
+
+    thread = threading.Thread(target=count_ranks, name="connect", daemon=True)
+    thread.start()
+    thread.join(BACKEND_START.total_seconds())
+    if problem[0]:
+        atexit.unregister(_leave)
+        raise UsageError(
+            f"Rank {ranks.rank} met the others, but {dist.get_backend()} cannot connect to them ({problem[0]}). Set "
+            "NCCL_SOCKET_IFNAME on every node to the interface that links the nodes. If that is right, "
+            "NCCL_DEBUG=INFO shows more, and NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 avoids a faulty link."
+        )
+
+
+def _leave() -> None:
+    """Close NCCL when a script ends. Not after an uncaught error: it would wait for collectives that never finish."""
+    if dist.is_initialized() and not hasattr(sys, "last_value") and not group.current.waiting:
+        dist.destroy_process_group()
 
 
 def announce_refusal(error: UsageError) -> None:

@@ -66,9 +66,7 @@ class Watchdog:
         )
         report = [own]
         if self.group.size > 1:
-            if self.group.waiting:
-                report = ["Rank 0 or its machine does not answer: it is stopped, frozen or cut off.\n"]
-            # In a thread, because the store blocks when its host is the one that froze.
+            # In a thread, because the store blocks when its host is the one that froze, and so can a GPU's driver.
             caller = threading.Thread(target=self._roll_call, args=(own, report), daemon=True)
             caller.start()
             caller.join(3 * ROLL_CALL)
@@ -82,8 +80,10 @@ class Watchdog:
     def _roll_call(self, own: str, report: list[str]) -> None:
         """All ranks run out of time together. Those that are not waiting for the others are behind."""
         with suppress(RuntimeError):
+            if waiting := self.group.waiting:
+                report[:] = ["Rank 0 or its machine does not answer: it is stopped, frozen or cut off.\n"]
             store = self.group.store.clone()
-            store.set(f"stall {self.group.rank}", json.dumps("" if self.group.waiting else own))
+            store.set(f"stall {self.group.rank}", json.dumps("" if waiting else own))
             keys = [f"stall {rank}" for rank in range(self.group.size)]
             deadline = time.monotonic() + ROLL_CALL
             while not store.check(keys) and time.monotonic() < deadline:
@@ -94,7 +94,11 @@ class Watchdog:
                 else f"Rank {rank} is behind and does not answer: it is stopped, frozen or cut off.\n"
                 for rank, key in enumerate(keys)
             ]
-            report[:] = answers if any(answers) else [f"Every rank waits for the network, at {self._doing}.\n"]
+            network = (
+                f"Every rank waits for the network, at {self._doing}. Check the links between the machines, and "
+                "between the GPUs: NCCL_DEBUG=INFO shows which ones NCCL uses.\n"
+            )
+            report[:] = answers if any(answers) else [network]
 
 
 def _compiling() -> bool:
