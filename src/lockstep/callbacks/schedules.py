@@ -24,6 +24,8 @@ class CheckSchedules(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._first_step = trainer.global_step
         self._hooks = []
+        if not isinstance(pl_module, Module):
+            notice(f"{type(pl_module).__name__} makes its own optimizer, so only the options under model reach it.")
         for each in trainer.lr_scheduler_configs:
             when = f"after each {each.interval}" if pl_module.automatic_optimization else "when the model steps it"
             notice(f"{type(each.scheduler).__name__} sets the learning rate {when}.", once=True)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from lockstep.callbacks.batch_size import CheckBatchSize
 from lockstep.callbacks.pruning import Pruning
 from lockstep.callbacks.schedules import CheckSchedules
 from lockstep.config import fit
@@ -187,7 +188,7 @@ def trainer(
         "enable_autolog_hparams": False,  # the loggers get the whole config
     }
     if "optimizer" in config:
-        callbacks = [*callbacks, CheckSchedules()]
+        callbacks = [*callbacks, CheckSchedules(), CheckBatchSize(config["data"]["batch_size"])]
     if config.get("search"):
         callbacks = [*callbacks, Pruning(config["monitor"]["key"], **config["search"])]
     if options.get("enable_progress_bar") is False:
