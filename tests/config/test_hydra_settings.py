@@ -60,5 +60,9 @@ def test_a_setting_that_would_be_ignored_is_refused_with_our_way_to_do_it(argume
         resolved(*arguments.split())
 
 
+def test_a_glob_sweeps_over_a_groups_choices():
+    assert options.values_of("optimizer=glob(*,exclude=adamw)") == ["optimizer=adam", "optimizer=sgd"]
+
+
 def test_a_plus_still_works_on_a_key_that_the_config_has_gained():
     assert resolved("+data.drop_last=true")["data"]["drop_last"] is True

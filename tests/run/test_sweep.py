@@ -62,6 +62,11 @@ def test_a_mistake_in_the_last_trial_shows_before_the_first_runs(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("values", [["seed=range(1000000000)"], ["seed=range(200)", "data.split_seed=range(200)"]])
+def test_a_grid_too_large_to_finish_is_refused(values):
+    train("-m", *values).refuses("10,000")
+
+
 def test_settings_are_ranked_by_validation_and_never_by_test_and_stay_text(tmp_path):
     trials = [
         summary.Trial(

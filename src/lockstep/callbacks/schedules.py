@@ -20,15 +20,16 @@ class CheckSchedules(pl.Callback):
             for name in pl_module.make_optimizer_for.keys() - set(parts):
                 known = f"Its parts are {', '.join(parts)}" if parts else "It does not call optimizers_for"
                 raise UsageError(f"optimizer.parts.{name} is no part of {type(pl_module).__name__}. {known}.")
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._first_step = trainer.global_step
-        self._hooks = []
-        if not isinstance(pl_module, Module):
+        else:
             notice(f"{type(pl_module).__name__} makes its own optimizer, so only the options under model reach it.")
         for each in trainer.lr_scheduler_configs:
             when = f"after each {each.interval}" if pl_module.automatic_optimization else "when the model steps it"
             notice(f"{type(each.scheduler).__name__} sets the learning rate {when}.", once=True)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._first_step = trainer.global_step
+        self._hooks = []
+        for each in trainer.lr_scheduler_configs:
             self._hooks.append(each.scheduler.optimizer.register_step_pre_hook(_IdleRate(each.interval)))
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

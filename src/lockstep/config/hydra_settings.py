@@ -5,6 +5,7 @@ from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.config import settings
 from lockstep.messages import UsageError
@@ -54,6 +55,8 @@ def honour(config: DictConfig, default: DictConfig, typed: list[str]) -> None:
         if key == "hydra.run.dir" and is_sweep(config):
             raise UsageError("hydra.run.dir is for a single run. Name a sweep's folder with output_dir=DIR.")
 
+    if is_sweep(config):
+        config.hydra.job.num, config.hydra.job.id = 0, "0"  # until `number_trial`, so that the config can be checked
     if not config.get("name") and changed("job.name"):
         config.name = config.hydra.job.name
     config.name = config.get("name") or config.hydra.runtime.choices.get("experiment") or config.hydra.job.config_name
@@ -81,7 +84,10 @@ def _raw(node: DictConfig, key: str) -> Any:
 
 def set_environment(config: DictConfig) -> None:
     """`hydra.job.env_set`, into which Hydra has already copied `env_copy`."""
-    os.environ.update({name: str(value) for name, value in config.hydra.job.env_set.items()})
+    try:
+        os.environ.update({name: str(value) for name, value in config.hydra.job.env_set.items()})
+    except OmegaConfBaseException as error:
+        raise UsageError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from error
 
 
 def number_trial(config: DictConfig, number: int, sweep_folder: str) -> None:

@@ -5,6 +5,7 @@ import difflib
 import re
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -29,6 +30,7 @@ SUMMARIES = {
     "eval": "Evaluate a checkpoint and write its predictions.\n\n  ckpt_path=RUN/checkpoints/best.ckpt data.path=NEW",
     "verify": "Check that an experiment computes the same on one device, dp and ddp.\n\n  experiment=vae",
 }
+MOST_VALUES = 10_000  # of one key in a sweep, and of a whole grid
 # Null unless the user asks. A data module that cannot honour one is then refused.
 OPTIONAL_DATA_KEYS = ("drop_last", "folds", "fold")
 SHARED_DATA_KEYS = ("batch_size", "shards", "num_workers", "split_seed", *OPTIONAL_DATA_KEYS)
@@ -102,6 +104,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def root_of(override: str) -> str:
+    """The top-level key or the group."""
+    return re.split("[./@]", key_of(override))[0]
+
+
 def value_of(override: str) -> Any:
     if is_swept(override):
         raise UsageError(f"{override} holds several values. Write key=[a,b] for a list, or key=\"'a,b'\" for text.")
@@ -110,7 +117,8 @@ def value_of(override: str) -> Any:
 
 def parsed(override: str) -> Override:
     # Only `glob` needs the configs, to list a group's choices.
-    return OverridesParser.create(new_hydra().config_loader if "glob(" in override else None).parse_override(override)
+    loader = new_hydra().config_loader if "glob(" in override else None
+    return OverridesParser.create(loader).parse_overrides([override])[0]
 
 
 def is_swept(override: str) -> bool:
@@ -123,14 +131,14 @@ def values_of(override: str) -> list[str]:
     if not sweep.is_sweep_override():
         return [override]
     ends = (sweep.value().start, sweep.value().end) if sweep.is_interval_sweep() else None
-    values = [f"{sweep.get_key_element()}={value}" for value in ends or sweep.sweep_string_iterator()]
-    if not values:
-        raise UsageError(f"{override} holds no values.")
-    return values
+    values = [*islice(ends or sweep.sweep_string_iterator(), MOST_VALUES + 1)]
+    if not 0 < len(values) <= MOST_VALUES:
+        raise UsageError(f"{override} must hold 1 to {MOST_VALUES:,} values. A search takes int(interval(LOW,HIGH)).")
+    return [f"{sweep.get_key_element()}={value}" for value in values]
 
 
 def _first(override: str) -> str:
-    if key_of(override).startswith(settings.COMMAND_KEYS) and is_swept(override):
+    if root_of(override) in settings.COMMAND_KEYS and is_swept(override):
         raise UsageError(f"{key_of(override)} steers the whole sweep, so it takes one value, not {override}.")
     return values_of(override)[0]
 

@@ -1,6 +1,7 @@
 """The values that a sweep ranges over."""
 
 import itertools
+import math
 
 from omegaconf import DictConfig
 
@@ -47,7 +48,10 @@ class Space:
 
 
 def combinations(swept: list[str]) -> list[list[str]]:
-    return [list(each) for each in itertools.product(*(dict.fromkeys(values_of(one)) for one in swept))]
+    values = [dict.fromkeys(values_of(each)) for each in swept]
+    if (count := math.prod(map(len, values))) > options.MOST_VALUES:
+        raise UsageError(f"{count:,} trials are more than {options.MOST_VALUES:,}. Search with hparams_search=optuna.")
+    return [list(each) for each in itertools.product(*values)]
 
 
 def _by_key(overrides: list[str]) -> dict[str, str]:

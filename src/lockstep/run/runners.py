@@ -46,6 +46,8 @@ class Slot:
     threads: int | None = None
 
     def train(self, config: DictConfig) -> int:
+        settings.resolve(config)  # which points ${hydra:...} at this trial
+        hydra_settings.set_environment(config)
         if self.gpus:
             config.trainer.gpus, config.trainer.devices = self.gpus, None
         if self.threads and "OMP_NUM_THREADS" not in os.environ:

@@ -8,7 +8,7 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lockstep.config import hydra_settings, options, settings
-from lockstep.config.options import Request, key_of
+from lockstep.config.options import Request, key_of, root_of
 from lockstep.config.space import Space
 from lockstep.launch import worker
 from lockstep.messages import UsageError, notice
@@ -89,11 +89,15 @@ def _alone(space: Space, values: dict[str, str]) -> list[str]:
         value = values[key_of(each)]
         typed = (one for one in options.values_of(each) if str(options.value_of(one)) == value)
         chosen.append(next(typed, options.quoted(f"{each.partition('=')[0]}={value}")))
-    overrides = [each for each in space.filled(chosen) if not key_of(each).startswith(_OF_THE_SWEEP)]
+    overrides = [
+        each
+        for each in space.filled(chosen)
+        if root_of(each) not in _OF_THE_SWEEP or key_of(each).startswith(("hydra.searchpath", "hydra.job."))
+    ]
     # The search's own file may have set other options too.
     trial, plain = (
         settings.flatten(OmegaConf.to_container(config))
         for config in (space.compose(chosen), Request("train", overrides).compose(check=False))
     )
-    lost = [key for key in trial if not key.startswith(_OF_THE_SWEEP) and trial[key] != plain.get(key)]
-    return [*overrides, *(f"++{key}={'null' if trial[key] is None else trial[key]}" for key in lost)]
+    lost = [key for key in trial if root_of(key) not in _OF_THE_SWEEP and trial[key] != plain.get(key)]
+    return [*overrides, *(options.quoted(f"++{key}={'null' if trial[key] is None else trial[key]}") for key in lost)]
