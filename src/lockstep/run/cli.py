@@ -15,6 +15,7 @@ USAGE = """usage: lockstep COMMAND [options]
   train    train a model, then test its best checkpoint
   eval     evaluate a checkpoint and write its predictions
   verify   check that an experiment computes the same on one device, dp and ddp
+  export   write a model as an ONNX or torch.export file
   new      start a project of your own
 
 `lockstep COMMAND --help` says more."""
@@ -85,6 +86,13 @@ def verify(arguments: list[str]) -> int:
 
 
 @_command
+def export(arguments: list[str]) -> int:
+    from lockstep.run import export
+
+    return export.export(arguments)
+
+
+@_command
 def new(arguments: list[str]) -> int:
     from lockstep.run import scaffold
 
@@ -92,7 +100,7 @@ def new(arguments: list[str]) -> int:
 
 
 def main() -> int:
-    commands = {"train": train, "eval": evaluate, "verify": verify, "new": new}
+    commands = {"train": train, "eval": evaluate, "verify": verify, "export": export, "new": new}
     name = sys.argv[1] if len(sys.argv) > 1 else ""
     if name in commands:
         return commands[name](sys.argv[2:])
