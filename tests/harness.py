@@ -15,7 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import cloudpickle
+import pandas as pd
 import psutil
+import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
@@ -32,6 +34,13 @@ SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"])
 
 
+def _pickled(function):
+    """With its code, since another process cannot import a test module by its name."""
+    if function.__module__.partition(".")[0] not in (__name__, "lockstep"):
+        cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+    return cloudpickle.dumps(function)
+
+
 def _child(function, arguments, log, cwd, environment):
     os.setsid()
     multiprocessing.set_start_method("fork", force=True)  # as in any other process
@@ -42,13 +51,13 @@ def _child(function, arguments, log, cwd, environment):
     os.environ.clear()
     os.environ.update({key: value for key, value in environment.items() if value is not None})
     sys.argv = [str(ROOT / "train.py"), *map(str, arguments)]
-    status = function(list(arguments))
+    status = pickle.loads(function)(list(arguments))
     sys.stdout.flush()
     os._exit(status)
 
 
 class Job:
-    """A command in a session of its own, so that whatever it leaves behind can be found."""
+    """`function(arguments)`, which returns an exit status. It has its own session, so what it leaves can be found."""
 
     started = []  # noqa: RUF012 - conftest.py ends them after each test
 
@@ -58,7 +67,7 @@ class Job:
         self._log.touch()
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
         self._process = SERVER.Process(
-            target=_child, args=(function, arguments, self._log, cwd or self._scratch.name, environment)
+            target=_child, args=(_pickled(function), arguments, self._log, cwd or self._scratch.name, environment)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -93,6 +102,14 @@ class Job:
                 if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+    def signal_all(self, number):
+        """As SLURM does: to every process of the job, also those that left its session, such as W&B's helper."""
+        parent = psutil.Process(self.pid)
+        for process in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return self
 
     def end(self):
         if self._process.is_alive():  # else its id may be another's by now, and its workers die with it
@@ -140,6 +157,22 @@ def assert_same(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_device=False)
 
 
+def assert_same_run(folder, expected, tolerance=1e-9):
+    for name in ("last", "best"):
+        own, other = checkpoint(folder, name), checkpoint(expected, name)
+        assert_same(own["state_dict"], other["state_dict"], tolerance)
+        assert_same(own["optimizer_states"][0]["state"], other["optimizer_states"][0]["state"], tolerance)
+        assert own["global_step"] == other["global_step"]
+    own, other = checkpoint(folder), checkpoint(expected)
+    for one, expected_state in zip(own["lr_schedulers"], other["lr_schedulers"], strict=True):
+        assert one == expected_state | ({"best": pytest.approx(expected_state["best"])} if "best" in one else {})
+    waits = [[state.get("wait_count") for state in each["callbacks"].values()] for each in (own, other)]
+    assert waits[0] == waits[1]
+    histories = [pd.read_csv(each / "metrics.csv") for each in (folder, expected)]
+    pd.testing.assert_frame_equal(*histories, atol=tolerance, rtol=0, check_like=True)
+    assert metrics(folder) == pytest.approx(metrics(expected), abs=tolerance)
+
+
 def stock_trainer(shards=None, strategy_options=None, **options):
     return pl.Trainer(accelerator="cpu", devices=1, **QUIET | {"precision": "64-true", "max_epochs": 2} | options)
 
@@ -168,8 +201,7 @@ def _ranks(arguments):
 
 
 def start_ranks(count, function, folder, tick=launcher.TICK, **environment):
-    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-    Path(folder, "function").write_bytes(cloudpickle.dumps(function))
+    Path(folder, "function").write_bytes(_pickled(function))
     return Job(_ranks, str(folder), count, tick, **environment)
 
 

@@ -1,5 +1,6 @@
 """Faults injected into real processes. The run must end soon, say why once, and leave nothing behind."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -8,8 +9,10 @@ import time
 
 import psutil
 import pytest
-from harness import checkpoint, metrics, start_ranks, train, until
-from subjects import TOY, layout
+import pytorch_lightning as pl
+from harness import QUIET, Job, checkpoint, metrics, start_ranks, train, until
+from PIL import Image
+from subjects import TOY, Lines, Toy, layout
 
 import lockstep
 from lockstep.distributed import group
@@ -135,6 +138,54 @@ def test_a_signal_saves_says_how_to_resume_and_exits_non_zero(number, send, tmp_
     assert "Error" not in job.output, job.output
     last_logged = (tmp_path / "metrics.csv").read_text().splitlines()[-1].split(",")[1]
     assert checkpoint(tmp_path)["global_step"] == int(last_logged) + 1
+
+
+@pytest.mark.parametrize("logger", ["tensorboard", pytest.param("wandb", marks=pytest.mark.slow)])
+def test_a_signal_to_every_process_saves_whatever_the_logger(logger, tmp_path):
+    job = running(tmp_path, f"logger={logger}")
+    assert job.signal_all(signal.SIGTERM).wait(30).leaves_nothing().status == 143, job.output
+    assert "Traceback" not in job.output, job.output
+    last_logged = (tmp_path / "metrics.csv").read_text().splitlines()[-1].split(",")[1]
+    assert checkpoint(tmp_path)["global_step"] == int(last_logged) + 1
+
+
+def script_with_loader_workers(arguments):
+    data = Lines(batch_size=7, num_workers=2)
+    options = QUIET | {"enable_checkpointing": True, "callbacks": lockstep.callbacks.Checkpoints(arguments[0], None)}
+    try:
+        pl.Trainer(strategy=lockstep.DPStrategy(), accelerator="cpu", devices=2, max_epochs=-1, **options).fit(
+            Toy(), data
+        )
+    except SystemExit as stop:
+        for worker in multiprocessing.active_children():  # as Python does when a script ends
+            worker.terminate()
+            worker.join()
+        return stop.code
+
+
+def test_a_scripts_loader_workers_last_until_it_has_saved_and_then_end(tmp_path):
+    job = Job(script_with_loader_workers, tmp_path / "checkpoints")
+    until((tmp_path / "checkpoints" / "last.ckpt").exists)
+    assert job.signal_all(signal.SIGTERM).wait(30).leaves_nothing().status == 143, job.output
+    assert "Traceback" not in job.output, job.output
+
+
+@pytest.mark.parametrize(("hook", "whom"), [("on_train_end", "job"), ("on_fit_end", "job"), ("on_fit_end", "rank")])
+def test_a_signal_after_the_last_step_is_no_failure(hook, whom, tmp_path):
+    late = ("+callbacks.late._target_=mishaps.Signal", "+callbacks.curves._target_=lockstep.callbacks.Curves")
+    command = (*TOY, *layout("ddp2"), *late, f"+callbacks.curves.dirpath={tmp_path}", f"output_dir={tmp_path}")
+    job = train(*command, "trainer.max_epochs=1", SIGNAL=f"{hook} {whom}").wait()
+    assert job.status == 143, job.output
+    assert "resume=true" in job.output
+    assert "Error" not in job.output, job.output
+
+
+def test_a_run_that_stopped_after_its_last_step_gets_its_curves_when_it_resumes(tmp_path):
+    command = (*TOY, "callbacks=[curves]", "trainer.max_epochs=1", "+callbacks.late._target_=mishaps.Signal")
+    assert train(*command, f"output_dir={tmp_path}", SIGNAL="on_train_epoch_end job").wait().status == 143
+    assert not (tmp_path / "curves.png").exists()
+    train(*command, f"output_dir={tmp_path}", "resume=true").succeeds()
+    assert Image.open(tmp_path / "curves.png").convert("L").getextrema() == (0, 255)
 
 
 def test_a_second_ctrl_c_exits_at_once(tmp_path):

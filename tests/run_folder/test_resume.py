@@ -2,32 +2,15 @@ import shlex
 import shutil
 from itertools import cycle
 
-import pandas as pd
 import pytest
 import torch
-from harness import ROOT, assert_same, checkpoint, evaluate, metrics, train
+from harness import ROOT, assert_same, assert_same_run, checkpoint, evaluate, metrics, train
 from subjects import TOY, layout
 
 PLATEAU = (
     *("scheduler=plateau", "scheduler.patience=0", "monitor.mode=max", "trainer.max_epochs=9"),
     *("callbacks=[checkpoints,early_stopping]", "callbacks.early_stopping.patience=2"),
 )
-
-
-def assert_same_run(folder, expected, tolerance=1e-9):
-    for name in ("last", "best"):
-        own, other = checkpoint(folder, name), checkpoint(expected, name)
-        assert_same(own["state_dict"], other["state_dict"], tolerance)
-        assert_same(own["optimizer_states"][0]["state"], other["optimizer_states"][0]["state"], tolerance)
-        assert own["global_step"] == other["global_step"]
-    own, other = checkpoint(folder), checkpoint(expected)
-    for one, expected_state in zip(own["lr_schedulers"], other["lr_schedulers"], strict=True):
-        assert one == expected_state | ({"best": pytest.approx(expected_state["best"])} if "best" in one else {})
-    waits = [[state.get("wait_count") for state in each["callbacks"].values()] for each in (own, other)]
-    assert waits[0] == waits[1]
-    histories = [pd.read_csv(each / "metrics.csv") for each in (folder, expected)]
-    pd.testing.assert_frame_equal(*histories, atol=tolerance, rtol=0, check_like=True)
-    assert metrics(folder) == pytest.approx(metrics(expected), abs=tolerance)
 
 
 @pytest.mark.slow

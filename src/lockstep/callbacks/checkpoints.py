@@ -1,18 +1,23 @@
-"""best.ckpt and last.ckpt."""
+"""best.ckpt, last.ckpt, and previous.ckpt in case the last is lost."""
 
 import math
+import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from lockstep.files import writing
 from lockstep.lightning_api import pl
+from lockstep.loggers.guard import guarded
 from lockstep.trainer.loops.common import ResumableCheckpoint
 
 
 class Checkpoints(ResumableCheckpoint):
     """Writes last.ckpt after each epoch, every few minutes and on a stop signal, and best.ckpt when `monitor` improves.
 
-    Until `monitor` has had a finite value, best.ckpt follows last.ckpt.
+    Until `monitor` has had a finite value, best.ckpt follows last.ckpt. The last but one becomes previous.ckpt.
     """
 
     def __init__(self, dirpath: str | Path, monitor: str | None, mode: str = "min", every_seconds: float = 180) -> None:
@@ -21,8 +26,12 @@ class Checkpoints(ResumableCheckpoint):
         self.last_model_path = str(self.dirpath / "last.ckpt")
         self.best_score: float | None = None
         self.best_values: dict[str, float] = {}  # of the validation that best.ckpt got
-        self._values: dict[str, float] = {}
+        self.state_in_best: dict[str, Any] | None = None  # on a resume: this callback's state in best.ckpt
+        self._values: dict[str, float] = {}  # of the latest validation
+        self._validated_at: int | None = None
+        self._guards = ExitStack()
         self._stopped = False
+        self._kept = False  # whether the run has had a last.ckpt
         self._saved_at = time.monotonic()
 
     def due(self) -> bool:
@@ -35,16 +44,24 @@ class Checkpoints(ResumableCheckpoint):
         if self.best_score is None:
             self.best_values = self._values
             trainer.save_checkpoint(self.best_model_path, weights_only=False)
-        trainer.save_checkpoint(self.last_model_path, weights_only=False)
-        self._saved_at = time.monotonic()
+        with _keeping_previous(Path(self.last_model_path)) if trainer.is_global_zero else nullcontext():
+            trainer.save_checkpoint(self.last_model_path, weights_only=False)
+        self._saved_at, self._kept = time.monotonic(), True
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         trainer.should_stop |= self._stopped
+        self._guards.enter_context(guarded(trainer.loggers))
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._guards.close()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._guards.close()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             loop: Any = trainer.fit_loop.epoch_loop.val_loop
-            self._values = {**loop.values, "val/samples": loop.samples}
+            self._values, self._validated_at = {**loop.values, "val/samples": loop.samples}, trainer.global_step
             if self.monitor in loop.values:
                 self._consider(trainer, loop.values[self.monitor])
 
@@ -59,8 +76,49 @@ class Checkpoints(ResumableCheckpoint):
             trainer.save_checkpoint(self.best_model_path, weights_only=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"score": self.best_score, "best": self.best_values, "last": self._values, "stopped": self._stopped}
+        return {
+            "score": self.best_score,
+            "best": self.best_values,
+            "last": self._values,
+            "validated_at": self._validated_at,
+            "stopped": self._stopped,
+            "kept": self._kept,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best_score, self.best_values = state["score"], state["best"]
-        self._values, self._stopped = state["last"], state["stopped"]
+        # best.ckpt may be newer than the checkpoint that the run resumes from. Its values must go with its weights.
+        best = self.state_in_best or state
+        self.best_score, self.best_values = best["score"], best["best"]
+        self._values, self._validated_at, self._stopped = state["last"], state.get("validated_at"), state["stopped"]
+        self._kept = True
+
+
+def state_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint["callbacks"][Checkpoints.__qualname__]
+
+
+def promote(checkpoint: dict[str, Any], monitor: str | None) -> None:
+    """Make a checkpoint the best so far. It has a score only if its latest validation was of these very weights."""
+    state = state_in(checkpoint)
+    score = state["last"].get(monitor, math.nan) if state.get("validated_at") == checkpoint["global_step"] else math.nan
+    state.update(score=score if math.isfinite(score) else None, best=state["last"])
+
+
+@contextmanager
+def _keeping_previous(last: Path) -> Iterator[None]:
+    """A second name keeps the old file while it is replaced, so last.ckpt is never missing and nothing is copied."""
+    previous, second_name = last.with_name("previous.ckpt"), last.with_name(".previous.ckpt.partial")
+    if last.is_file():
+        with writing(previous):
+            second_name.unlink(missing_ok=True)
+            try:
+                os.link(last, second_name)
+            except OSError:  # a file system without hard links
+                last.replace(previous)
+    try:
+        yield
+        with writing(previous), suppress(FileNotFoundError):
+            second_name.replace(previous)
+    finally:
+        with suppress(OSError):
+            second_name.unlink()

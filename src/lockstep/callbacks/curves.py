@@ -20,6 +20,7 @@ class Curves(pl.Callback):
     def __init__(self, dirpath: str | Path, every_seconds: float = 120) -> None:
         self.path, self.every_seconds = Path(dirpath) / "curves.png", every_seconds
         self._drawn_at = time.monotonic()
+        self._drawn_rows = 0
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if time.monotonic() - self._drawn_at >= self.every_seconds:
@@ -27,9 +28,14 @@ class Curves(pl.Callback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         history = next((logger for logger in trainer.loggers if isinstance(logger, History)), None)
-        if history is not None and history.rows:
+        if history is not None and history.rows and len(history.rows) != self._drawn_rows:
             save_image(_draw(history.rows), self.path)
+            self._drawn_rows = len(history.rows)
         self._drawn_at = time.monotonic()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """A run that resumes after its last step trains nothing, and Lightning then skips `on_train_end`."""
+        self.on_train_end(trainer, pl_module)
 
 
 def _draw(rows: list[dict[str, Any]]) -> Figure:

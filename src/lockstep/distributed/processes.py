@@ -1,9 +1,11 @@
 """Signals, and the lives of child processes."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
@@ -11,6 +13,7 @@ from types import FrameType
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 supervised = False  # under Lockstep's own launcher, which ends whatever is left
+deferring = False  # training has begun, so a supervised rank stops only where all ranks do
 received = 0  # the stop signal that the next step boundary will act on
 
 
@@ -23,6 +26,8 @@ class Interrupted(SystemExit):
 
 def defer_stop_signals(ctrl_c: bool) -> None:
     """Only note a signal. Saving or communicating from inside a handler would tear a step in half."""
+    global deferring
+    deferring = True
 
     def note(number: int, _frame: FrameType | None) -> None:
         global received
@@ -45,6 +50,7 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
 
 
 def signal_main_thread(pid: int, number: int) -> None:
+    """An ordinary signal goes to whichever of the process's threads the system picks."""
     if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
         tgkill(pid, pid, number)
     else:
@@ -65,9 +71,29 @@ def patient_threads() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """Start loader workers in here. They inherit the mask, so no signal ends them before `start_loader_worker`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def start_loader_worker() -> None:
+    """Schedulers signal every process of a job, and the loaders must last until the checkpoint is written."""
     die_with_parent()
-    if supervised:
-        # Schedulers signal every process of a job. The loaders must last until the checkpoint is written.
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if sys.platform == "linux":  # others cannot tell who sent a signal
+        threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
+    elif not supervised:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _exit_when_the_parent_asks() -> None:
+    """A DataLoader ends its workers with SIGTERM too, and then waits for them."""
+    parent = getattr(multiprocessing.parent_process(), "pid", None)
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+        pass
+    os._exit(0)

@@ -14,7 +14,8 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -33,13 +34,14 @@ def main(work: Callable[[WorkerSpec], None], spec: WorkerSpec, pulse: watchdog.P
     status, watchdog.pulse = CRASHED, pulse
     try:
         processes.die_with_parent()
-        atexit._clear()  # the launcher's
+        atexit._clear()  # the launcher's exit hooks came along with the fork
         threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
         _take_signals()
         _quieten()
         _keep_freed_memory()
         _join(spec)
-        work(spec)
+        with stopping_together():
+            work(spec)
         status = 0
     except processes.Interrupted as stop:
         status = int(stop.code or CRASHED)
@@ -49,9 +51,20 @@ def main(work: Callable[[WorkerSpec], None], spec: WorkerSpec, pulse: watchdog.P
     finally:
         try:
             _clean_up(run_exit_hooks=status == 0 or status > INTERRUPTED)
-            pulse.ended = True  # it has said all there is to say
+            pulse.ended = True  # so the launcher adds no error of its own
         finally:
             os._exit(status)  # a stuck replica's thread would hold up a normal exit
+
+
+@contextmanager
+def stopping_together() -> Iterator[None]:
+    """A rank that acted on the same stop signal a moment sooner is not a lost rank."""
+    try:
+        yield
+    except group.PeerLostError:
+        if processes.received:
+            raise processes.Interrupted(processes.received) from None
+        raise
 
 
 def _beat(pulse: watchdog.Pulse) -> None:
@@ -62,12 +75,14 @@ def _beat(pulse: watchdog.Pulse) -> None:
 
 def _take_signals() -> None:
     def stop(number: int, _frame: Any) -> None:
-        signal.signal(number, signal.SIG_IGN)  # the scheduler and the launcher may both send it
-        raise processes.Interrupted(number)
+        processes.received = number
+        if not processes.deferring:
+            processes.deferring = True  # the scheduler and the launcher may both send it
+            raise processes.Interrupted(number)
 
     processes.supervised = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher counts Ctrl-Cs, and passes the first on
-    signal.signal(signal.SIGTERM, stop)  # while training, there is a checkpoint to write first
+    signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGUSR1, stop)
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, 2)
@@ -76,7 +91,7 @@ def _take_signals() -> None:
 
 def _quieten() -> None:
     """Lockstep says itself what runs where. Lightning's advice is about things that it has taken over."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=pl.utilities.warnings.PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")

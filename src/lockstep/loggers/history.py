@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lockstep.files import write_atomically, writing
+from lockstep.files import parsing, write_atomically, writing
 from lockstep.lightning_api import pl, rank_zero_only
+from lockstep.messages import notice
 from lockstep.tables import csv_text
 
 
 class History(pl.loggers.Logger):
+    """Writes metrics.csv in `save_dir`, a row for each time that the Trainer logs, and keeps the rows in `rows`."""
+
     def __init__(self, save_dir: str | Path) -> None:
         super().__init__()
         self.path = Path(save_dir) / "metrics.csv"
@@ -62,13 +65,13 @@ class History(pl.loggers.Logger):
     def resume(self, count: int) -> None:
         """Keep the rows that were logged before the checkpoint. The later ones will be logged again."""
         if count and self.path.is_file():
-            header, *lines = csv.reader(self.path.read_text(encoding="utf-8").splitlines())
-            self._columns = [name.removeprefix("'") for name in header]
-            self.rows = [
-                {
-                    key: int(cell) if cell.isdigit() else float(cell)
-                    for key, cell in zip(self._columns, line, strict=False)
-                    if cell
-                }
-                for line in lines[:count]
-            ]
+            with parsing(self.path):
+                header, *lines = csv.reader(self.path.read_text(encoding="utf-8").splitlines())
+                self._columns = [name.removeprefix("'") for name in header]
+                self.rows = [self._row(line) for line in lines[:count]]
+        if len(self.rows) < count:
+            notice(f"Warning: {self.path} has lost {count - len(self.rows)} of the {count} rows logged so far.")
+
+    def _row(self, cells: list[str]) -> dict[str, Any]:
+        filled = {key: cell for key, cell in zip(self._columns, cells, strict=False) if cell}
+        return {key: int(cell) if cell.isdigit() else float(cell) for key, cell in filled.items()}

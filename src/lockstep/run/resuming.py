@@ -1,27 +1,36 @@
-"""The rules for continuing a run."""
+"""The rules for continuing a run.
 
+Note [Resuming from a damaged folder]
+A run goes on from last.ckpt or, if that is not whole, from previous.ckpt, which only repeats steps. best.ckpt will not
+do: it is saved inside a validation, before the metrics are reset. Every rank reads the file for itself, and rank 0 then
+mends the folder: a damaged file is set aside as NAME.damaged, and a whole one takes its place. A run that has lost both
+is refused, since starting over would overwrite what is left of it.
+"""
+
+import csv
 import inspect
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import yaml
-
+from lockstep.callbacks import checkpoints
 from lockstep.config import settings
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
 from lockstep.distributed import group
+from lockstep.files import DamagedFileError, parsing, write_atomically, writing
 from lockstep.lightning_api import pl
-from lockstep.messages import UsageError
-from lockstep.run_folder import provenance, stored
+from lockstep.messages import UsageError, notice
+from lockstep.run_folder import folder, provenance, stored
+from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 
 LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # These, and whatever lies under them, do not change what the run computes.
 MAY_CHANGE = (
     *LIMITS,
     "name", "sweep", "strategy", "resume", "output_dir", "ckpt_path", "timeout", "compile", "nonfinite", "logger",
-    "strict", "rehearse", "hparams_search", "search", "fsdp",
+    "strict", "rehearse", "search", "fsdp",
     "callbacks.progress", "callbacks.pictures", "callbacks.curves", "callbacks.checkpoints", "data.num_workers",
     "trainer.gpus", "trainer.devices", "trainer.accelerator", "trainer.num_nodes", "trainer.profiler",
     "trainer.detect_anomaly", "trainer.log_every_n_steps", "trainer.num_sanity_val_steps",
@@ -55,7 +64,7 @@ def _defaults(key: str, config: Config) -> list[Any]:
     So a release can add a key, and earlier runs still resume, if the argument's default is the earlier behaviour.
     """
     section, _, name = key.rpartition(".")
-    takers: list[Any] = {"trainer": [pl.Trainer], "data": [DataModule]}.get(section, [])
+    takers: list[Any] = [pl.Trainer] if section == "trainer" else [DataModule] if section == "data" else []
     with suppress(KeyError, ImportError, AttributeError, ValueError):  # building the run reports a wrong name
         target = resolve_name(config[f"{section}._target_"])
         takers = [*getattr(target, "__mro__", (target, object))[:-1], *takers]
@@ -66,23 +75,85 @@ def _defaults(key: str, config: Config) -> list[Any]:
     return []
 
 
-def find_checkpoint(config: Config) -> dict[str, Any] | None:
-    path = Path(config["output_dir"])
-    last = path / "checkpoints" / "last.ckpt"
+def find_checkpoint(config: Config) -> tuple[Path, dict[str, Any]] | tuple[None, None]:
+    """The file to resume from and its content, if there is one. See Note [Resuming from a damaged folder]."""
     if not config["resume"]:
-        return None
-    if not last.is_file():
-        if any((path / name).exists() for name in ("metrics.json", "trials.csv")):
-            raise UsageError(f"{path} holds results but no checkpoints/last.ckpt to resume. Choose another output_dir.")
-        if (path / "config.yaml").is_file():
-            check_unchanged(_written_config(path), config, config["data"]["shards"])
-        return None
-    checkpoint = stored.read(last)
+        return None, None
+    files = [Path(config["output_dir"], "checkpoints", name) for name in ("last.ckpt", "previous.ckpt")]
+    for file in files:
+        with suppress(DamagedFileError):
+            checkpoint = _read_whole(file)
+            break
+    else:
+        _check_nothing_is_lost(config, files)
+        return None, None
     check_unchanged(checkpoint["lockstep"]["config"], config, checkpoint["lockstep"]["shards"])
     for key, reached in (("max_epochs", checkpoint["epoch"]), ("max_steps", checkpoint["global_step"])):
         if 0 < (config["trainer"][key] or -1) < reached:
             raise UsageError(f"trainer.{key}={config['trainer'][key]}, but the run has reached {reached}. Raise it.")
+    return file, checkpoint
+
+
+def _read_whole(file: Path) -> dict[str, Any]:
+    """A checkpoint can be sound and still no use for resuming, as when it was stripped to make it smaller."""
+    checkpoint = stored.read(file)
+    needed = {"epoch", "global_step", "loops", "callbacks", "optimizer_states", "shards", "samples", "history_rows"}
+    if missing := needed - checkpoint.keys() - checkpoint["lockstep"].keys():
+        raise DamagedFileError(f"{file} lacks {', '.join(sorted(missing))}.")
     return checkpoint
+
+
+def _check_nothing_is_lost(config: Config, files: list[Path]) -> None:
+    """With no checkpoint the run starts at step 0, which is right only if it never wrote one."""
+    path = Path(config["output_dir"])
+    fix = "Restore one from a copy, or choose another output_dir, where ckpt_path=FILE can give the weights."
+    if damaged := [file.name for file in files if file.exists()]:
+        raise UsageError(f"No checkpoint in {files[0].parent} can be resumed. Damaged: {', '.join(damaged)}. {fix}")
+    if any((path / name).exists() for name in ("metrics.json", "trials.csv")) or _had_a_checkpoint(path):
+        raise UsageError(f"{path} holds results but no checkpoints/last.ckpt to resume. {fix}")
+    if (path / "config.yaml").is_file():
+        check_unchanged(folder.read_config(path), config, config["data"]["shards"])
+        notice(f"The run in {path} has no checkpoint, so it starts again from step 0.")
+
+
+def _had_a_checkpoint(path: Path) -> bool:
+    """Either best.ckpt tells of one, or the history goes past the first epoch, at whose end one is written."""
+    with suppress(DamagedFileError):
+        if checkpoints.state_in(_read_whole(path / "checkpoints" / "best.ckpt")).get("kept"):
+            return True
+    history = path / "metrics.csv"
+    with parsing(history):
+        rows = csv.DictReader(history.read_text(encoding="utf-8").splitlines()) if history.is_file() else []
+        return any(float(row["epoch"] or 0) > 0 for row in rows)
+
+
+def mend_last(source: Path) -> None:
+    """On rank 0, once every rank has read `source`."""
+    last = source.with_name("last.ckpt")
+    if source != last:
+        notice(f"Warning: {last} is {_set_aside(last)}. The run goes on from {source.name}.")
+        write_atomically(last, source.read_bytes())
+
+
+def read_best(config: Config) -> dict[str, Any]:
+    """On rank 0. If best.ckpt is lost, last.ckpt takes its place."""
+    best = Path(config["output_dir"], "checkpoints", "best.ckpt")
+    with suppress(DamagedFileError):
+        return _read_whole(best)
+    last = stored.read(best.with_name("last.ckpt"))
+    notice(f"Warning: {best} is {_set_aside(best)}. The best is now chosen from step {last['global_step']} on.")
+    checkpoints.promote(last, config["monitor"]["key"])
+    AtomicCheckpointIO().save_checkpoint(last, best)
+    return last
+
+
+def _set_aside(file: Path) -> str:
+    """Returns what is wrong with the file, for a message."""
+    if not file.exists():
+        return "gone"
+    with writing(file):
+        file.replace(file.with_name(f"{file.name}.damaged"))
+    return f"damaged (kept as {file.name}.damaged)"
 
 
 def check_folder_is_shared(config: Config, last: dict[str, Any] | None) -> None:
@@ -101,9 +172,5 @@ def is_finished(config: Config) -> bool:
     path = Path(config["output_dir"])
     if not (path / "metrics.json").is_file() or not (path / "config.yaml").is_file():
         return False
-    before, now = settings.flatten(_written_config(path)), settings.flatten(config)
+    before, now = settings.flatten(folder.read_config(path)), settings.flatten(config)
     return all(before.get(key) == now.get(key) for key in LIMITS)
-
-
-def _written_config(path: Path) -> Config:
-    return yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8"))

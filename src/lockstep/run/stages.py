@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
 from lockstep import tables
-from lockstep.config import settings
+from lockstep.config import build, settings
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
-from lockstep.distributed import group
+from lockstep.distributed import group, processes
+from lockstep.files import within_memory
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import is_overridden, pl
-from lockstep.messages import UsageError
+from lockstep.loggers.guard import failure_reported, guarded
+from lockstep.messages import UsageError, notice
 from lockstep.module import Module
-from lockstep.run_folder import folder
+from lockstep.run_folder import folder, provenance
 from lockstep.run_folder.provenance import redacted
 
 _MAY_DIFFER_BY_NODE = ("trainer.gpus", "trainer.devices", "data.num_workers", "data.root", "data.path")
@@ -44,18 +47,37 @@ def _check_nodes_agree(config: Config, spec: WorkerSpec) -> None:
             )
 
 
+def load_data(config: Config, state: dict | None, spec: WorkerSpec) -> tuple[Any, dict[str, Any]]:
+    """The data module, with `state` from a checkpoint if any, and the model's arguments that come from it."""
+    options = config["data"]
+    source = next((options[key] for key in ("images", "path", "root") if options.get(key)), "the data")
+    if Path(str(source)).is_file():
+        source = f"{source} ({Path(source).stat().st_size / 2**20:,.0f} MB)"
+    with within_memory(source, "Use a part of it, or run with more memory. Under ddp, each rank reads all of it."):
+        data = build.data(config, state)
+        return data, build.load(data, spec)
+
+
 @contextmanager
 def logging_to(loggers: list[Any], config: Config) -> Iterator[None]:
     succeeded = False
     try:
         for logger in loggers:
             logger.log_hyperparams(redacted(config))
-        yield
+        with guarded(loggers):
+            yield
         succeeded = True
+        processes.deferring = False  # all is saved, so a signal need not wait for an upload
     finally:
         for logger in loggers:
             if hasattr(logger, "finish"):
-                logger.finish(succeeded)
+                with failure_reported(logger):
+                    logger.finish(succeeded)
+
+
+def findings(trainer: Any) -> list[str]:
+    """The warnings so far about values that depend on how a batch is cut."""
+    return trainer.strategy.findings
 
 
 def can_measure(stage: str, model: pl.LightningModule, data: Any) -> bool:
@@ -79,6 +101,8 @@ def measure(stage: str, trainer: Any, model: pl.LightningModule, data: Any) -> d
 
 
 def show(values: dict[str, float], config: Config) -> None:
-    print(
-        f"\n{tables.results(values)}\n" if values else "", f"Run folder: {config['output_dir']}", sep="\n", flush=True
-    )
+    """The closing summary. A warning from the first step has long scrolled away, so it is repeated here."""
+    print(f"\n{tables.results(values)}\n" if values else "", flush=True)
+    if found := provenance.findings(config["output_dir"]):
+        notice("\n".join(["These results depend on how a batch is cut:", *found, ""]))
+    print(f"Run folder: {config['output_dir']}", flush=True)

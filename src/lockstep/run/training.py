@@ -1,11 +1,12 @@
 """train.py: train, then test the best checkpoint."""
 
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
-from lockstep.callbacks.checkpoints import Checkpoints
+from lockstep.callbacks.checkpoints import Checkpoints, state_in
 from lockstep.callbacks.monitor_check import MonitorCheck
 from lockstep.callbacks.schedules import RebuildSchedules
 from lockstep.config import build
@@ -13,6 +14,7 @@ from lockstep.config.settings import Config
 from lockstep.distributed import group
 from lockstep.distributed.processes import Interrupted
 from lockstep.launch.topology import WorkerSpec
+from lockstep.launch.worker import stopping_together
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.messages import notice
@@ -24,7 +26,8 @@ from lockstep.run_folder.record import RunRecord
 def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
     with stages.in_run_folder(unresolved, spec) as config:
         try:
-            values = _train(config, spec)
+            with stopping_together():
+                values = _train(config, spec)
         except Interrupted:
             if not config.get("sweep"):
                 _say_how_to_resume(config)
@@ -34,50 +37,71 @@ def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
 
 
 def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
-    path, last = Path(config["output_dir"]), resuming.find_checkpoint(config)
+    path = Path(config["output_dir"])
+    resume_from, last = resuming.find_checkpoint(config)
     resuming.check_folder_is_shared(config, last)
     if group.current.broadcast("whether the run is finished", last is not None and resuming.is_finished(config)):
         notice("This run is finished. To train it further, raise trainer.max_epochs.")
+        if resume_from and resume_from.name != "last.ckpt":
+            notice(f"Warning: its last.ckpt is damaged or gone, so it would go on from {resume_from.name}.")
         return folder.read_metrics(path)
 
     pl.seed_everything(config["seed"], verbose=False)
-    data = build.data(config, stored.data_state(last) if last else None)
-    model = build.model(config, build.load(data, spec))
+    data, from_data = stages.load_data(config, stored.data_state(last) if last else None, spec)
+    model = build.model(config, from_data)
     if last is None and spec.rank == 0:  # the strategy gives the other ranks these weights
         build.load_starting_weights(model, config)
 
     loggers, callbacks = build.loggers(config), build.instantiate_all(config, "callbacks")
     history = next(logger for logger in loggers if isinstance(logger, History))
-    # Not left to the choice of callbacks, since none may lose the run.
+    # Every run has checkpoints, whichever callbacks are chosen, or it could not resume.
     options = (config.get("callbacks") or {}).get("checkpoints") or {}
     checkpoints = Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"], **options)
     shards = last["lockstep"]["shards"] if last else config["data"]["shards"]
-    record = RunRecord(config, spec, history)
+    record = RunRecord(config, spec, history, from_data)
     callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, *callbacks]
     trainer = build.trainer(config, spec, callbacks, loggers, shards)
     if not stages.can_measure("val", model, data):
         trainer.limit_val_batches = 0
     _announce(spec, model, data, last)
-    resume_from = checkpoints.last_model_path if last else None
     del last  # Lightning reads it again, and it may be large
+    if resume_from:
+        checkpoints.state_in_best = _mend_checkpoints(config, spec, resume_from)
 
     with stages.logging_to(loggers, config):
-        trainer.fit(model, datamodule=data, ckpt_path=resume_from, weights_only=True)
-        if trainer.should_stop:
-            notice(f"Stopped early, after {trainer.global_step} steps.")
-        if spec.rank == 0:  # the strategy gives the other ranks these weights
-            model.load_state_dict(stored.read(checkpoints.best_model_path)["state_dict"])
-        values = checkpoints.best_values | stages.measure("test", trainer, model, data)
+        try:
+            trainer.fit(model, datamodule=data, ckpt_path=resume_from, weights_only=True)
+            if trainer.should_stop:
+                notice(f"Stopped early, after {trainer.global_step} steps.")
+            values = _load_best(config, spec, model) | stages.measure("test", trainer, model, data)
+        finally:
+            record.keep_findings(trainer)
         if spec.rank == 0:
-            folder.write_config(path, record.config)
             folder.write_metrics(path, values)
     return values
 
 
+def _mend_checkpoints(config: Config, spec: WorkerSpec, resume_from: Path) -> dict[str, Any]:
+    """Returns the checkpoint callback's state in best.ckpt."""
+    state = None
+    if spec.rank == 0:
+        resuming.mend_last(resume_from)
+        state = state_in(resuming.read_best(config))
+    return group.current.broadcast("the best score", state)
+
+
+def _load_best(config: Config, spec: WorkerSpec, model: pl.LightningModule) -> dict[str, float]:
+    """On rank 0, whose weights the strategy gives to the others. Returns the values of their validation."""
+    if spec.rank != 0:
+        return {}
+    best = resuming.read_best(config)
+    model.load_state_dict(best["state_dict"])
+    return state_in(best)["best"]
+
+
 def _announce(spec: WorkerSpec, model: pl.LightningModule, data: Any, last: dict | None) -> None:
-    sizes = ", ".join(
-        f"{len(rows):,} {name}" for name, rows in getattr(data, "splits", {}).items() if name != "predict"
-    )
+    splits = {name: rows for name, rows in getattr(data, "splits", {}).items() if name != "predict"}
+    sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in splits.items() if isinstance(rows, Sized))
     weights = sum(parameter.numel() for parameter in model.parameters())
     source = "" if data is None else f" on {type(data).__name__}"
     counts = f" ({sizes})" if sizes else ""

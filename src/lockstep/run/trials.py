@@ -78,7 +78,7 @@ class Grid:
 
 def print_closing(path: Path, space: Space, trials: list[summary.Trial]) -> None:
     if values := summary.best(trials):
-        print(f"To train with the best setting:\n  {provenance._command(_alone(space, values))}\n")
+        print(f"To train with the best setting:\n  {provenance.command(_alone(space, values))}\n")
     print(f"Sweep folder: {path}")
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import yaml
 
-from lockstep.files import write_atomically, writing
+from lockstep.files import parsing, write_atomically, writing
 from lockstep.messages import UsageError
 
 RUN_FILES = (
     "config.yaml", "metrics.json", "metrics.csv", "checkpoints/best.ckpt", "checkpoints/last.ckpt",
-    "predictions.csv", "predictions.json", "summary.csv", "trials.csv",
+    "checkpoints/previous.ckpt", "predictions.csv", "predictions.json", "summary.csv", "trials.csv",
 )  # fmt: skip
 
 
@@ -81,5 +81,11 @@ def write_metrics(folder: Path, values: dict[str, float]) -> None:
 
 
 def read_metrics(folder: Path) -> dict[str, float]:
-    values = json.loads((folder / "metrics.json").read_text())
-    return {key: math.nan if value is None else value for key, value in values.items()}
+    with parsing(folder / "metrics.json"):
+        values = json.loads((folder / "metrics.json").read_text())
+        return {key: math.nan if value is None else value for key, value in values.items()}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    with parsing(folder / "config.yaml"):
+        return dict(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))

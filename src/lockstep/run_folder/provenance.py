@@ -16,10 +16,11 @@ from typing import Any, Protocol
 import torch
 
 from lockstep import search_paths
-from lockstep.files import write_atomically
+from lockstep.files import parsing, write_atomically
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH|_PWD|_PAT)(_|$)", re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s@]+:[^/\s@]+(?=@)")
+_FIGURE = re.compile(r"(?<=[ (])-?\d+(\.\d+)?(e[-+]?\d+)?")
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", would blank out ordinary text
 
 
@@ -49,28 +50,29 @@ def redacted(value: Any) -> Any:
 
 def resume_command(folder: str | Path) -> str:
     kept = [each for each in sys.argv[1:] if each.partition("=")[0] not in ("resume", "output_dir")]
-    return _command([*kept, f"output_dir={folder}", "resume=true"])
+    return command([*kept, f"output_dir={folder}", "resume=true"])
 
 
-def _command(arguments: list[str]) -> str:
+def command(arguments: list[str]) -> str:
+    """This program with these arguments, ready for a shell."""
     program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
     return shlex.join(redacted([*program, *arguments]))
 
 
-def record(folder: Path, spec: Layout) -> None:
+def record(folder: Path, spec: Layout, found: Sequence[str] = ()) -> None:
     """run.json has an entry for each start, since a run may resume with other code or on other hardware."""
-    path = folder / "run.json"
-    starts = json.loads(path.read_text()) if path.is_file() else []
+    starts = _starts(folder)
     diff, diff_name = _git("diff", "--no-ext-diff", "--no-color", "HEAD"), f"uncommitted_{len(starts) + 1}.diff"
     if diff:
         write_atomically(folder / diff_name, redacted(diff))
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "command": _command(sys.argv[1:]),
+        "command": command(sys.argv[1:]),
         "directory": os.getcwd(),
         "git_commit": _git("rev-parse", "HEAD").strip() or None,
         "git_diff": diff_name if diff else None,
         "git_untracked": _git("ls-files", "--others", "--exclude-standard", "--directory").splitlines()[:100],
+        "findings": _joined(findings(folder), found),
         "hardware": {
             "layout": str(spec),
             "host": platform.node(),
@@ -83,7 +85,36 @@ def record(folder: Path, spec: Layout) -> None:
         "python": platform.python_version(),
         "packages": dict(sorted((each.name, each.version) for each in distributions() if each.name)),
     }
-    write_atomically(path, json.dumps([*starts, redacted(start)], indent=2) + "\n")
+    _write(folder, [*starts, redacted(start)])
+
+
+def findings(folder: str | Path) -> list[str]:
+    """The warnings about values that depend on how a batch is cut. The latest start has those of the earlier ones."""
+    starts = _starts(Path(folder))
+    return starts[-1].get("findings", []) if starts else []
+
+
+def add_findings(folder: Path, found: Sequence[str]) -> None:
+    starts = _starts(folder) if found else []
+    if starts and (joined := _joined(findings(folder), found)) != starts[-1].get("findings"):
+        starts[-1]["findings"] = joined
+        _write(folder, starts)
+
+
+def _joined(earlier: list[str], found: Sequence[str]) -> list[str]:
+    """Each start rehearses on other rows, and so repeats a warning with other figures."""
+    known = {_FIGURE.sub("", text) for text in earlier}
+    return earlier + [text for text in redacted(list(found)) if _FIGURE.sub("", text) not in known]
+
+
+def _starts(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "run.json"
+    with parsing(path):
+        return [dict(start) for start in json.loads(path.read_text())] if path.is_file() else []
+
+
+def _write(folder: Path, starts: list[dict[str, Any]]) -> None:
+    write_atomically(folder / "run.json", json.dumps(starts, indent=2) + "\n")
 
 
 def _git(*arguments: str) -> str:

@@ -1,5 +1,6 @@
 """What a checkpoint records about its run."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,14 @@ from lockstep.trainer.resume_state import is_plain
 class RunRecord(pl.Callback):
     """Writes the run's own entry in each checkpoint, and the folder's first files once the run is sure to begin."""
 
-    def __init__(self, config: dict[str, Any], spec: provenance.Layout, history: History) -> None:
+    def __init__(
+        self, config: dict[str, Any], spec: provenance.Layout, history: History, model_args: dict[str, Any]
+    ) -> None:
         self.config, self.spec, self.history = provenance.redacted(config), spec, history
+        self.model_args = model_args if is_plain(model_args) else None  # or `weights_only=True` would refuse the file
         self.path = Path(config["output_dir"])
         self._samples: int | None = None
+        self._begun = False
 
     def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["lockstep"] = {
@@ -27,7 +32,9 @@ class RunRecord(pl.Callback):
             "samples": self._samples,
             "history_rows": self.history.sync(),
             "data_class": type(trainer.datamodule).__qualname__,
+            "model_args": self.model_args,
         }
+        self.keep_findings(trainer)
         for key in [key for key in checkpoint if "hyper_parameters" in key]:
             if is_plain(checkpoint[key]):
                 checkpoint[key] = provenance.redacted(checkpoint[key])
@@ -39,14 +46,28 @@ class RunRecord(pl.Callback):
         self.history.resume(checkpoint["lockstep"]["history_rows"])
 
     def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
-        samples = len(trainer.train_dataloader.dataset)
+        samples = None
+        with suppress(AttributeError, TypeError):  # a stream has no length, and several loaders no one data set
+            samples = len(trainer.train_dataloader.dataset)
         if self._samples not in (None, samples):
             raise UsageError(
                 f"The run had {self._samples} training samples, and now there are {samples}. Restore the data."
             )
         self._samples = samples
-        if trainer.is_global_zero:
+        self._begin(trainer)
+
+    def on_fit_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        """A run that resumes after its last step trains nothing, and Lightning then skips `on_train_start`."""
+        self._begin(trainer)
+
+    def keep_findings(self, trainer: Any) -> None:
+        if self._begun:
+            provenance.add_findings(self.path, trainer.strategy.findings)
+
+    def _begin(self, trainer: pl.Trainer) -> None:
+        if trainer.is_global_zero and not self._begun:
             with writing(self.path):
                 (self.path / "metrics.json").unlink(missing_ok=True)
             folder.write_config(self.path, self.config)
             provenance.record(self.path, self.spec)
+            self._begun = True

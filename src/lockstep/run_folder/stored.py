@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lockstep import search_paths
+from lockstep.files import DamagedFileError, check_archive, within_memory
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 
@@ -21,17 +22,7 @@ _BUILDING_BLOCKS = (torch.nn.Module, pl.LightningDataModule)
 
 def read(path: str | Path, foreign: bool = False) -> dict[str, Any]:
     """`foreign` admits a checkpoint that Lockstep did not write, which has weights but no config."""
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except FileNotFoundError:
-        raise UsageError(f"There is no checkpoint file {path}. All nodes must see the same folder.") from None
-    except Exception as error:  # a damaged file can fail anywhere in the unpickler
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise UsageError(
-                f"{path} holds Python objects, and loading them could run any code. "
-                "If you trust the file, load it yourself and save only its state_dict."
-            ) from error
-        raise UsageError(f"{path} is cut short, unreadable or no checkpoint. Copy it again, or use another.") from error
+    checkpoint = _load(path)
     record = checkpoint.get("lockstep") if isinstance(checkpoint, dict) else None
     if record is None and foreign and isinstance(checkpoint, dict):
         return {"state_dict": checkpoint.get("state_dict", checkpoint)}
@@ -42,13 +33,49 @@ def read(path: str | Path, foreign: bool = False) -> dict[str, Any]:
     return checkpoint
 
 
+def _load(path: str | Path) -> Any:
+    check_archive(path)
+    try:
+        with within_memory(f"the checkpoint {path} ({os.path.getsize(path) / 2**20:,.0f} MB)"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except UsageError:
+        raise
+    except FileNotFoundError:
+        raise DamagedFileError(f"There is no checkpoint file {path}. All nodes must see the same folder.") from None
+    except (PermissionError, IsADirectoryError) as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Name a checkpoint file that you may read.") from None
+    except Exception as error:  # a damaged file can fail anywhere in the unpickler
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UsageError(
+                f"{path} holds Python objects, and loading them could run any code. "
+                "If you trust the file, load it yourself and save only its state_dict."
+            ) from error
+        raise DamagedFileError(
+            f"{path} is cut short, unreadable or no checkpoint. Copy it again, or use another."
+        ) from error
+
+
 def data_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    """Lightning files it under the data module's class name."""
-    return checkpoint.get(checkpoint["lockstep"]["data_class"])
+    """What the data module had fitted. Lightning files it under the module's class name."""
+    record = checkpoint["lockstep"]
+    named_in_config = str(record["config"].get("data", {}).get("_target_")).rpartition(".")[2]
+    return checkpoint.get(record.get("data_class") or named_in_config)
 
 
-def check_harmless(config: Any, trusted: list[str]) -> None:
-    if isinstance(config, str) and ("${" in config or _is_process_file(config)):
+def load_weights(model: Any, checkpoint: dict[str, Any], path: str | Path) -> None:
+    model.on_load_checkpoint(checkpoint)
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"The weights in {path} do not fit the model. Use the code and options it had. {reason}"
+        ) from error
+
+
+def check_harmless(config: Any, trusted: list[str], interpolated: bool = True) -> None:
+    """`interpolated` says whether Hydra will see the values, and so fill in a "${...}" in them."""
+    if isinstance(config, str) and ((interpolated and "${" in config) or _is_process_file(config)):
         raise UsageError(f"The checkpoint's config holds {config!r}, which could read your environment. It is refused.")
     if isinstance(config, dict):
         if "_target_" in config and not is_trusted(config["_target_"], trusted):
@@ -59,7 +86,7 @@ def check_harmless(config: Any, trusted: list[str]) -> None:
         config = [*config, *config.values()]
     if isinstance(config, list | tuple | set):
         for item in config:
-            check_harmless(item, trusted)
+            check_harmless(item, trusted, interpolated)
 
 
 def _is_process_file(text: str) -> bool:
@@ -89,14 +116,13 @@ def _inside(target: str, packages: Any) -> bool:
 
 
 def _defined_in_project(target: str) -> bool:
-    """Read, not imported: a script of the project that merely has this name must not run."""
+    """Whether a file of the project defines this class. The file is only read, since importing it would run it."""
     module, _, name = target.rpartition(".")
     stems = [folder.joinpath(*module.split(".")) for folder in search_paths.code_folders()]
     spec = importlib.util.find_spec(module.partition(".")[0])
     roots = [Path(each).parent for each in (spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    if not set(roots) & set(
-        search_paths.code_folders()
-    ):  # an installed package of the same name would be imported first
+    # An installed package of the same name would be imported first.
+    if not set(roots) & set(search_paths.code_folders()):
         return False
     files = [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
     pattern = rf"^(class {name}\b|from .* import .*\b{name}\b)"
