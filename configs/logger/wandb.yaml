@@ -6,5 +6,5 @@ wandb:
   name: null
   group: ${oc.select:sweep,null}  # the trials of a sweep share one
   tags: []
-  offline: false  # without a key, it is offline all the same
+  offline: false  # if nobody is logged in or the server is down, it is offline all the same
   log_model: false  # store the best checkpoint as an artifact

@@ -94,6 +94,7 @@ def test_without_a_key_wandb_goes_offline_with_one_line_and_a_resumed_run_is_the
     ]
     assert len(said) == 1
     assert "wandb sync" in said[0]
+    assert {run.resume for run in of_kind(tmp_path / "run", "run")} == {True}  # or an upload would start afresh
     assert len({run.run_id for run in of_kind(tmp_path / "run", "run")}) == 1
     steps = [row["trainer/global_step"] for row in history(tmp_path / "run") if "train/loss_step" in row]
     assert steps == list(range(12))

@@ -1,24 +1,31 @@
 """Weights & Biases: one run per training, continued on resume, and never a login prompt."""
 
-import netrc
 import os
+import shlex
+import shutil
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
+from lockstep.distributed import processes
 from lockstep.files import write_atomically
 from lockstep.lightning_api import pl, rank_zero_only
-from lockstep.messages import notice
+from lockstep.messages import UsageError, notice
 
-UPLOAD_SECONDS = 300
+UPLOAD_SECONDS = 300  # for the final upload, unless the client's `finish_timeout` is set
+HURRIED_SECONDS = 5  # for that of a run that has failed or was told to stop
+TABLE_SECONDS = 20
 TABLE_ROWS = 100
+# The client would store the command line and the terminal's output, where a secret may stand.
+PRIVATE = {"quiet": True, "console": "off", "x_disable_meta": True, "disable_git": True}
 
 
 class WeightsAndBiases(pl.loggers.WandbLogger):
@@ -26,28 +33,13 @@ class WeightsAndBiases(pl.loggers.WandbLogger):
 
     def __init__(self, save_dir: str | Path, offline: bool = False, log_model: bool = False, **kwargs: Any) -> None:
         self.folder, self.log_best = Path(save_dir), log_model
-        mode = "offline" if offline else os.environ.get("WANDB_MODE", "online")
-        if mode == "online" and not _has_key():
-            mode = "offline"
-        if mode == "offline":
-            notice(f"W&B is offline. To upload the run: wandb login, then wandb sync {self.folder}/wandb/offline-run-*")
-        # The client would store the command line and the terminal's output, where a secret may stand.
-        settings = {
-            "silent": mode != "online",
-            "quiet": True,
-            "console": "off",
-            "x_disable_meta": True,
-            "disable_git": True,
-        }
-        options: dict[str, Any] = {
-            "id": self._run_id(),
-            "mode": mode,
-            "settings": settings,
-            "resume": "allow" if mode == "online" else None,
-        }
-        super().__init__(
-            save_dir=save_dir, **options | {key: value for key, value in kwargs.items() if value is not None}
-        )
+        options: dict[str, Any] = {"id": self._run_id()}
+        options |= {key: value for key, value in kwargs.items() if value is not None}
+        self._offline_wanted, self._mode_wanted = offline, options.pop("mode", None)
+        given = options.pop("settings", {})
+        self._settings = dict(given) if isinstance(given, Mapping) else given.model_dump(exclude_unset=True)
+        self._table_is_stuck: Callable[[], bool] = bool  # no table yet, so False
+        super().__init__(save_dir=save_dir, **options)  # with resume="allow", which an offline run records too
         self._wandb_init.pop("anonymous")  # Lightning always passes it, and the client warns about it
 
     @rank_zero_only
@@ -57,6 +49,54 @@ class WeightsAndBiases(pl.loggers.WandbLogger):
         if not path.is_file():
             write_atomically(path, os.urandom(6).hex())
         return path.read_text()
+
+    @property
+    def experiment(self) -> Any:
+        """The client's run. It starts at the first use, offline if it cannot start online."""
+        if self._experiment is None and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            self._start()
+        return super().experiment
+
+    @property
+    def _how_to_upload(self) -> str:
+        return shlex.join(["wandb", "sync", "--include-online", str(self.folder / "wandb")])
+
+    def _start(self) -> None:
+        import wandb
+
+        if wandb.run is not None:  # the script has started one, and Lightning adopts it
+            return
+        earlier, why, then = set(self.folder.glob("wandb/run-*")), "", ""
+        try:
+            # The client knows what `wandb login`, `wandb offline` and `wandb disabled` wrote, and the environment.
+            mode = self._mode_wanted or wandb.setup(wandb.Settings(**self._settings)).settings.mode
+            if mode == "disabled":
+                return self._start_as(mode)
+            if not (self._offline_wanted or mode in ("offline", "dryrun")):
+                if wandb.login(prompt=False, verify=False):
+                    return self._start_as(mode)
+                why, then = ", since nobody is logged in", "wandb login, then "
+        except Exception as error:
+            why = f", since it could not start online ({_first_line(error)})"
+            _in_background(wandb.teardown, HURRIED_SECONDS)  # its helper process would keep the id in use
+            for failed in set(self.folder.glob("wandb/run-*")) - earlier:  # `wandb sync` would trip over it
+                shutil.rmtree(failed, ignore_errors=True)
+        try:
+            self._start_as("offline")
+        except (TypeError, ValueError, wandb.errors.UsageError) as error:
+            raise UsageError(f"The settings of the W&B logger are not valid: {_first_line(error)}") from error
+        except Exception as error:
+            notice(f"Warning: W&B cannot start ({_first_line(error)}), so the run goes on without it.")
+            return self._start_as("disabled")
+        notice(f"W&B is offline{why}. To upload the run: {then}{self._how_to_upload}")
+
+    def _start_as(self, mode: str) -> None:
+        import wandb
+
+        deadline = 0 if mode == "disabled" else (wandb.setup().settings.finish_timeout or UPLOAD_SECONDS)
+        settings = PRIVATE | {"silent": mode == "offline", "finish_timeout": deadline, "finish_timeout_raises": True}
+        self._wandb_init.update(mode=mode, settings=settings | self._settings)
+        _ = super().experiment
 
     @rank_zero_only
     def log_samples(self, stage: str, picture: Image.Image, outputs: Any, classes: Sequence[str], step: int) -> None:
@@ -69,31 +109,65 @@ class WeightsAndBiases(pl.loggers.WandbLogger):
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False)][:TABLE_ROWS]
         if rows and "image" in columns and isinstance(rows[0].get("prediction"), Mapping):
             logged[f"{stage}/detections"] = [_overlay(row, classes) for row in rows]
-        elif rows:
-            cells = [[at, *map(_cell, row.values())] for at, row in enumerate(rows)]
-            logged[f"{stage}/predictions"] = wandb.Table(columns=["index", *columns], data=cells)
         self.log_metrics(logged, step)
+        if rows and f"{stage}/detections" not in logged and not self._table_is_stuck():
+            cells = [[at, *map(_cell, row.values())] for at, row in enumerate(rows)]
+            table: dict[str, Any] = {f"{stage}/predictions": wandb.Table(columns=["index", *columns], data=cells)}
+            # Unlike numbers and pictures, a table is an artifact, and the client waits for the server to take it.
+            sending = _in_background(partial(super().log_metrics, table, step), TABLE_SECONDS)
+            self._table_is_stuck = sending.running
+            if sending.running():
+                notice("Warning: W&B does not answer, so it gets no tables of predictions for now.", once=True)
+            else:
+                sending.result()
 
     @rank_zero_only
     def finish(self, succeeded: bool) -> None:
-        best = self.folder / "checkpoints" / "best.ckpt"
-        if succeeded and self.log_best and best.is_file():
-            self.experiment.log_artifact(str(best), name=f"model-{self.version}", type="model", aliases=["best"])
-        # The client retries for ever when the network is down.
-        upload = threading.Thread(target=self.experiment.finish, args=(int(not succeeded),), daemon=True)
-        upload.start()
-        upload.join(UPLOAD_SECONDS if succeeded else 5)
-        if upload.is_alive():
-            notice(f"W&B has not finished uploading. To upload the rest: wandb sync {self.folder}/wandb/run-*")
+        import wandb
+
+        run, best = self.experiment, self.folder / "checkpoints" / "best.ckpt"
+        if run.disabled:
+            return
+        settings = run.settings
+
+        def upload() -> None:
+            try:
+                if succeeded and self.log_best and best.is_file():
+                    run.log_artifact(str(best), name=f"model-{self.version}", type="model", aliases=["best"])
+            finally:
+                run.finish(int(not succeeded))
+
+        # `finish_timeout` is fixed at the start, and covers neither the artifact nor a helper process that is stuck.
+        ending = _in_background(upload, HURRIED_SECONDS + (settings.finish_timeout if succeeded else 0))
+        if ending.running() or ending.exception():
+            _in_background(wandb.teardown, 1)  # or the client's exit hook would wait all over again
+            notice(f"Warning: W&B has not got the whole run. To upload what it has stored: {self._how_to_upload}")
+        elif settings.mode != "offline":
+            Path(f"{settings.sync_file}.synced").touch()  # the client's mark, so `wandb sync` does not send it again
 
 
-def _has_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    with suppress(OSError, netrc.NetrcParseError):
-        host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+def _in_background(work: Callable[[], Any], seconds: float) -> Future:
+    """Waits for `work` for at most `seconds`, and not long once a stop signal has come. It may still be running."""
+    future: Future = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread, start = threading.Thread(target=run, daemon=True), time.monotonic()  # an executor's would delay the exit
+    thread.start()
+    while thread.is_alive() and time.monotonic() - start < seconds:
+        thread.join(0.1)
+        if processes.received:
+            seconds = min(seconds, HURRIED_SECONDS)
+    return future
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".:")
 
 
 def _has_rows(value: Any) -> bool:
