@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from lockstep.config.settings import Config
 from lockstep.messages import UsageError
 
 
@@ -66,7 +65,7 @@ def _counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def plan(config: Config) -> WorkerSpec:
+def plan(config: dict[str, Any]) -> WorkerSpec:
     trainer, tasks = config["trainer"], find_tasks()
     if trainer["num_nodes"] != tasks.nodes:
         started = f"{tasks.starter} started {tasks.nodes}" if tasks.starter else "neither torchrun nor srun started it"
@@ -130,7 +129,7 @@ def _even(tasks: Tasks, total: str) -> Tasks:
     return tasks
 
 
-def _devices(trainer: Config, tasks: Tasks) -> tuple[list[torch.device], str]:
+def _devices(trainer: dict[str, Any], tasks: Tasks) -> tuple[list[torch.device], str]:
     gpus, devices, accelerator = trainer["gpus"], trainer["devices"], trainer["accelerator"]
     devices = None if devices == "auto" else devices
     if (gpus and devices and gpus != devices) or (gpus == 0 and accelerator in ("gpu", "cuda")):
