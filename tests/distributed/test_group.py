@@ -1,11 +1,14 @@
+import pickle
 import tracemalloc
+from collections import namedtuple
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
 from harness import assert_same, on
 
-from lockstep.distributed import group
+from lockstep.distributed import group, pickling
 
 DTYPES = [torch.float64, torch.bfloat16, torch.int16, torch.uint16, torch.uint64, torch.bool, torch.complex64]
 SIZES = [5, 0, 2]
@@ -106,3 +109,17 @@ def test_a_rank_whose_gpu_is_inside_a_collective_counts_as_waiting(monkeypatch):
     for stream.reached in range(5):
         seen.append(ranks.waiting)
     assert seen == [False, True, False, True, False]
+
+
+def test_objects_keep_a_class_that_cannot_be_imported():
+    @dataclass
+    class Base:
+        rows: int
+
+    class Derived(Base):
+        pass
+
+    sent = [Derived(2), namedtuple("Pair", "a b")(1, 2), namedtuple("Pair", "b a")(1, 2), type(None)]
+    received = pickle.loads(pickling.dumps(sent))
+    assert received == sent
+    assert list(map(type, received)) == list(map(type, sent))

@@ -1,6 +1,5 @@
 """The ranks of a run, and every way in which they talk."""
 
-import io
 import pickle
 import sys
 import threading
@@ -11,12 +10,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep.distributed import buckets
+from lockstep.distributed import buckets, pickling
 from lockstep.messages import UsageError
 
 # The watchdog decides what a stall is. A backend that gave up first could not name the rank.
@@ -151,10 +149,9 @@ class Group:
             raise
 
     def _exchange(self, topic: str, value: Any) -> tuple[list[Any], int]:
-        buffer = io.BytesIO()
-        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump((topic, value))
+        message = pickling.dumps((topic, value))
         with torch.inference_mode(False):
-            messages = self._gather(buffer.getbuffer())
+            messages = self._gather(message)
         pairs = [(topic, value) if rank == self.rank else pickle.loads(data) for rank, data in enumerate(messages)]
         if any(other != topic for other, _ in pairs):
             places = "; ".join(f"rank {rank} is at {other}" for rank, (other, _) in enumerate(pairs))
@@ -193,25 +190,3 @@ class Group:
 
 
 current = Group()  # one per process, like torch's own default group; `rendezvous.join` replaces it
-
-
-class _Pickler(pickle.Pickler):
-    """Sends tensors as plain bytes. torch's own pickling is slow, and would put them on the sender's GPU."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_sparse:
-            return _sparse, (value._indices(), value._values(), tuple(value.shape), value.is_coalesced())
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
-            return NotImplemented
-        flat = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).view(-1)
-        return _tensor, (flat.view(torch.uint8).numpy().tobytes(), value.dtype, tuple(value.shape), value.is_cuda)
-
-
-def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], on_gpu: bool) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
-    return tensor.cuda() if on_gpu else tensor
-
-
-def _sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=False)
