@@ -11,7 +11,7 @@ from harness import QUIET, assert_same, on, start_ranks
 from oracle import Net, batches
 from pytorch_lightning.callbacks import EarlyStopping, Timer
 from subjects import Lines, Points, Toy
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, random_split
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 from torchmetrics import MeanAbsoluteError
 
 import lockstep
@@ -185,11 +185,6 @@ def test_collectives_do_not_grow_with_logged_values_and_evaluation_sends_no_outp
     assert few["bytes"] < 100_000
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(Points(5, 0))
-
-
 def with_attributes(**attributes):
     model = Net()
     for name, value in attributes.items():
@@ -227,10 +222,8 @@ class InPlace(Net):
         (with_attributes(training_step_end=print), batches(), {}, "def training_step"),
         (with_attributes(validation_step_end=print), batches(), {}, "on_validation_batch_end"),
         (with_attributes(lazy=torch.nn.LazyLinear(1)), batches(), {}, "lazy layers"),
-        (Net(), DataLoader(Stream(), 2), {}, "IterableDataset"),
         (Net(), DataLoader(Points(5, 0), None), {}, "batch_size"),
         (Net(), DataLoader(Points(5, 0), sampler=DistributedSampler(range(5), 2, 0)), {}, "DistributedSampler"),
-        (Net(), {"a": batches(), "b": batches()}, {}, "StackDataset"),
         (Net(), batches(), {"deterministic": True, "strategy": lockstep.DPStrategy(shards=1)}, "pinned at 1"),
         (Holder(), batches(), {}, "main module's weights"),
         (Replacing(), batches(), {}, "on_after_batch_transfer"),

@@ -1,11 +1,8 @@
-"""Loads this process's shards of each batch, in an order that depends on the seed and the epoch alone."""
+"""Loads this process's shards of each batch by index, in an order that depends on the seed and the epoch alone."""
 
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from lockstep.batches.collation import host_generators_kept
+from lockstep.batches import collation
+from lockstep.batches.collation import Cutting, Loader, Position
 from lockstep.batches.randomness import derive, host_state, seed_host
 from lockstep.batches.shards import Batch, Shard, cut
-from lockstep.distributed import processes
 from lockstep.distributed.group import Group
 from lockstep.messages import notice
-
-ENOUGH_SHARED_MEMORY = 256 * 2**20
 
 
 class TensorRows(TensorDataset):
@@ -28,6 +23,8 @@ class TensorRows(TensorDataset):
 
 
 class _Job(NamedTuple):
+    """What a worker loads of one batch."""
+
     seed: int
     shards: list[list[int]]
     whole: bool
@@ -37,18 +34,12 @@ class _Collator(Dataset):
     """Fetches and collates the shards of one batch, in a loader worker if there are any."""
 
     def __init__(self, loader: DataLoader) -> None:
-        self.dataset, self.collate, self.user_init = loader.dataset, loader.collate_fn, loader.worker_init_fn
-        self.draws = False
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.draws = False  # whether the data set has been seen to draw random numbers
 
     def __getitem__(self, job: _Job) -> list:
         shards = [self._samples(job.seed, indices) for indices in job.shards]
-        if job.whole:
-            shards.append([sample for samples in shards for sample in samples])
-        collated = []
-        for indices, samples in zip([*job.shards, []], shards, strict=False):
-            seed_host(derive(job.seed, indices))
-            collated.append(self.collate(samples))
-        return collated
+        return collation.collate(self.collate, job.seed, job.shards, shards, job.whole)
 
     def _samples(self, seed: int, indices: list[int]) -> list:
         # A seed for each sample makes augmentation independent of shards and workers. Only random data pays for it.
@@ -67,95 +58,72 @@ class _Collator(Dataset):
         fetch_many = getattr(self.dataset, "__getitems__", None)
         return fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
 
-    def start_worker(self, worker: int) -> None:
-        processes.start_loader_worker()
-        if self.user_init is not None:
-            info = torch.utils.data.get_worker_info()
-            object.__setattr__(info, "dataset", self.dataset)  # the user's function expects the user's data set
-            self.user_init(worker)
 
+class IndexedLoader(Loader):
+    """A DataLoader over a data set with indices. A resumed run loads nothing that it skips."""
 
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-@dataclass
-class ShardedLoader:
-    """Stands in for a DataLoader. It has no position of its own, so a resumed run loads nothing that it skips."""
-
-    original: DataLoader
-    group: Group
-    device: torch.device
-    shard_count: int
-    seed: int
-    position: Callable[[], tuple[int, int]]  # the epoch, and how many of its batches are done
-    whole: bool  # whether a hook reads the batch
-
-    def __post_init__(self) -> None:
-        self._own = cut(range(self.shard_count), self.group.size)[self.group.rank]
+    def __init__(self, original: DataLoader, seed: int, group: Group, device: torch.device) -> None:
+        super().__init__(original, seed)
+        self.group, self.device = group, device
         self._jobs: list[_Job] = []
-        self._epochs_drawn = 0
+        self._orders_drawn = 0
         self._tensors = self._resident_tensors()
-        self._inner: Any = None if self._tensors else self._inner_loader(self._jobs)
+        self._inner: Any = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "original":
-            raise AttributeError(name)
-        return getattr(self.original, name)
+    def batches(self, epoch: int, start: Position, cutting: Cutting) -> Iterator[tuple[Batch, Position]]:
+        key, orders = self.key(epoch, start.lap), max(start.orders, epoch, self._orders_drawn)
+        plan = [cut(indices, cutting.shard_count) for indices in self._order(key, orders)[start.done :]]
+        jobs = []
+        for at, indices in enumerate(plan, start.done):
+            jobs.append(_Job(derive(*key, at), cutting.mine(indices), cutting.whole))
+            if cutting.everything:
+                jobs.append(_Job(derive(*key, at), [list(chain(*indices))], False))
+        loaded = self._take(jobs) if self._tensors else self._run(jobs, derive(*key, self.group.rank))
+        for at, indices in enumerate(plan, start.done):
+            data, everything = next(loaded), next(loaded) if cutting.everything else None
+            load = partial(self._load, (*key, at), indices, everything)
+            yield cutting.batch(indices, data, load), Position(start.lap, at + 1, orders=orders)
 
-    def __len__(self) -> int:
-        return len(self.original)
+    def catch_up(self, epoch: int, end: Position, exhausted: bool) -> None:
+        self._draw_until(end.orders + 1)
 
-    def __iter__(self) -> Iterator[Batch]:
-        # A generator, so this runs at the first next(): Lightning calls iter() before it restores its counters.
-        epoch, done = self.position()
-        plan = [cut(indices, self.shard_count) for indices in self._order(epoch)[done:]]
-        if self._inner is None:
-            loaded: Iterator[list] = self._take([self._mine(indices) for indices in plan])
-        else:
-            self._jobs[:] = [
-                _Job(derive(self.seed, epoch, at), mine := self._mine(indices), self.whole and bool(mine))
-                for at, indices in enumerate(plan, done)
-            ]
-            self._inner.generator.manual_seed(derive(self.seed, epoch, self.group.rank))  # for `worker_init_fn`
-            loaded = iter(self._inner)
-        for at, (indices, data) in enumerate(zip(plan, loaded, strict=True), done):
-            shards = [Shard(n, indices[n], part) for n, part in zip(self._own, data, strict=False) if indices[n]]
-            load = partial(self._load, derive(self.seed, epoch, at), indices)
-            yield Batch(indices, shards, data[-1] if self.whole and shards else None, load)
+    def close(self) -> None:
+        self._inner = None  # torch ends the workers with their loader
 
-    def _load(self, seed: int, indices: list[list[int]], ranges: Sequence[range]) -> list[Shard]:
+    def _load(self, key: tuple, indices: list, everything: list | None, ranges: Sequence[range]) -> list[Shard]:
         everyone = list(chain(*indices))
         parts = [[everyone[at] for at in positions] for positions in ranges]
-        if self._tensors:
+        if everything and parts == [everyone]:
+            data = [everything.pop()]
+        elif self._tensors:
             data = [[tensor[part] for tensor in self._tensors] for part in parts]
         else:
             # A data set that is meant for workers may open files, which the next epoch's workers must not inherit.
-            with host_generators_kept():
-                [data] = self._inner_loader([_Job(seed, parts, False)], num_workers=1, persistent_workers=False)
+            loader = self._inner_loader([_Job(derive(*key), parts, False)], num_workers=1, persistent_workers=False)
+            with collation.host_generators_kept():
+                [data] = collation.start(loader)
         return [Shard(number, part, data[number]) for number, part in enumerate(parts)]
 
-    def _mine(self, indices: list[list[int]]) -> list[list[int]]:
-        return [indices[number] for number in self._own if indices[number]]
-
-    def _order(self, epoch: int) -> list[list[int]]:
-        sampler = self.original.sampler
-        if getattr(sampler, "generator", None) is not None:
-            # A sampler's own generator reaches this epoch only by way of the earlier ones.
-            for earlier in range(self._epochs_drawn, epoch):
-                self._draw(earlier)
+    def _order(self, key: tuple, earlier_orders: int) -> list[list[int]]:
+        self._draw_until(earlier_orders)
         # Rank 0's order holds, in case a custom sampler is not seeded.
-        return self.group.broadcast("the order of samples", self._draw(epoch))
+        return self.group.broadcast("the order of samples", self._draw(key))
 
-    def _draw(self, epoch: int) -> list[list[int]]:
-        seed_host(derive(self.seed, epoch))
-        self._epochs_drawn = epoch + 1
+    def _draw_until(self, orders: int) -> None:
+        """A sampler's own generator reaches an order only by way of the earlier ones."""
+        if getattr(self.original.sampler, "generator", None) is not None:
+            for earlier in range(self._orders_drawn, orders):
+                self._draw(self.key(earlier, 0))
+        self._orders_drawn = orders
+
+    def _draw(self, key: tuple) -> list[list[int]]:
+        seed_host(derive(*key))
+        self._orders_drawn += 1
         # A DataLoader first draws its workers' seed. So do we, to get the order that it would give.
         torch.empty((), dtype=torch.int64).random_(generator=self.original.generator)
-        batches = islice(self.original.batch_sampler, len(self))  # type: ignore[arg-type]
-        return [
-            list(indices) if isinstance(indices, list) else torch.as_tensor(indices).tolist() for indices in batches
-        ]
+        batches = islice(self.original.batch_sampler, len(self.original))
+        # A copy, since a batch sampler may fill the same list again.
+        return [list(batch) if isinstance(batch, list) else torch.as_tensor(batch).tolist() for batch in batches]
 
     def _resident_tensors(self) -> list[Tensor]:
         data = self.original.dataset
@@ -165,41 +133,41 @@ class ShardedLoader:
         fits = self.device.type == "cuda" and size < torch.cuda.mem_get_info(self.device)[0] / 10
         return [tensor.to(self.device) if fits else tensor for tensor in data.tensors]
 
-    def _take(self, batches: list[list[list[int]]]) -> Iterator[list]:
-        if self.whole:
-            batches = [[*shards, list(chain(*shards))] if shards else [] for shards in batches]
+    def _take(self, jobs: list[_Job]) -> Iterator[list]:
+        batches = [[*job.shards, list(chain(*job.shards))] if job.whole and job.shards else job.shards for job in jobs]
         parts = [indices for shards in batches for indices in shards]
         # The whole epoch's row numbers at once, which on a GPU is also one copy instead of one a step.
         numbers = torch.from_numpy(np.fromiter(chain(*parts), np.int64)).to(self._tensors[0].device)
-        rows = iter(numbers.split([len(indices) for indices in parts]))
+        rows = iter(numbers.split([len(indices) for indices in parts]) if parts else ())
         for shards in batches:
             yield [[tensor.index_select(0, own) for tensor in self._tensors] for own in islice(rows, len(shards))]
 
+    def _run(self, jobs: list[_Job], worker_seed: int) -> Iterator[list]:
+        self._jobs[:] = jobs
+        self._inner = self._inner_loader(self._jobs) if self._inner is None else self._inner
+        self._inner.generator.manual_seed(worker_seed)  # for `worker_init_fn`
+        return collation.start(self._inner)
+
     def _inner_loader(self, jobs: list[_Job], **changes: Any) -> DataLoader:
-        original, collator = self.original, _Collator(self.original)
-        workers: dict[str, Any] = {}
-        if original.num_workers and _has_shared_memory():
-            names = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
-            workers = (
-                {name: getattr(original, name) for name in names} | {"worker_init_fn": collator.start_worker} | changes
-            )
+        original = self.original
+        workers = collation.worker_options(original) | changes if original.num_workers and _can_use_workers() else {}
         return DataLoader(
-            collator,
+            _Collator(original),
             batch_size=None,
             sampler=jobs,
-            collate_fn=_unchanged,
+            collate_fn=collation.unchanged,
             pin_memory=original.pin_memory and self.device.type == "cuda",
             generator=torch.Generator(),
             **workers,
         )
 
 
-def _has_shared_memory() -> bool:
-    size = shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else ENOUGH_SHARED_MEMORY
-    if size < ENOUGH_SHARED_MEMORY:
+def _can_use_workers() -> bool:
+    size = collation.shared_memory()
+    if size < collation.ENOUGH_SHARED_MEMORY:
         notice(
             f"Loading without workers: /dev/shm has only {size >> 20} MB. The results are the same. "
             "To use workers in a container, pass --shm-size=2g to `docker run`.",
             once=True,
         )
-    return size >= ENOUGH_SHARED_MEMORY
+    return size >= collation.ENOUGH_SHARED_MEMORY

@@ -12,6 +12,8 @@ FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{po
 
 
 class Progress(pl.callbacks.ProgressBar):
+    """Counts optimizer steps in training, and batches in a test or prediction."""
+
     def __init__(self) -> None:
         super().__init__()
         self.is_enabled = True
@@ -55,11 +57,17 @@ class Progress(pl.callbacks.ProgressBar):
 
     def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
         steps = trainer.estimated_stepping_batches
-        self._open("Training", steps if steps > 0 else math.inf, trainer.global_step, leave=True)
+        self._open("Training", steps if steps > 0 else math.inf, self._done(trainer, steps), leave=True)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        if self.is_enabled and self._bar.update(trainer.global_step - self._bar.n):  # true when it was drawn
+        if self.is_enabled and self._bar.update(self._done(trainer, self._bar.total) - self._bar.n):  # true if drawn
             self._show(trainer)
+
+    @staticmethod
+    def _done(trainer: pl.Trainer, total: float | None) -> int:
+        # In manual optimisation `global_step` counts each optimizer's steps, while Lightning's estimate counts batches.
+        by_steps = trainer.lightning_module.automatic_optimization or total == trainer.max_steps
+        return trainer.global_step if by_steps else trainer.fit_loop.total_batch_idx + 1
 
     def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if self.is_enabled:

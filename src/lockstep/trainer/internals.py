@@ -1,21 +1,41 @@
-"""Ways into Lightning that use its private names. tests/parallel/test_internals.py lists all that the core uses."""
+"""Ways into Lightning that use its private names. No code outside this package uses any.
+
+tests/trainer/test_internals.py fails when one of them goes, or a method that we replace or copy changes.
+"""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
+from importlib import import_module
+from types import MethodType
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
-from lightning_fabric.plugins.precision.utils import _DtypeContextManager
-from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
-from pytorch_lightning.trainer.connectors.logger_connector.fx_validator import _FxValidator
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
-__all__ = ["ScriptLauncher"]
+from lockstep.lightning_api import is_overridden, pl
+from lockstep.messages import notice
 
+TESTED_RELEASES = ("2.6",)
+
+ScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
+has_parameter = pl.utilities.signature_utils.is_param_in_hook_signature
+sized_len = pl.utilities.data.sized_len
+call_callbacks = pl.trainer.call._call_callback_hooks
+call_module = pl.trainer.call._call_lightning_module_hook
+_connectors: Any = import_module(f"{pl.__name__}.trainer.connectors")
+LogMetadata = _connectors.logger_connector.result._Metadata
+_FxValidator = _connectors.logger_connector.fx_validator._FxValidator
 logging_levels = cache(_FxValidator.check_logging_and_get_default_levels)
 _CONTEXTS = {"training_step": "train_step_context", "validation_step": "val_step_context"}
+
+
+def note_untested_release() -> None:
+    if ".".join(pl.__version__.split(".")[:2]) not in TESTED_RELEASES:
+        notice(
+            f"Lockstep is tested with Lightning {' and '.join(TESTED_RELEASES)}, and this is {pl.__version__}. "
+            "Check your model with `lockstep verify`, and a resumed run against an unbroken one.",
+            once=True,
+        )
 
 
 def results(trainer: pl.Trainer) -> Any:
@@ -27,20 +47,31 @@ def logger_step(trainer: pl.Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def training_loaders(trainer: pl.Trainer) -> int:
-    combined = trainer.fit_loop._combined_loader
-    return len(combined.flattened) if combined else 0
+def takes_iterator(fetcher: Any) -> bool:
+    """Whether the step has the parameter `dataloader_iter`, and so fetches its batches by itself."""
+    return isinstance(fetcher, pl.loops.fetchers._DataLoaderIterDataFetcher)
 
 
-def on_signal_setup(trainer: pl.Trainer, install: Callable[[], None]) -> None:
+def is_batch_iterator(data: Any) -> bool:
+    return type(data) is pl.loops.fetchers._DataFetcherWrapper
+
+
+class SignalConnector(_connectors.signal_connector._SignalConnector):
     """Lightning's own handlers broadcast, save and requeue from inside a step. It still restores the old ones."""
-    connector: Any = trainer._signal_connector
 
-    def register() -> None:
-        connector._original_handlers = connector._get_current_signal_handlers()
-        install()
+    def register_signal_handlers(self) -> None:
+        self.received_sigterm = False
+        self._original_handlers = self._get_current_signal_handlers()
+        self.trainer.strategy.defer_signals()
 
-    connector.register_signal_handlers = register
+
+def bind_compiled_steps(module: Any, undo: ExitStack) -> None:
+    """After `torch.compile(module)` Lightning's steps are closures. As methods, they can be bound to a replica."""
+    context = module._compiler_ctx or {}
+    for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
+        if isinstance(original := context.get(f"original_{name}"), MethodType):
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, MethodType(context["dynamo_ctx"](original.__func__), module))
 
 
 def precision_context(trainer: pl.Trainer, hook: str) -> Callable[[], AbstractContextManager]:
@@ -48,7 +79,15 @@ def precision_context(trainer: pl.Trainer, hook: str) -> Callable[[], AbstractCo
 
 
 def default_dtype(trainer: pl.Trainer) -> AbstractContextManager:
-    return _DtypeContextManager(torch.float64) if trainer.precision == "64-true" else nullcontext()
+    double = trainer.precision == "64-true"
+    return pl.plugins.precision.double._DtypeContextManager(torch.float64) if double else nullcontext()
+
+
+def transfer_with_hooks(trainer: pl.Trainer, batch: Any, loader: int) -> Any:
+    """As Lightning's loops move a batch."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
+    return pl.trainer.call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=loader)
 
 
 class Transfer:

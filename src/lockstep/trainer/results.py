@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -10,21 +11,54 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lockstep.lightning_api import pl
 from lockstep.merging.logs import ACROSS, Key, Log, snapshot
 from lockstep.trainer import internals
+
+MOST_UNREAD = 1000  # values of one key
 
 
 @dataclass(slots=True)
 class _Tally:
+    """The values of one key in this epoch. Tensors are read only when needed, since that waits for the GPU."""
+
     last: Any = None
     total: float = 0.0
     weight: float = 0.0
     computed: Tensor | None = None
+    unread: list[tuple[Any, float]] = field(default_factory=list)
+
+    def add(self, value: float, weight: float, reduction: str) -> None:
+        if reduction == "mean":
+            self.total += value * weight
+        else:
+            self.total = ACROSS[reduction]([self.total, value]) if self.weight else value
+        self.weight += weight
+
+    def read(self, reduction: str) -> "_Tally":
+        unread, self.unread = self.unread, []
+        for value, weight in unread:
+            self.add(float(value), weight, reduction)
+        return self
 
     def value(self, reduction: str) -> float:
+        self.read(reduction)
         if reduction != "mean":
             return self.total
         return self.total / self.weight if self.weight else math.nan
+
+
+class _Values(dict):
+    """What Lightning calls `metrics`. The progress bar's are numbers, so they are made only if it asks."""
+
+    def __missing__(self, kind: str) -> dict[str, float]:
+        return {name: value.item() for name, value in self[f"{kind} tensors"].items()}
+
+
+@cache
+def _reduction(function: Any, on_step: bool, on_epoch: bool) -> str:
+    """The name of a `reduce_fx`, after Lightning's own checks."""
+    return internals.LogMetadata("", "", on_step=on_step, on_epoch=on_epoch, reduce_fx=function).reduce_fx.__name__
 
 
 def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric: str | None, **options: Any) -> Log:
@@ -40,9 +74,13 @@ def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric
         value = snapshot(value)
     elif not isinstance(value, Real):
         raise ValueError(f"self.log({name!r}) needs a single number or a metric, not {value!r}")
-    flags = bool(options.get("prog_bar")), options.get("logger") is not False, options.get("add_dataloader_idx", True)
     size = options.get("batch_size")
-    return Log(Key(hook, name, *levels, reduction, *flags, metric), value, None if size is None else int(size))
+    return Log(_key(hook, name, levels, reduction, metric, options), value, None if size is None else int(size))
+
+
+def _key(hook: str, name: str, levels: tuple[bool, bool], reduction: str, metric: str | None, options: dict) -> Key:
+    flags = bool(options.get("prog_bar")), options.get("logger") is not False, options.get("add_dataloader_idx", True)
+    return Key(hook, name, *levels, reduction, *flags, metric)
 
 
 def step_log(hook: str, metric: str | None, name: str, value: Any, *args: Any, **options: Any) -> Log:
@@ -62,28 +100,45 @@ class Results(dict):
         self.dataloader_idx: int | None = None
         self.rows = 0  # of the batch under way; 0 between batches
         self.held: list[Log] | None = None  # collects what batch hooks log, while they see one rank's rows
+        self._keys: dict[tuple, Key] = {}
 
+    @torch.compiler.disable
     def log(self, fx: str, name: str, value: Any, on_step: bool, on_epoch: bool, **options: Any) -> None:
-        """Lightning calls this for a value logged outside a step."""
-        log = make_log(fx, name, value, (on_step, on_epoch), options.pop("metric_attribute"), **options)
-        log.value = None if log.value is None else float(log.value)
+        """The end of Lightning's `self.log`, which has made the value a metric or a copy with no dimensions."""
+        metric = options["metric_attribute"] if isinstance(value, Metric) else None
+        key = _key(fx, name, (on_step, on_epoch), _reduction(options["reduce_fx"], on_step, on_epoch), metric, options)
+        if self._keys.setdefault((fx, name, self.dataloader_idx), key) != key:
+            raise pl.utilities.exceptions.MisconfigurationException(
+                f"You called `self.log({name}, ...)` twice in `{fx}` with different arguments. Use two names."
+            )
+        size = None if options["batch_size"] is None else int(options["batch_size"])
         if self.held is None:
-            self.add(log.key, log.value, log.batch_size or self.rows or 1)
+            self.add(key, value, size or self.rows or 1)
         else:
-            self.held.append(log)
+            self.held.append(Log(key, None if metric else float(value), size))
 
     def add(self, key: Key, value: Any, weight: float) -> None:
-        tally = self.setdefault((key, self.dataloader_idx), _Tally())
+        """`value` is a number, or a tensor with no dimensions that nothing changes later."""
+        if (tally := self.get((key, self.dataloader_idx))) is None:
+            tally = self[key, self.dataloader_idx] = _Tally()
         tally.computed = None
+        tally.last = self._metric_named(key.metric)._forward_cache if key.metric else value
         if key.metric:
-            tally.last = self._metric_named(key.metric)._forward_cache
             return
-        tally.last = value
-        if key.reduction == "mean":
-            tally.total += value * weight
-        else:
-            tally.total = ACROSS[key.reduction]([tally.total, value]) if tally.weight else value
-        tally.weight += weight
+        if not isinstance(value, Tensor):
+            tally.read(key.reduction).add(value, weight, key.reduction)
+        elif key.on_epoch:
+            tally.unread.append((value, weight))
+            if len(tally.unread) >= MOST_UNREAD:
+                tally.read(key.reduction)
+
+    def copy(self) -> dict:
+        return {place: replace(tally, unread=list(tally.unread)) for place, tally in self.items()}
+
+    def replace(self, earlier: dict) -> None:
+        """Go back to a `copy`."""
+        self.clear()
+        self.update(earlier)
 
     def _value(self, key: Key, tally: _Tally, on_step: bool) -> Tensor | None:
         if on_step and isinstance(tally.last, float):
@@ -100,7 +155,7 @@ class Results(dict):
 
     def metrics(self, on_step: bool) -> dict[str, dict]:
         """The values for callbacks, loggers and the progress bar, under the names that Lightning gives them."""
-        found: dict[str, dict] = {"callback": {}, "log": {}, "pbar": {}}
+        found = _Values({"callback": {}, "log": {}, "pbar tensors": {}})
         for (key, loader), tally in self.items():
             if loader != self.dataloader_idx or not (key.on_step if on_step else key.on_epoch):
                 continue
@@ -114,7 +169,7 @@ class Results(dict):
             if self.training or not on_step:
                 found["callback"][key.name + suffix] = found["callback"][forked] = value
             if key.prog_bar:
-                found["pbar"][forked] = value.item()
+                found["pbar tensors"][forked] = value
         return found
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
@@ -127,9 +182,12 @@ class Results(dict):
                     self._metric_named(key.metric).reset()
 
     def cpu(self) -> None:
-        """Lightning calls this at the end. The tallies are on the CPU already."""
+        """Lightning calls this at the end."""
+        for (key, _), tally in self.items():
+            tally.read(key.reduction)
 
     def state(self) -> list[tuple]:
+        self.cpu()
         return [(tuple(key), loader, tally.total, tally.weight) for (key, loader), tally in self.items()]
 
     def restore(self, state: list[tuple]) -> None:

@@ -37,6 +37,7 @@ class Runner:
     """Runs the batches of one `fit`, `validate`, `test` or `predict`. The strategy holds it as `executor`."""
 
     batch: Batch
+    skipped = False  # whether a backward pass of this batch was dropped for not being finite
 
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
         self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
@@ -55,6 +56,10 @@ class Runner:
         seed_device(self.device, seed)
         return seed
 
+    def transfer(self, data: Any, loader: int) -> Any:
+        """Move data to the main device, through the batch transfer hooks."""
+        return self._transfer(self.module, self.device, data, loader)
+
     def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
         """Start on the batch that `key` names. Returns it as hooks see it: this rank's rows, in the user's own type."""
         raise NotImplementedError
@@ -69,6 +74,19 @@ class Runner:
 
     def assign_gradients(self) -> None:
         """Put the last batch's gradients on the parameters, if they are not there yet."""
+
+    def backward(self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """What happens between `on_before_backward` and `on_after_backward`."""
+        if self.module.automatic_optimization:
+            self.assign_gradients()  # the shards have run their own backward passes
+        else:
+            self.trainer.precision_plugin.backward(loss, self.module, optimizer, *args, **kwargs)
+
+    def end_step(self) -> None:
+        """Called once for each training batch, after the optimizer's turn."""
+
+    def check_finite(self) -> None:
+        """Called before anything is logged, validated or saved, for a runner that puts this check off."""
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
@@ -104,11 +122,15 @@ class Runner:
         self.replay_hook_reports([report for report in reports if report is not None])
         return max(signals), any(saves)
 
-    def not_finite(self, what: str, shards: list[int]) -> None:
-        """End the run, or say that the batch is skipped. `what` is "loss" or "gradient"."""
-        samples = [index for number in shards for index in self.batch.indices[number]]
+    def not_finite(self, what: str, shards: list[int], step: int | None = None, samples: list | None = None) -> None:
+        """End the run, or say that the batch is skipped. `what` is "loss" or "gradient".
+
+        `step` and `samples` are for a batch that is not the current one.
+        """
+        step = self.trainer.global_step if step is None else step
+        samples = samples or [index for number in shards for index in self.batch.indices[number]]
         problem = (
-            f"The {what} is not finite at step {self.trainer.global_step} (epoch {self.trainer.current_epoch}), in "
+            f"The {what} is not finite at step {step} (epoch {self.trainer.current_epoch}), in "
             f"shard {', '.join(map(str, shards))}, with the training samples "
             f"{', '.join(map(str, samples[:128]))}{' and more' if len(samples) > 128 else ''}."
         )

@@ -4,34 +4,32 @@ import os
 import sys
 import threading
 from contextlib import ExitStack
-from functools import partial
+from numbers import Integral
 from typing import Any, Literal
 
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.strategies import ParallelStrategy
-from pytorch_lightning.utilities import rank_zero_only
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lockstep.batches.loader import ShardedLoader
-from lockstep.batches.randomness import derive
+from lockstep import spelling
 from lockstep.distributed import group, processes, rendezvous
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.engine import modes
+from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.merging import metrics
 from lockstep.messages import UsageError, notice
-from lockstep.trainer import checks, hooks, internals, loops
+from lockstep.trainer import checks, hooks, internals, loops, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.cut import CutRunner
-from lockstep.trainer.loops.common import ResumableCheckpoint
+from lockstep.trainer.loops.common import keepers_of
 from lockstep.trainer.runner import Layout, Runner
+from lockstep.trainer.uncut import UncutRunner
 
 
-class ShardedStrategy(ParallelStrategy):
-    """
+class ShardedStrategy(pl.strategies.ParallelStrategy):
+    """Cuts each batch into shards, and has a `Runner` run them on this process's devices.
+
     shards: how many parts each batch is cut into. The default is the data module's `shards`, or one per device.
+        "auto" starts with one per device, and takes more when a step runs out of memory.
     timeout: seconds without progress after which the run is ended. None waits for ever.
     nonfinite: "stop" or "skip", for a batch whose loss or gradient is NaN or infinite.
     seed: for the order of samples and the steps' random numbers. The default is torch's seed at the start.
@@ -45,7 +43,7 @@ class ShardedStrategy(ParallelStrategy):
 
     def __init__(
         self,
-        shards: int | None = None,
+        shards: int | Literal["auto"] | None = None,
         timeout: float | None = 300,
         nonfinite: Literal["stop", "skip"] = "stop",
         seed: int | None = None,
@@ -55,8 +53,13 @@ class ShardedStrategy(ParallelStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if nonfinite not in ("stop", "skip") or (shards is not None and shards < 1):
-            raise UsageError(f"Expected shards >= 1 and nonfinite 'stop' or 'skip', not {shards} and {nonfinite!r}.")
+        if nonfinite not in ("stop", "skip") or not (
+            shards in (None, "auto") or (isinstance(shards, Integral) and shards > 0)
+        ):
+            raise UsageError(
+                f"Expected shards >= 1 or 'auto', and nonfinite 'stop' or 'skip', not {shards!r} and {nonfinite!r}."
+            )
+        _admit_to_other_spelling(type(self))
         self.shards, self.timeout, self.nonfinite, self.seed = shards, timeout, nonfinite, seed
         self.strict, self.rehearse = strict, rehearse
         self.findings: list[str] = []  # the warnings about values that depend on how a batch is cut
@@ -65,6 +68,15 @@ class ShardedStrategy(ParallelStrategy):
         self.watchdog = Watchdog(self.group, timeout)
         self._warned: set[str] = set()
         self._undo = ExitStack()
+
+    def __getstate__(self) -> dict:
+        live = ("executor", "group", "watchdog", "_undo")
+        return {name: value for name, value in super().__getstate__().items() if name not in live}
+
+    def __setstate__(self, state: dict) -> None:
+        super().__setstate__(state)
+        self.group, self._undo = group.Group(), ExitStack()
+        self.watchdog = Watchdog(self.group, self.timeout)
 
     @property
     def devices(self) -> list[torch.device]:
@@ -88,17 +100,24 @@ class ShardedStrategy(ParallelStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
+        checks.check_spelling(self.trainer)
+        internals.note_untested_release()
         self.watchdog = Watchdog(self.group, self.timeout)
         self.seed = self.group.broadcast("the seed", torch.initial_seed() if self.seed is None else self.seed)
         self.shard_count = self._count_shards()
         if self._checkpoint_io is None:
             self.checkpoint_io = AtomicCheckpointIO()
         loops.install(self.trainer)
-        internals.on_signal_setup(self.trainer, self._defer_signals)
 
     @property
     def pinned_shards(self) -> int | None:
-        return self.shards or getattr(self.trainer.datamodule, "shards", None)
+        shards = self.shards or getattr(self.trainer.datamodule, "shards", None)
+        return int(shards) if isinstance(shards, Integral) else None
+
+    @property
+    def auto_shards(self) -> bool:
+        """Whether `shard_count` may grow during the run."""
+        return (self.shards or getattr(self.trainer.datamodule, "shards", None)) == "auto"
 
     def _count_shards(self) -> int:
         devices, pinned = len(self.devices) * self.group.size, self.pinned_shards
@@ -116,11 +135,14 @@ class ShardedStrategy(ParallelStrategy):
             self._warned.add(text)
             notice(text)
 
-    def _defer_signals(self) -> None:
+    def defer_signals(self) -> None:
         if self.trainer.state.fn == "fit" and threading.current_thread() is threading.main_thread():
-            processes.defer_stop_signals(
-                ctrl_c=any(isinstance(each, ResumableCheckpoint) for each in self.trainer.callbacks)
-            )
+            processes.defer_stop_signals(ctrl_c=bool(keepers_of(self.trainer)))
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if hasattr(self, "executor"):
+            self.executor.check_finite()  # every checkpoint comes this way
+        return super().lightning_module_state_dict()
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         self.precision_plugin.convert_module(self.trainer.lightning_module)  # first, or float64 weights are rounded
@@ -135,10 +157,11 @@ class ShardedStrategy(ParallelStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
-        checks.check_module(module)
+        may_cut = self.shard_count > 1 or self.auto_shards
+        checks.check_module(module, may_cut)
         ordered = torch.are_deterministic_algorithms_enabled()
         prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
-        self._set_up_process(ordered)
+        process.set_up(self._undo, len(self.parallel_devices), ordered)
         if fitting:
             modes.start_training(module)
         metrics.prepare(module, double=trainer.precision == "64-true")
@@ -146,35 +169,12 @@ class ShardedStrategy(ParallelStrategy):
         for optimizer in self.optimizers:
             # Lightning cannot clip for a fused optimizer that unscales by itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
-        self._reads = {stage: bool(hooks.readers(trainer, stage)) for stage in ("train", "validation", "test")}
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
-        self.executor = CutRunner(trainer, layout, self.watchdog, self.nonfinite == "skip")
+        if may_cut:
+            internals.bind_compiled_steps(module, self._undo)
+        runner = CutRunner if may_cut else UncutRunner
+        self.executor = runner(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(self.executor.close)
-
-    def _set_up_process(self, deterministic: bool) -> None:
-        """Share out the cores, and leave the process's settings as they were afterwards."""
-        threads = torch.get_num_threads()
-        self._undo.callback(torch.set_num_threads, threads)
-        self._undo.enter_context(isolate_rng(include_cuda=False))
-        # Lightning sets this for its launchers. Left on, every optimizer step asks the driver for its GPUs anew.
-        if (nvml := os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)) is not None:
-            self._undo.callback(os.environ.update, PYTORCH_NVML_BASED_CUDA_CHECK=nvml)
-        if deterministic:
-            torch.set_num_threads(1)  # a kernel's order of addition depends on its threads
-            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-            for backend in backends:
-                self._undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = False
-            torch.backends.cudnn.benchmark = False
-        elif "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, threads // len(self.parallel_devices)))
-
-    def on_train_start(self) -> None:
-        if internals.training_loaders(self.trainer) > 1:
-            raise UsageError(
-                "Several training loaders have no common batch to cut into shards. "
-                "Join the data sets with StackDataset or ConcatDataset, and use one DataLoader."
-            )
 
     def on_exception(self, exception: BaseException) -> None:
         self.watchdog.stop()
@@ -191,38 +191,36 @@ class ShardedStrategy(ParallelStrategy):
 
     # Batches
 
-    def process_dataloader(self, dataloader: Any) -> Any:
-        if isinstance(dataloader, list) and not dataloader:  # a split that the data does not have
-            return dataloader
-        checks.check_loader(dataloader, self.group)
-        trainer = self.trainer
-        training = trainer.training and not trainer.sanity_checking
-        stage = "train" if training else "test" if trainer.testing else "validation"
-        readers = hooks.readers(trainer, "predict" if trainer.predicting else stage)
-        whole = self.shard_count > 1 and any(not vars(type(reader)).get("_outputs_only") for reader in readers)
-        position = partial(loops.position, trainer) if training else lambda: (0, 0)
-        seed = derive(self.seed, training)
-        return ShardedLoader(dataloader, self.group, self.root_device, self.shard_count, seed, position, whole)
+    def look_for_listeners(self) -> None:
+        """Call before a loop's first batch. A tuner, for one, swaps the callbacks."""
+        self.executor.listeners.clear()
+        self._reads = {stage: bool(hooks.readers(self.trainer, stage)) for stage in ("train", "validation", "test")}
 
     def training_step(self, _batch: Any, *arguments: Any) -> Any:
-        return self.executor.train(arguments, self._reads["train"], loops.optimizer_steps_next(self.trainer))
+        with self.executor.carry.noting_totals():
+            return self.executor.train(arguments, self._reads["train"], loops.optimizer_steps_next(self.trainer))
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """The shards have run their backward. Hand over the sum, between Lightning's usual hooks."""
-        if not self.executor.module.automatic_optimization:
-            return super().backward(closure_loss, optimizer, *args, **kwargs)
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.executor.module)
-        self.executor.assign_gradients()
+        self.executor.backward(closure_loss, optimizer, *args, **kwargs)
         return self.precision_plugin.post_backward(closure_loss, self.executor.module)
 
+    def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        executor = getattr(self, "executor", None)
+        if executor is not None and executor.skipped and not executor.module.automatic_optimization:
+            return closure()  # an earlier backward pass of this batch was not finite
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
     def validation_step(self, _batch: Any, *arguments: Any) -> Any:
-        return self.executor.evaluate("validation_step", arguments, self._reads["validation"])
+        with self.executor.carry.noting_totals():
+            return self.executor.evaluate("validation_step", arguments, self._reads["validation"])
 
     def test_step(self, _batch: Any, *arguments: Any) -> Any:
         return self.executor.evaluate("test_step", arguments, self._reads["test"])
 
     def predict_step(self, _batch: Any, *arguments: Any) -> Any:
-        return self.executor.evaluate("predict_step", arguments, True, self.trainer.predict_loop.return_predictions)
+        wanted = self.trainer.predict_loop.return_predictions or bool(hooks.writers(self.trainer))
+        return self.executor.evaluate("predict_step", arguments, True, wanted)
 
     # Lightning's collectives. Each names itself, so ranks that part ways get an error and not a hang.
 
@@ -252,6 +250,16 @@ class ShardedStrategy(ParallelStrategy):
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
 
 
+# Lightning accepts a compiled module only under strategies of certain classes.
+pl.strategies.SingleDeviceStrategy.register(ShardedStrategy)
+
+
+def _admit_to_other_spelling(kind: type) -> None:
+    """The other spelling's Trainer would speak of an invalid strategy name. Let it go on to our own refusal."""
+    for name in {spelling.DEFAULT, spelling.UNIFIED} & sys.modules.keys() - {spelling.chosen()}:
+        sys.modules[name].strategies.Strategy.register(kind)
+
+
 class DPStrategy(ShardedStrategy):
     """One process, with a replica and a thread for each device. With one device it is `strategy=single`."""
 
@@ -262,6 +270,7 @@ class DPStrategy(ShardedStrategy):
         return self.parallel_devices
 
     def set_world_ranks(self) -> None:
+        spelling.refuse_mixing(self.accelerator)
         if self.num_nodes > 1 or self.cluster_environment.world_size() > 1:
             raise UsageError("dp runs in one process, and several were started. Use ddp, or start a single task.")
         self.cluster_environment = LightningEnvironment()
@@ -277,6 +286,7 @@ class DDPStrategy(ShardedStrategy):
         return [self.parallel_devices[self.local_rank]]
 
     def set_world_ranks(self) -> None:
+        spelling.refuse_mixing(self.accelerator)
         per_node = len(self.parallel_devices)
         self.cluster_environment.set_global_rank(self.node_rank * per_node + self.local_rank)
         self.cluster_environment.set_world_size(self.num_nodes * per_node)

@@ -2,30 +2,37 @@
 
 from typing import Any
 
-import pytorch_lightning as pl
-
+from lockstep.lightning_api import pl
+from lockstep.trainer.internals import SignalConnector
 from lockstep.trainer.loops.epoch import EpochLoop
-from lockstep.trainer.loops.evaluation import EvaluationLoop, PredictionLoop
+from lockstep.trainer.loops.evaluation import EvaluationLoop
 from lockstep.trainer.loops.fit import FitLoop
 from lockstep.trainer.loops.optimization import Optimization
+from lockstep.trainer.loops.prediction import PredictionLoop
 from lockstep.trainer.results import Results
 
 
-def install(trainer: pl.Trainer) -> None:
-    """The Trainer has built its loops before it meets the strategy, so they change class in place."""
-    epoch_loop = trainer.fit_loop.epoch_loop
-    trainer.fit_loop.__class__, epoch_loop.__class__ = FitLoop, EpochLoop
-    epoch_loop.automatic_optimization.__class__ = Optimization
-    trainer.predict_loop.__class__ = PredictionLoop
-    metric_named: Any = trainer.lightning_module.get_submodule
+def install(trainer: Any) -> None:
+    """Replace the Trainer's loops, which it has built and configured before it meets the strategy."""
+    trainer.fit_loop = _successor(FitLoop, trainer.fit_loop)
+    epoch_loop = trainer.fit_loop.epoch_loop = _successor(EpochLoop, trainer.fit_loop.epoch_loop)
+    epoch_loop.automatic_optimization = _successor(Optimization, epoch_loop.automatic_optimization)
+    epoch_loop.val_loop = _successor(EvaluationLoop, epoch_loop.val_loop)
+    trainer.validate_loop = _successor(EvaluationLoop, trainer.validate_loop)
+    trainer.test_loop = _successor(EvaluationLoop, trainer.test_loop)
+    trainer.predict_loop = _successor(PredictionLoop, trainer.predict_loop)
+    trainer._signal_connector = _successor(SignalConnector, trainer._signal_connector)
     for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop._results = Results(loop is epoch_loop, metric_named)  # type: ignore[assignment]
-        if loop is not epoch_loop:
-            loop.__class__ = EvaluationLoop
+        loop._results = Results(loop is epoch_loop, trainer.lightning_module.get_submodule)
 
 
-def position(trainer: pl.Trainer) -> tuple[int, int]:
-    return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+def _successor(kind: type, old: Any) -> Any:
+    """An instance of our subclass. It shares the old one's attributes, so a reference taken earlier stays true."""
+    if isinstance(old, kind):
+        return old
+    new: Any = object.__new__(kind)
+    new.__dict__ = vars(old)
+    return new
 
 
 def optimizer_steps_next(trainer: pl.Trainer) -> bool:

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import pytorch_lightning as pl
-from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lockstep.batches.shards import Batch, Shard
 from lockstep.distributed import processes
+from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
 from lockstep.trainer.hooks import Listener
 from lockstep.trainer.results import Results
 from lockstep.trainer.runner import Runner
 
 
-class ResumableCheckpoint(Checkpoint):
+class ResumableCheckpoint(pl.callbacks.Checkpoint):
     """A callback that the loop asks to save, on all ranks, at the points from which a run resumes exactly."""
 
     def due(self) -> bool:
@@ -38,9 +38,9 @@ def call_step(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
     return _call(trainer, name, [listener], arguments)
 
 
-def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
+def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any, only: list[Listener] | None = None) -> Any:
     executor = executor_of(trainer)
-    if not (listeners := executor.listeners[name]):
+    if not (listeners := executor.listeners[name] if only is None else only):
         return None
     # Hooks get a copy of a batch that is cut, so a change to it would be lost without a word.
     before = _contents(arguments[0]) if executor.is_cut and name.endswith("_start") else None
@@ -75,8 +75,17 @@ def publish(trainer: Any, results: Results) -> None:
     connector, values = trainer._logger_connector, results.metrics(on_step=True)
     connector._callback_metrics.update(values["callback"])
     connector._logged_metrics.update(values["log"])
-    connector._progress_bar_metrics.update(values["pbar"])
     results.batch = None
+
+
+def publish_to_progress_bar(trainer: Any, results: Results) -> None:
+    """The bar asks for the last batch's values when it is drawn. Call this before they go out of its reach."""
+    trainer._logger_connector._progress_bar_metrics.update(results.metrics(on_step=True)["pbar"])
+
+
+def iterator_as_batch(iterator: Any) -> Batch:
+    """For a step that takes `dataloader_iter`. It is never cut."""
+    return Batch([[]], [Shard(0, [], iterator)], None)
 
 
 def keep(trainer: pl.Trainer) -> None:

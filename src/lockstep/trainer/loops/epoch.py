@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from pytorch_lightning.loops import _TrainingEpochLoop
-from pytorch_lightning.utilities.model_helpers import is_overridden
-from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
-
 from lockstep.batches.shards import Batch
-from lockstep.trainer.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of, publish
+from lockstep.lightning_api import pl
+from lockstep.trainer import hooks, internals
+from lockstep.trainer.loops import common
+from lockstep.trainer.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of
 
 
-class EpochLoop(_TrainingEpochLoop):
+class EpochLoop(pl.loops._TrainingEpochLoop):
+    """Runs the training batches of one epoch.
+
+    Note [Resuming]: a checkpoint is written at a boundary between batches, and says how far the last batch has got
+    (`phase`), where each loader stands, and what the epoch has gathered in logs, metrics and attributes. Random numbers
+    need no saving, since each batch is seeded by its epoch and number. `FitLoop` enters the epoch at that boundary.
+    """
+
     trainer: Any
     _results: Any
     batch_progress: Any
@@ -20,13 +26,17 @@ class EpochLoop(_TrainingEpochLoop):
     midway = False  # resuming inside an epoch
     stop_later = False
     before_validation: dict | None = None
+    feed_state: dict | None = None  # where a resumed epoch's loaders stood
     loaded: dict | None = None  # our part of the checkpoint, until the run has taken it over
 
     def on_run_start(self, data_fetcher: Any) -> None:
-        super().on_run_start(data_fetcher)
-        module = self.trainer.lightning_module
-        self._takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
-        self._may_skip_epoch = is_overridden("on_train_batch_start", module)
+        trainer, module = self.trainer, self.trainer.lightning_module
+        data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
+        state, self.feed_state = self.feed_state, None
+        trainer.fit_loop.feed.start(data_fetcher, trainer.current_epoch, self.batch_progress.current.ready, state)
+        trainer.strategy.look_for_listeners()
+        self._takes_index = internals.has_parameter(module.training_step, "batch_idx", min_args=2)
+        self._may_skip_epoch = hooks.overrides(module, "on_train_batch_start")
         self.automatic_optimization.prepare()
 
     @property
@@ -42,45 +52,71 @@ class EpochLoop(_TrainingEpochLoop):
         if self.phase != "closed":  # resumed between a batch and its validation
             self._skip_next_val = self.phase == "validated"
             return
-        trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
-        index = self.batch_idx + 1
+        trainer, executor, connector = self.trainer, executor_of(self.trainer), self.trainer._logger_connector
+        key = ("train", trainer.current_epoch, self.batch_idx + 1)
         executor.watchdog.progress(f"step {self.global_step} (epoch {trainer.current_epoch})")
-        batch: Batch = next(data_fetcher)[0]
-        progress.is_last_batch = data_fetcher.done
-        view = executor.begin(batch, ("train", trainer.current_epoch, index), 0)
+        if internals.takes_iterator(data_fetcher):
+            executor.begin(common.iterator_as_batch(next(data_fetcher)), key, 0)
+            self._results.rows = 1
+            super().advance(data_fetcher)
+            executor.end_step()
+            self.phase = "trained"
+        else:
+            batch: Batch = next(data_fetcher)[0]
+            self.batch_progress.is_last_batch = data_fetcher.done
+            self._train_on(executor.begin(batch, key, 0), batch)
+        keepers = keepers_of(trainer)
+        due = any(each.due() for each in keepers)
+        signal, due = executor.agree_on_stop_and_save(f"the end of step {self.global_step}", due)
+        if not internals.takes_iterator(data_fetcher):
+            common.publish(trainer, self._results)
+            self.batch_progress.increment_completed()
+            if trainer.loggers and connector.should_update_logs:
+                executor.check_finite()
+            connector.update_train_step_metrics()
+        if keepers and self._run_ends() and not connector.should_update_logs:
+            executor.check_finite()
+            connector.log_metrics(self._results.metrics(on_step=True)["log"])  # however short the run
+        self._results.rows = 0
+        self._at_boundary(signal, due, bool(keepers))
+
+    def _train_on(self, view: Any, batch: Batch) -> None:
+        """The hooks, the step and the schedulers. `view` is the batch as hooks see it."""
+        trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(view)
-        self._results.rows = batch.rows
-        response = call_batch_hooks(trainer, "on_train_batch_start", view, index)
-        if self._may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response):
-            progress.increment_by(0, is_last_batch=True)
-            progress.increment_processed()
-            self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-            executor.agree_on_stop_and_save("the end of a shortened epoch")
-            raise StopIteration
-        progress.increment_started()
-        arguments: Any = {"batch": view, "batch_idx": index} if self._takes_index else {"batch": view}
-        if trainer.lightning_module.automatic_optimization:
-            output = self.automatic_optimization.run(trainer.optimizers[0], index, arguments)
+        self._results.rows, index, output = batch.rows, self.batch_idx, None
+        shortened = False
+        if view is None and not executor.is_cut:
+            self._warning_cache.warn("train_dataloader yielded None, so that batch is skipped.")
         else:
-            output = self.manual_optimization.run(arguments)
+            response = call_batch_hooks(trainer, "on_train_batch_start", view, index)
+            shortened = self._may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response)
+            if shortened:
+                progress.increment_by(0, is_last_batch=True)
+            else:
+                progress.increment_started()
+                output = self._optimize({"batch": view, "batch_idx": index} if self._takes_index else {"batch": view})
         progress.increment_processed()
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         if self._num_ready_batches_reached():
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        if shortened:
+            executor.agree_on_stop_and_save("the end of a shortened epoch")
+            self._results.rows = 0
+            raise StopIteration
         self.phase = "trained"
         call_batch_hooks(trainer, "on_train_batch_end", output if batch.shards else None, view, index)
-        keepers = keepers_of(trainer)
-        signal, due = executor.agree_on_stop_and_save(
-            f"the end of step {self.global_step}", any(each.due() for each in keepers)
-        )
-        publish(trainer, self._results)
-        progress.increment_completed()
-        trainer._logger_connector.update_train_step_metrics()
-        if keepers and self._run_ends() and not trainer._logger_connector.should_update_logs:
-            trainer._logger_connector.log_metrics(self._results.metrics(on_step=True)["log"])  # however short the run
-        self._results.rows = 0
-        self._at_boundary(signal, due, bool(keepers))
+
+    def _optimize(self, arguments: Any) -> Any:
+        trainer = self.trainer
+        with trainer.profiler.profile("run_training_batch"):
+            if trainer.lightning_module.automatic_optimization:
+                output = self.automatic_optimization.run(trainer.optimizers[0], self.batch_idx, arguments)
+            else:
+                output = self.manual_optimization.run(arguments)
+        executor_of(trainer).end_step()
+        return output
 
     def _at_boundary(self, signal: int, due: bool, kept: bool) -> None:
         trainer = self.trainer
@@ -101,7 +137,11 @@ class EpochLoop(_TrainingEpochLoop):
         wanted = super()._should_check_val_fx(data_fetcher)
         if trainer._val_check_time_interval is not None:
             wanted = executor_of(trainer).group.broadcast("the time to validate", wanted)
-        return wanted or (self._run_ends() and trainer.enable_validation and bool(keepers_of(trainer)))
+        wanted = wanted or (self._run_ends() and trainer.enable_validation and bool(keepers_of(trainer)))
+        if wanted:
+            executor_of(trainer).check_finite()
+            common.publish_to_progress_bar(trainer, self._results)
+        return wanted
 
     def _run_ends(self) -> bool:
         trainer = self.trainer
@@ -117,9 +157,11 @@ class EpochLoop(_TrainingEpochLoop):
             keep(self.trainer)  # before Lightning counts the epoch as finished, so that the run can go on from here
 
     def on_save_checkpoint(self) -> dict:
-        state, executor = super().on_save_checkpoint(), executor_of(self.trainer)
-        if self.trainer.state.fn != "fit" or self.trainer.state.finished:
+        state, fit_loop = super().on_save_checkpoint(), self.trainer.fit_loop
+        executor = getattr(self.trainer.strategy, "executor", None)
+        if self.trainer.state.fn != "fit" or self.trainer.state.finished or executor is None:
             return state
+        fetcher = fit_loop._data_fetcher
         interrupted = self.phase == "trained" and self.before_validation
         state["lockstep"] = executor.carry.for_checkpoint(interrupted or executor.carry.capture()) | {
             "phase": self.phase,
@@ -127,6 +169,7 @@ class EpochLoop(_TrainingEpochLoop):
             "values": dict(self.trainer._logger_connector._callback_metrics),
             "seed": executor.layout.seed,
             "runner": executor.state(),
+            "feed": fit_loop.feed.state(fetcher) if fetcher is not None else {},
         }
         return state
 

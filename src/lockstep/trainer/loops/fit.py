@@ -1,15 +1,19 @@
 """The loop over epochs, and where a resumed run enters it."""
 
+from contextlib import ExitStack
 from typing import Any
 
-from pytorch_lightning.loops import _FitLoop
-from pytorch_lightning.trainer import call
-
-from lockstep.trainer.loops.common import agree, executor_of, interrupt, keep
+from lockstep.lightning_api import pl
+from lockstep.trainer.feed import Feed, unopened
+from lockstep.trainer.internals import call_callbacks, call_module
+from lockstep.trainer.loops.common import agree, executor_of, interrupt, keep, publish_to_progress_bar
 from lockstep.trainer.loops.epoch import EpochLoop
 
 
-class FitLoop(_FitLoop):
+class FitLoop(pl.loops._FitLoop):
+    """Runs the epochs. See Note [Resuming] in `EpochLoop`."""
+
+    feed: Any = None
     epoch_loop: EpochLoop
     epoch_progress: Any
 
@@ -18,9 +22,25 @@ class FitLoop(_FitLoop):
         return not (self.epoch_loop.midway and self.epoch_loop.phase != "closed") and super().done
 
     def run(self) -> None:
+        self.setup_data()  # first, since it loads the loaders' own states only while Lightning is restarting
         if self._loaded_from_state_dict:
             self._resume()
         super().run()
+
+    def setup_data(self) -> None:
+        with ExitStack() as self._setting_up:
+            super().setup_data()
+        del self._setting_up
+
+    def _load_combined_loader_states(self) -> None:
+        """The last thing that `setup_data` does before it opens new loaders."""
+        super()._load_combined_loader_states()
+        self.feed = Feed(self.trainer, self._combined_loader, "train")
+        self._setting_up.enter_context(unopened(self._combined_loader))
+
+    def teardown(self) -> None:
+        super().teardown()
+        self.feed = None
 
     def _resume(self) -> None:
         """Replace Lightning's restart logic, which repeats or skips batches, validations and plateau steps."""
@@ -47,11 +67,14 @@ class FitLoop(_FitLoop):
         if loaded and not loop.midway:
             self._restore(loaded)
             loop._results.reset()
+            self.feed.catch_up(self.trainer.current_epoch - 1, loaded.get("feed", {}))
         executor.watchdog.progress(f"the start of epoch {self.trainer.current_epoch}")
         executor.reseed("epoch", self.trainer.current_epoch)
         super().on_advance_start()
+        loop.loaded = None  # a tuner in one of the hooks leaves its own behind
         if loaded and loop.midway:  # after the hooks, which may reset what the epoch has gathered so far
             self._restore(loaded)
+            loop.feed_state = loaded.get("feed")
         executor.agree_on_stop_and_save("the start of an epoch")
 
     def _restore(self, loaded: dict) -> None:
@@ -66,12 +89,14 @@ class FitLoop(_FitLoop):
     def on_advance_end(self) -> None:
         trainer, loop, connector = self.trainer, self.epoch_loop, self.trainer._logger_connector
         whole_epoch = loop._num_ready_batches_reached()
+        executor_of(trainer).check_finite()
+        publish_to_progress_bar(trainer, loop._results)
         connector.epoch_end_reached()
         self.epoch_progress.increment_processed()
-        call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
-        call._call_lightning_module_hook(trainer, "on_train_epoch_end")
+        call_callbacks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
+        call_module(trainer, "on_train_epoch_end")
         agree(trainer, "on_train_epoch_end")
-        call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+        call_callbacks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
         connector.on_epoch_end()
         if whole_epoch:
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)

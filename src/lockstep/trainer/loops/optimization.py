@@ -3,52 +3,78 @@
 from functools import partial
 from typing import Any
 
-from pytorch_lightning.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
-from pytorch_lightning.profilers import PassThroughProfiler
+import torch
 from torch import Tensor
 
 from lockstep.distributed import gradients
+from lockstep.lightning_api import pl
+from lockstep.trainer import hooks
 from lockstep.trainer.loops.common import call_step, executor_of
 
+ClosureResult = pl.loops.optimization.automatic.ClosureResult
+_ZERO_GRAD = torch.optim.Optimizer.zero_grad
 
-class Optimization(_AutomaticOptimization):
+
+class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
+    """Automatic optimisation. Each shortcut is taken only where no code of the user's could tell."""
+
     trainer: Any
 
     def prepare(self) -> None:
         """Call before each epoch."""
         trainer, listeners = self.trainer, executor_of(self.trainer).listeners
-        plugin = trainer.precision_plugin
-        stock = type(plugin).__module__.startswith("pytorch_lightning.") and getattr(plugin, "scaler", None) is None
-        plain = stock and isinstance(trainer.profiler, PassThroughProfiler)
+        plugin, strategy = trainer.precision_plugin, trainer.strategy
+        methods = ("pre_backward", "backward", "post_backward", "optimizer_step")
+        stock = all(hooks.is_lightnings(plugin, name) for name in methods) and getattr(plugin, "scaler", None) is None
+        plain = stock and hooks.is_unprofiled(trainer) and type(strategy).__module__.startswith("lockstep.")
 
-        def unheard(*hooks: str) -> bool:
-            return plain and not any(listeners[hook] for hook in hooks)
+        def unheard(*names: str) -> bool:
+            return plain and not any(listeners[name] for name in names)
 
         self._plain_zero_grad = unheard("on_before_zero_grad", "optimizer_zero_grad")
         self._plain_backward = unheard("on_before_backward", "on_after_backward")
         self._plain_step = unheard("optimizer_step", "on_before_optimizer_step", "configure_gradient_clipping")
 
-    def _make_step_fn(self, kwargs: Any) -> Any:
-        return partial(self._step, *kwargs.values())
+    def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
+        zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
+        if zero_grad and self._plain_zero_grad and getattr(optimizer.zero_grad, "__func__", None) is _ZERO_GRAD:
+            zero_grad = partial(self._drop_gradients, optimizer)
+        # On a cut batch the step includes the backward passes. Dropping the old gradients first saves memory.
+        early = executor_of(self.trainer).is_cut and isinstance(zero_grad, partial)
+        latest: list[Any] = []
 
-    def _step(self, *arguments: Any) -> ClosureResult:
-        trainer = self.trainer
-        if self._plain_zero_grad and trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
-            # Now, to save memory: Lightning drops the old gradients only once the new ones exist.
-            gradients.take([each for group in trainer.optimizers[0].param_groups for each in group["params"]])
+        def step() -> Any:
+            if early and zero_grad:
+                zero_grad()
+            latest[:] = [self._step(*kwargs.values())]
+            return latest[0]
+
+        def backward(loss: Tensor) -> None:
+            executor = executor_of(self.trainer)
+            if self._plain_backward:
+                executor.backward(loss, optimizer)
+            else:
+                pl.trainer.call._call_strategy_hook(self.trainer, "backward", loss, optimizer)
+            if executor.skipped:  # as if the step had returned None
+                latest[0].loss = None
+
+        closure = pl.loops.optimization.automatic.Closure
+        return closure(step, None if self._skip_backward else backward, None if early else zero_grad)
+
+    def _step(self, *arguments: Any) -> Any:
         # Unlike Lightning's, this lets a distributed step return None: the ranks skip it together.
-        output = call_step(trainer, "training_step", *arguments)
-        if isinstance(output, Tensor) and trainer.accumulate_grad_batches == 1:
+        output, accumulate = call_step(self.trainer, "training_step", *arguments), self.trainer.accumulate_grad_batches
+        if isinstance(output, Tensor) and accumulate == 1:
             return ClosureResult(output)
-        return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+        return ClosureResult.from_training_step_output(output, accumulate)
 
-    def _make_zero_grad_fn(self, batch_idx: int, optimizer: Any) -> Any:
-        return None if self._plain_zero_grad else super()._make_zero_grad_fn(batch_idx, optimizer)
-
-    def _make_backward_fn(self, optimizer: Any) -> Any:
-        if self._plain_backward:
-            return lambda _loss: executor_of(self.trainer).assign_gradients()
-        return super()._make_backward_fn(optimizer)
+    def _drop_gradients(self, optimizer: Any) -> None:
+        """torch's `zero_grad`, without its wrappers for the profiler and the compiler."""
+        gradients.take([each for group in optimizer.param_groups for each in group["params"]])
+        progress = self.optim_progress.optimizer.zero_grad
+        progress.increment_ready()
+        progress.increment_started()
+        progress.increment_completed()
 
     def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Any) -> None:
         if not self._plain_step or self.trainer.gradient_clip_val:

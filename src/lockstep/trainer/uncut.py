@@ -1,0 +1,180 @@
+"""One device and one shard: Lightning's own step and backward pass, with Lockstep's seeding and non-finite handling."""
+
+import math
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.batches.randomness import derive, seed_host
+from lockstep.batches.shards import Batch, uncut_step
+from lockstep.distributed import gradients
+from lockstep.lightning_api import pl
+from lockstep.trainer import hooks, internals
+from lockstep.trainer.runner import Runner
+
+MOST_UNREAD = 100  # backward passes, so that a run that has diverged ends soon even if it never logs
+
+
+class _Probe(NamedTuple):
+    """The evidence of one backward pass, still on the device."""
+
+    values: Tensor  # the loss, and a sum over the gradients
+    step: int
+    indices: list[int]
+
+
+class _Statistics:
+    """A copy of BatchNorm's statistics. Evaluation must leave them alone, even if its step turns train mode on."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        layers = [layer for layer in module.modules() if hasattr(layer, "track_running_stats")]
+        self._buffers = [buffer for layer in layers for buffer in layer.buffers(False) if not buffer.is_inference()]
+        self._copies = [buffer.clone() for buffer in self._buffers]
+        self._versions = [buffer._version for buffer in self._buffers]
+
+    def changed(self) -> bool:
+        return self._versions != [buffer._version for buffer in self._buffers]
+
+    def restore(self) -> None:
+        for buffer, values in zip(self._buffers, self._copies, strict=True):
+            buffer.copy_(values)
+
+
+class UncutRunner(Runner):
+    """Runs batches that are not cut. Nothing is recorded or merged.
+
+    Note [Finite without waiting]: to read a value, the host must wait for the GPU. Fused Adam and AdamW skip a step by
+    themselves when their `found_inf` is 1. So with those, a flag on the device holds the weights still from the first
+    bad gradient on, and the host reads it only before something is logged, validated or saved.
+    """
+
+    crew, changed_attributes = SimpleNamespace(draws={}), dict[str, Any]()  # `verify` reads these
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self._unread: list[_Probe] = []
+        self._latching: Any = None  # the optimizer that has our `found_inf`
+        self._before_step: tuple | None = None  # what a skipped step is taken back to
+        self._statistics: _Statistics | None = None
+        self._stock_transfer = hooks.transfers_plainly(self.trainer)
+        self._keeps_seed = self.device.type == "cuda" and not self.layout.ordered and _has_rnn_dropout(self.module)
+
+    def reseed(self, *key: object) -> int:
+        if not self._keeps_seed or key[0] == "epoch":
+            return super().reseed(*key)
+        # A new seed makes cuDNN rebuild an RNN's dropout state, which takes longer than the step. A new offset in
+        # the same sequence does not, and serves every other random draw as well.
+        seed = derive(self.layout.seed, *key)
+        seed_host(seed)
+        torch.cuda.default_generators[self.device.index].set_offset(seed // 4 * 4)
+        return seed
+
+    def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
+        self.batch, self._loader, self._seed, self.skipped = batch, loader, self.reseed(key), False
+        data = batch.shards[0].data
+        if internals.is_batch_iterator(data):
+            self._data = data
+        elif self._stock_transfer:
+            self._data = self.transfer(data, loader)
+        else:
+            self._data = internals.transfer_with_hooks(self.trainer, data, loader)
+        return self._data
+
+    def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
+        self._statistics = None
+        if self.skip_nonfinite and self._before_step is None:
+            buffers = [(name, buffer.clone()) for name, buffer in self.module.named_buffers()]
+            self._before_step = internals.results(self.trainer).copy(), self.carry.capture(everything=True), buffers
+        return self._step("training_step", arguments, self._seed)
+
+    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool, from_all_ranks: bool = False) -> Any:
+        if self._statistics is None or self._statistics.changed():
+            self._statistics = _Statistics(self.module)
+        self.predictions = self._step(hook, arguments, derive(self.layout.seed, self._loader))
+        if self._statistics.changed():
+            self._statistics.restore()
+        return self.predictions
+
+    def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
+        # The samples of an iterable that we cannot cut have no true indices to draw their noise by.
+        with uncut_step(self.batch.shards[0], noise_seed) if self.batch.load else nullcontext():
+            return getattr(pl.strategies.Strategy, hook)(self.trainer.strategy, self._data, *arguments)
+
+    def backward(self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        parameters = [p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]]
+        earlier = gradients.take(parameters) if self.skip_nonfinite else []
+        self.trainer.precision_plugin.backward(loss, self.module, optimizer, *args, **kwargs)
+        if not self.skipped:
+            self._probe(loss, parameters)
+        for parameter, grad in zip(parameters, earlier, strict=False):
+            if self.skipped:
+                parameter.grad = grad
+            elif grad is not None:
+                parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+
+    def _probe(self, loss: Tensor, parameters: list[Tensor]) -> None:
+        # With fp16 the scaler expects gradients to overflow, and skips those steps.
+        grads = [] if self._scaler is not None else [p.grad for p in parameters if p.grad is not None]
+        values = _probe_values(loss.detach(), grads)
+        self._unread.append(_Probe(values, self.trainer.global_step, self.batch.indices[0]))
+        optimizer: Any = self.trainer.optimizers[0] if self.module.automatic_optimization else None
+        if self.skip_nonfinite or self._scaler is not None or not _takes_found_inf(optimizer):
+            self.check_finite()
+            return
+        if optimizer is not self._latching:
+            self._release()
+            self._latching = optimizer
+            self._latching.found_inf = torch.zeros((), dtype=torch.float32, device=self.device)
+        self._latching.found_inf.masked_fill_(values.mul(0).sum().isnan(), 1)
+        if len(self._unread) >= MOST_UNREAD:
+            self.check_finite()
+
+    def check_finite(self) -> None:
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        for probe, (loss, checksum) in zip(unread, torch.stack([each.values for each in unread]).tolist(), strict=True):
+            if not math.isfinite(loss + checksum):
+                self.not_finite("gradient" if math.isfinite(loss) else "loss", [0], probe.step, probe.indices)
+                self.skipped = True
+
+    def end_step(self) -> None:
+        before, self._before_step = self._before_step, None
+        if before is not None and self.skipped:
+            logs, carried, buffers = before
+            internals.results(self.trainer).replace(logs)
+            self.carry.undo(carried)
+            for name, values in buffers:
+                self.module.get_buffer(name).data = values
+
+    def _release(self) -> None:
+        if self._latching is not None:
+            del self._latching.found_inf
+        self._latching = None
+
+    def close(self) -> None:
+        self._release()
+        self._data, self._unread = None, []
+
+
+def _probe_values(loss: Tensor, grads: list[Tensor]) -> Tensor:
+    """The loss, and a number that is finite if and only if the gradients are, short of overflow."""
+    grads = [grad._values() if grad.is_sparse else grad for grad in grads]
+    with torch.no_grad():
+        # On a CPU a sum is several times faster than a norm. On a GPU one kernel takes all the norms.
+        sums = torch._foreach_norm(grads) if grads and not grads[0].is_cpu else [grad.sum() for grad in grads]
+        checksum = torch.stack(sums).sum().real if sums else loss.new_zeros(())
+        return torch.stack([loss.sum(), checksum])
+
+
+def _takes_found_inf(optimizer: Any) -> bool:
+    adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return adam and all(group["fused"] for group in optimizer.param_groups)
+
+
+def _has_rnn_dropout(module: torch.nn.Module) -> bool:
+    return any(isinstance(layer, torch.nn.RNNBase) and layer.dropout for layer in module.modules())
