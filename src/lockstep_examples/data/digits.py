@@ -8,6 +8,8 @@ from torch import Tensor
 
 import lockstep
 
+PREPARATION = "Grey pictures of 1×28×28, white on black, divided by 255."
+
 
 def bundled_digits() -> tuple[Tensor, Tensor]:
     """Pictures (uint8, 5000×1×28×28) and their labels, sorted by label."""
@@ -21,6 +23,11 @@ def digit_rows(pictures: Tensor, labels: Tensor) -> lockstep.TensorRows:
 
 
 class Digits(lockstep.DataModule):
+    """4,000 training, 500 validation and 500 test digits."""
+
+    gives = "28×28 digits"
+    preparation = PREPARATION
+
     def load(self) -> dict[str, lockstep.TensorRows]:
         pictures, labels = bundled_digits()
         # Mixed, or the sample pictures and a limited validation would hold nothing but zeros.

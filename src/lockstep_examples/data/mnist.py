@@ -1,24 +1,29 @@
 """The full MNIST of LeCun, Cortes and Burges: 55,000 training, 5,000 validation and 10,000 test digits."""
 
-import gzip
+import io
 import math
 import socket
 import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
 from torch import Tensor
+from xopen import xopen
 
 import lockstep
-from lockstep_examples.data.digits import digit_rows
+from lockstep_examples.data.digits import PREPARATION, digit_rows
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
 
 class MNIST(lockstep.DataModule):
+    """Reads the four files under `root`, and downloads them if there are none."""
+
+    gives = "28×28 digits"
+    preparation = PREPARATION
+
     def __init__(self, root: str = "data", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.root = Path(root)
@@ -61,13 +66,12 @@ class MNIST(lockstep.DataModule):
 
 def read_idx(path: Any, dimensions: int) -> Tensor:
     try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):  # by content: browsers unpack files and keep the name
-            content = gzip.decompress(content)
+        # Without the name, so that the content decides: browsers unpack a .gz file and keep its name.
+        content = xopen(io.BytesIO(path.read_bytes()), "rb", threads=0).read()
         magic, *shape = struct.unpack_from(f">{1 + dimensions}I", content)
         values = bytearray(content[4 * (1 + dimensions) :])
         if magic != 0x800 + dimensions or len(values) != math.prod(shape) or not values:
             raise EOFError
-    except (OSError, EOFError, zlib.error, struct.error) as error:
+    except Exception as error:  # each of xopen's back ends has errors of its own
         raise lockstep.UsageError(f"{path} is cut short or damaged. Delete it and fetch it again.") from error
     return torch.frombuffer(values, dtype=torch.uint8).view(shape)
