@@ -8,5 +8,8 @@ categorical: []  # read these as categories, whatever they look like
 missing: []  # more words that stand for a missing value
 decimal: null  # point or comma, where the file does not show which
 encoding: null  # for a file that is not Unicode or Windows-1252
+header: null  # for a file without one: a list of names, or false to number the columns from 0
+id: null  # the columns to copy into predictions.csv, if not those that look like ids
+task: null  # regression, unless it is classification
 val_fraction: 0.15
 test_fraction: 0.15

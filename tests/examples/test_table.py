@@ -167,6 +167,8 @@ def test_a_new_file_without_a_feature_is_refused(homes, load):
         ({}, {"val_fraction": 0.01}, "need two each"),
         ({}, {"decimal": "dot"}, "data.decimal=point"),
         ({}, {"encoding": "elvish"}, "unknown encoding"),
+        ({}, {"task": "classification"}, "60 different values.*experiment=regression"),
+        ({"price": "yes"}, {"task": "classification"}, "the same in every training row"),
         ({"price": 1}, {}, "the same in every training row"),
         ({"price": None}, {}, "0 rows have a value"),
     ],
@@ -174,6 +176,38 @@ def test_a_new_file_without_a_feature_is_refused(homes, load):
 def test_a_table_that_cannot_be_learnt_is_refused_with_its_cause(homes, load, change, options, cause):
     with pytest.raises(UsageError, match=cause):
         load(homes.assign(**change), **options)
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "options"),
+    [
+        ("PassengerId", [f"{row + 1}" for row in range(ROWS)], {}),
+        ("customerID", [f"{row % 50:04}-X" for row in range(ROWS)], {}),
+        ("SKU", [f"no {row}" for row in range(ROWS)], {}),
+        ("Serial", [f"{row * 7:05}" for row in range(ROWS)], {"id": "serial"}),
+    ],
+)
+def test_the_id_column_is_kept_as_written_and_is_no_feature(homes, load, column, cells, options):
+    trained = load(homes.assign(**{column: cells}), **options)
+    assert (list(trained.columns), trained.identifiers("predict")) == (["area", "city"], {column: cells})
+    new = load(homes.assign(**{column: cells}).tail(2), trained, **options)
+    assert new.identifiers("predict") == {column: cells[-2:]}
+    assert load(homes, trained, **options).identifiers("predict") == {}
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "numbers"),
+    [
+        (["Mild", "None", "MILD ", "?"], ["Mild", "None"], [0, 1, 0, -1]),
+        (["10", "9.0", "9", ""], ["9", "10"], [1, 0, 0, -1]),
+    ],
+)
+def test_a_target_of_words_or_codes_becomes_classes(homes, load, cells, classes, numbers):
+    data = load(homes.assign(price=cells * (ROWS // 4)), task="classification")
+    assert (data.model_args()["classes"], arrays(data, "predict")[2].tolist()) == (classes, numbers * (ROWS // 4))
+    assert sum(len(data.splits[split]) for split in ("train", "val", "test")) == ROWS * 3 // 4
+    with pytest.raises(UsageError, match="Line 2 has the class 'severe', which the model was not trained on"):
+        load(homes.assign(price="severe"), data, task="classification")
 
 
 def test_a_model_of_the_bundled_cars_reads_a_file(tmp_path):

@@ -11,6 +11,8 @@ import lockstep
 class Regression(lockstep.Module):
     """Learns the standardised target, and reports in the target's own units."""
 
+    takes = "rows of a table with a number to predict"
+
     def __init__(
         self, numbers: int, categories: int, target_mean: float, target_std: float, hidden: int, dropout: float
     ) -> None:
