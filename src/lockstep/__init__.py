@@ -7,9 +7,11 @@ from lockstep.messages import UsageError, notice
 
 if TYPE_CHECKING:
     from lockstep.batches.loader import TensorRows
-    from lockstep.batches.shards import batch_sum, gather_rows, mean_over, randn_like, summed
+    from lockstep.batches.noise import randn_like
     from lockstep.callbacks.rows import Rows
     from lockstep.datamodule import DataModule
+    from lockstep.engine.losses import mean_over, summed
+    from lockstep.engine.sync_points import batch_sum, gather_rows
     from lockstep.module import Module
     from lockstep.trainer.strategies import DDPStrategy, DPStrategy
     from lockstep.verification.compare import verify
@@ -20,11 +22,11 @@ _HOMES = {
     "Module": "module",
     "TensorRows": "batches.loader",
     "Rows": "callbacks.rows",
-    "batch_sum": "batches.shards",
-    "gather_rows": "batches.shards",
-    "mean_over": "batches.shards",
-    "randn_like": "batches.shards",
-    "summed": "batches.shards",
+    "batch_sum": "engine.sync_points",
+    "gather_rows": "engine.sync_points",
+    "mean_over": "engine.losses",
+    "randn_like": "batches.noise",
+    "summed": "engine.losses",
     "DDPStrategy": "trainer.strategies",
     "DPStrategy": "trainer.strategies",
     "verify": "verification.compare",

@@ -11,30 +11,11 @@ from torch.utils.data import DataLoader, TensorDataset
 import lockstep
 from lockstep.batches.randomness import keyed_normal
 from lockstep.batches.shards import cut
-from lockstep.merging.rules import Merger
 
 
 @given(st.integers(0, 200), st.integers(1, 16))
 def test_a_batch_is_cut_as_numpy_would(size, count):
     assert cut(list(range(size)), count) == [part.tolist() for part in np.array_split(np.arange(size), count)]
-
-
-@given(st.integers(4, 30), st.integers(2, 3))
-def test_merging_the_shards_outputs_gives_the_whole_batchs(size, count):
-    def step(x):
-        rows = {"rows": x, "ids": x.long(), "names": [str(value) for value in x.tolist()], "kind": "text"}
-        return rows | {"pair": (x, x[:, None] * 2), "mean": x.mean(), "count": (x > 2).sum(), "n": len(x)}
-
-    whole = torch.arange(size, dtype=torch.float64)
-    shards = cut(whole, count)
-    merged, expected = Merger(whole.device).merge([*map(step, shards)], [*map(len, shards)]), step(whole)
-    assert [merged.pop(key) for key in ("names", "kind")] == [expected.pop(key) for key in ("names", "kind")]
-    assert_same(merged, expected, 1e-12)
-
-
-def test_a_list_of_pictures_is_not_mistaken_for_fields_when_shards_have_three_rows():
-    pictures = [torch.rand(3, 4, 4) for _ in range(6)]
-    assert_same(Merger(torch.device("cpu")).merge([pictures[:3], pictures[3:]], [3, 3]), pictures, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

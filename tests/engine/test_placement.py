@@ -1,19 +1,23 @@
 """Without a GPU: fake tensors have devices but no values, and refuse to mix cuda:0 with cuda:1."""
 
-from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from harness import on, start_ranks, stock_trainer
 from torch._subclasses import FakeTensorMode
+from torchmetrics import Metric
 
 import lockstep
 from lockstep.batches.shards import Shard
-from lockstep.engine.replicas import Follower, Replica
-from lockstep.engine.steps import Step
-from lockstep.merging.metrics import Metrics
-from lockstep.merging.rules import Merger
+from lockstep.engine.plan import Knowledge
+from lockstep.engine.recording import Recorder, installed
+from lockstep.engine.replicas import Replica
+from lockstep.engine.steps import Attempt, Step, run_shard
+from lockstep.merging.joiner import Evidence, Joiner
+from lockstep.merging.rules import Parts
 from lockstep.trainer.internals import Transfer
+from lockstep.trainer.results import step_log
 from lockstep_examples.models.classifier import Classifier
 from lockstep_examples.models.denoiser import Denoiser
 from lockstep_examples.models.vae import VAE
@@ -26,11 +30,13 @@ class Awkward(lockstep.Module):
         super().__init__()
         self.layer = torch.nn.Linear(28, 28)
         self.plain_tensor, self.listed = torch.ones(28), [self.layer]
+        self.in_list, self.in_dict = [torch.ones(28)], {"mask": torch.ones(28)}
         self.closure = lambda x: self.layer(x)
         self.register_buffer("buffer", torch.ones(28))
 
     def evaluation_step(self, batch, stage):
-        return {"prediction": self.listed[0](self.closure(batch[0])) * self.plain_tensor * self.buffer}
+        constants = self.plain_tensor * self.buffer * self.in_list[0] * self.in_dict["mask"]
+        return {"prediction": self.listed[0](self.closure(batch[0])) * constants}
 
 
 def outputs_of(make, second_batch_on):
@@ -42,17 +48,17 @@ def outputs_of(make, second_batch_on):
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with FIRST:
             main = Replica(make(), FIRST)
-        follower, metrics = Follower(main, SECOND), Metrics(main)
-        for replica in (main, follower):
-            metrics.equip(replica)
 
-        def move(replica, data):
-            return transfer(replica.module, FIRST if replica is main else second_batch_on, data, 0)
+        def move(module, device, data):
+            return transfer(module, FIRST if device == FIRST else second_batch_on, data, 0)
 
-        step = Step("validation_step", (0,), 4, 0, nullcontext, move, None, main.buffers(), {}, metrics, is_cut=True)
-        data = [torch.rand(2, 1, 28, 28), torch.zeros(2, dtype=torch.long)]
-        outputs = [step.run(replica, Shard(at, [0, 1], data)).output for at, replica in enumerate((main, follower))]
-        outputs.append(Merger(FIRST).merge(outputs, [2, 2]))
+        step = Step("validation_step", (0,), transfer=move, make_log=partial(step_log, "validation_step"))
+        attempt, data = Attempt(step, 4, Knowledge()), [torch.rand(2, 1, 28, 28), torch.zeros(2, dtype=torch.long)]
+        named = {name: metric for name, metric in main.module.named_modules() if isinstance(metric, Metric)}
+        with installed(Recorder(named, step.make_log, {}).overrides(main.module)):
+            replicas = [main, main.copy(SECOND)]
+            outputs = [run_shard(attempt, each, Shard(at, [0, 1], data)).output for at, each in enumerate(replicas)]
+        outputs.append(Joiner(Evidence(), FIRST, 1e-5).join((), Parts(outputs, [2, 2])))
         return [(output["prediction"].device, len(output["prediction"])) for output in outputs]
 
 

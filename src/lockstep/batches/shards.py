@@ -1,15 +1,10 @@
-"""Shards, the unit of work, and what a step may ask about the one it runs on."""
+"""Shards, the unit of work, and the one that a thread is running."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
-
-import torch
-from torch import Tensor
-
-from lockstep.batches.randomness import derive, keyed_normal
 
 Items = TypeVar("Items", bound=Sequence)
 
@@ -45,99 +40,31 @@ class Batch(NamedTuple):
         return [index for shard in self.shards for index in shard.indices]
 
 
-class Weighted(NamedTuple):
-    """A shard's mean over `weight` things."""
-
-    value: Any
-    weight: float
-
-
-class Counted(Weighted):
-    """A mean over something other than samples, whose total is known only once all shards have run."""
-
-
-class BatchIndex(int):
-    """`batch_idx` or `dataloader_idx`, marked so that merging the shards' outputs does not add it up like a count."""
-
-
 @dataclass
 class ShardContext:
-    """The shard that a thread is running."""
+    """The shard that a thread is running. On a batch that is cut it is the engine's `CutContext`."""
 
     shard: Shard
-    share: float  # of the batch's samples
     noise_seed: int
-    draws: int = 0
-    marks: list[tuple[Tensor, Any]] = field(default_factory=list)  # scalars that are not plain means over samples
-
-    def mark_of(self, value: Any) -> Any:
-        """The mark on this scalar, which survives `.detach()` and `.item()`."""
-        for marked, mark in self.marks:
-            if isinstance(value, Tensor):
-                if value.numel() == 1 and value.data_ptr() == marked.data_ptr():
-                    return mark
-            elif isinstance(value, float) and value and marked.numel() == 1 and repr(value) == repr(marked.item()):
-                return mark
-        return None
+    draws: int = 0  # calls of `randn_like` so far
 
 
 class _Running(threading.local):
-    turn: ShardContext | None = None
+    context: ShardContext | None = None
 
 
 running = _Running()
 
 
 @contextmanager
-def uncut_step(shard: Shard, noise_seed: int) -> Iterator[None]:
-    """Wraps a step on a batch that is not cut, so that `randn_like` gives each sample its own noise."""
-    running.turn = ShardContext(shard, 1, noise_seed)
+def running_as(context: ShardContext | None) -> Iterator[None]:
+    earlier, running.context = running.context, context
     try:
         yield
     finally:
-        running.turn = None
+        running.context = earlier
 
 
-def gather_rows(rows: Tensor) -> Tensor:
-    return rows
-
-
-def batch_sum(value: Tensor) -> Tensor:
-    return value
-
-
-def randn_like(rows: Tensor) -> Tensor:
-    """Normal noise for a tensor with one row per sample. A sample gets the same noise however the batch is cut.
-
-    In training the noise is new at every step. In evaluation it is the same in every epoch.
-    """
-    turn = running.turn
-    if turn is None:
-        return torch.randn_like(rows)
-    if len(rows) != len(turn.shard.indices):
-        raise ValueError(f"lockstep.randn_like needs one row per sample: {len(turn.shard.indices)}, not {len(rows)}")
-    turn.draws += 1
-    seed = derive(turn.noise_seed, turn.draws)
-    return keyed_normal(seed, turn.shard.indices, rows[0].numel(), rows.dtype, rows.device).view(rows.shape)
-
-
-def summed(total: Tensor) -> Tensor:
-    """Declare that a loss or a logged value is a sum over the batch: `loss = lockstep.summed(loss)`."""
-    turn = running.turn
-    if turn is None or turn.share == 1:
-        return total
-    # The mean of these estimates, weighted by samples, is the batch's sum.
-    estimate = total / turn.share
-    turn.marks.append((estimate, Weighted(None, len(turn.shard.indices))))
-    return estimate
-
-
-def mean_over(mean: Tensor, count: Tensor | float) -> Tensor:
-    """Declare that a loss or a logged value is a mean over `count` things, such as tokens, and not over samples.
-
-    Return or log the result as it is: `loss = lockstep.mean_over(loss, mask.sum())`.
-    """
-    turn = running.turn
-    if turn is not None and turn.share != 1:
-        turn.marks.append((mean, Counted(None, float(count))))
-    return mean
+def uncut_step(shard: Shard, noise_seed: int) -> AbstractContextManager:
+    """Wraps a step on a batch that is not cut, so that `randn_like` gives each sample its own noise."""
+    return running_as(ShardContext(shard, noise_seed))

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from lockstep.lightning_api import pl
-from lockstep.merging.rules import Merger
+from lockstep.merging.joiner import Evidence, Joiner
+from lockstep.merging.rules import Parts
+from lockstep.merging.trees import ROUNDING
 
 CPU = torch.device("cpu")
 
@@ -38,8 +40,27 @@ class Rows:
         self._parts, self._full = [], False
         parts = [part for parts in ranks for part in parts]
         indices = [index for own, _ in parts for index in own]
-        merged = Merger(CPU).merge([value for _, value in parts], [len(own) for own, _ in parts])
+        merged = _joined([value for _, value in parts], [len(own) for own, _ in parts]) if parts else None
         return _select(merged, sorted(range(len(indices)), key=indices.__getitem__)[: self.limit], len(indices))
+
+
+def _joined(values: list[Any], rows: list[int]) -> Any:
+    """A tuple, and a list of tensors that have the rows, hold fields. Any other list holds the rows."""
+    first = values[0]
+    if isinstance(first, Mapping):
+        return {key: _joined([value[key] for value in values], rows) for key in first}
+    if isinstance(first, list | tuple) and not (
+        isinstance(first, list) and [*map(len, values)] == rows and not _are_fields(values, rows)
+    ):
+        return tuple(_joined(list(field), rows) for field in zip(*values, strict=True))
+    return Joiner(Evidence(), CPU, ROUNDING[torch.float32]).join((), Parts(values, rows))
+
+
+def _are_fields(values: list[list], rows: list[int]) -> bool:
+    """A collated batch `[x, y]` of two samples."""
+    pairs = zip(values, rows, strict=True)
+    shapes = [[getattr(item, "shape", ())[:1] == (count,) for item in value] for value, count in pairs]
+    return all(map(all, shapes)) and len({item.shape for item in values[0]}) > 1
 
 
 def _select(value: Any, order: list[int], rows: int) -> Any:

@@ -1,20 +1,52 @@
-"""Train and eval mode."""
+"""Train and eval mode, and the layers that they change."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.messages import notice
 
 
-def cut_dependent_layers(module: nn.Module) -> list[str]:
+def dropout_rates(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The layers in train mode that drop things at random, each with the name of its rate."""
+    return [
+        (layer, name)
+        for layer in module.modules()
+        if layer.training
+        for name, rate in vars(layer).items()
+        if isinstance(rate, float) and 0 < rate <= 1
+        if "dropout" in name
+        or name == "drop_prob"
+        or (name == "p" and re.search("Drop|Stochastic", type(layer).__name__))
+    ]
+
+
+def cut_dependent_layers(module: nn.Module, whole_batch_norm: bool = False) -> list[str]:
     """The kinds of layer in train mode whose result depends on how a batch is cut."""
-    kinds = set()
-    for part in (part for part in module.modules() if part.training):
-        if isinstance(part, nn.modules.batchnorm._BatchNorm):
-            kinds.add("BatchNorm")
-        rate = part.p if isinstance(part, nn.modules.dropout._DropoutNd) else getattr(part, "dropout", 0)
-        if isinstance(rate, float) and rate > 0:
-            kinds.add("dropout")
-    return sorted(kinds)
+    norms = [
+        layer for layer in module.modules() if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
+    ]
+    by_shard = not whole_batch_norm and any(map(uses_batch_statistics, norms))
+    return ["BatchNorm"] * by_shard + ["dropout"] * bool(dropout_rates(module))
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return layer.training or layer._buffers.get("running_mean") is None
+
+
+@contextmanager
+def without_dropout(module: nn.Module) -> Iterator[None]:
+    rates = [(layer, name, getattr(layer, name)) for layer, name in dropout_rates(module)]
+    for layer, name, _ in rates:
+        setattr(layer, name, 0.0)
+    try:
+        yield
+    finally:
+        for layer, name, rate in rates:
+            setattr(layer, name, rate)
 
 
 def start_training(module: nn.Module) -> None:

@@ -1,18 +1,23 @@
-"""Copies of the model, one per device, that follow the main module."""
+"""The model on each device, and for each shard that must be alive at the same time."""
 
 import copy
 import types
-from collections.abc import Container, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torchmetrics import Metric
 
-_STRUCTURE = {"_parameters", "_buffers", "_modules", "_compiled_call_impl"}
-_SIMPLE = {bool, int, float, str, set, type(None)}
+from lockstep.distributed import copies
+from lockstep.merging import attributes
+from lockstep.merging.attributes import HOOKS, SIMPLE
+
+_STRUCTURE = {"_parameters", "_buffers", "_modules", "_compiled_call_impl", *HOOKS}
 
 Slot = tuple[int, str]  # a module's place in `Replica.modules`, and a buffer's name
 
@@ -30,31 +35,49 @@ def walk(module: nn.Module) -> list[nn.Module]:
 
 
 class Replica:
-    """The main module, which is replica 0."""
+    """A model that one shard at a time runs on. This class itself holds the user's own module, the main replica."""
 
     def __init__(self, module: Any, device: torch.device) -> None:
         self.module, self.device = module, device
         self.modules = walk(module)
         self.parameters: list[Tensor] = list(module.parameters())
-        self.metrics = {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
-        self.stand_ins: dict[str, Metric] = {}
+        self.norms = [layer for layer in self.modules if isinstance(layer, _BatchNorm)]
+        self.scratch_metrics: dict[str, Metric] = {}
         self._structure = self._current_structure()
+        self._slots = [
+            (at, name)
+            for at, layer in enumerate(self.modules)
+            for name, buffer in layer._buffers.items()
+            if buffer is not None and name not in layer._non_persistent_buffers_set
+        ]
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """A shard's step and backward pass go through here, for a replica that has to prepare its weights."""
+        return step()
+
+    def copy(self, device: torch.device) -> "Replica":
+        return ReplicaCopy(self, device)
 
     def outdated(self) -> bool:
-        """Whether a hook has added or replaced a layer or a parameter."""
+        """Whether a hook has added, replaced or renamed a layer, a parameter or a buffer, as pruning does."""
         return self._current_structure() != self._structure
 
-    def _current_structure(self) -> list[int]:
-        return [id(part) for m in self.modules for parts in (m._modules, m._parameters) for part in parts.values()]
+    def _current_structure(self) -> list:
+        parts = [
+            (name, id(part))
+            for m in self.modules
+            for each in (m._modules, m._parameters)
+            for name, part in each.items()
+        ]
+        return [parts, sum(len(layer._buffers) for layer in self.modules)]
 
-    def buffers(self, statistics_only: bool = False) -> dict[Slot, Tensor]:
-        """The buffers that belong to the model's state. The others are caches, and each replica's own affair."""
+    def buffers(self, statistics: bool) -> dict[Slot, Tensor]:
+        """The statistics of layers that update them, or else the other buffers that checkpoints hold."""
         return {
             (at, name): buffer
-            for at, module in enumerate(self.modules)
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-            if not statistics_only or hasattr(module, "track_running_stats")
+            for at, name in self._slots
+            if ("track_running_stats" in vars(self.modules[at])) == statistics
+            if (buffer := self.modules[at]._buffers[name]) is not None
         }
 
     @contextmanager
@@ -72,80 +95,132 @@ class Replica:
                 self.modules[at]._buffers[name] = original
 
 
-class Follower(Replica):
-    """A copy with parameters of its own, on another device or for another thread.
+class ReplicaCopy(Replica):
+    """A copy with parameters and attributes of its own, which follows its source before each batch.
 
-    It is not a deep copy, which would drop the trainer, leave lambdas pointing at the original, and fail on a tensor
-    that is part of a graph.
+    It is not a deep copy, which would copy the trainer, leave lambdas pointing at the original, and fail on a tensor
+    that is part of a graph. Metrics are shared, since a step's calls of them are only recorded.
     """
 
-    def __init__(self, main: Replica, device: torch.device) -> None:
-        self.main, self.device = main, device
-        self._twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in main.modules}
-        for parameter in main.parameters:
+    def __init__(self, source: Replica, device: torch.device) -> None:
+        self.source, self.device = source, device
+        self.shares_hook_state = False  # a forward hook keeps something where all replicas see it
+        self._twins: dict[int, Any] = {}
+        for module in source.modules:
+            self._twins[id(module)] = module if isinstance(module, Metric) else object.__new__(type(module))
+        for parameter in source.parameters:
             self._twins[id(parameter)] = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
-        for module in main.modules:
+        self._copied = [module for module in source.modules if not isinstance(module, Metric)]
+        for module in self._copied:
             vars(self._twins[id(module)]).update(
                 _modules={name: self._twins.get(id(child)) for name, child in module._modules.items()},
                 _parameters={name: self._twins.get(id(value)) for name, value in module._parameters.items()},
             )
         self.follow()
-        super().__init__(self._twins[id(main.module)], device)
+        super().__init__(self._twins[id(source.module)], device)
+        self.parameters = [self._twins[id(parameter)] for parameter in source.parameters]
 
     @torch.inference_mode(False)
-    def follow(self, lists: Container[str] = ()) -> None:
-        """Take over the main module's weights, buffers, modes and attributes, but for the `lists` that steps fill."""
-        for parameter in self.main.parameters:
-            twin = self._twins[id(parameter)]
-            twin.data = parameter.detach().to(self.device)  # no copy where the memory is shared
-            twin.requires_grad = parameter.requires_grad
-            if parameter._backward_hooks:
-                twin._backward_hooks = parameter._backward_hooks
-        for module in self.main.modules:
-            twin = self._twins[id(module)]
-            state = vars(twin)
-            state["_buffers"] = {name: self._translate(buffer) for name, buffer in module._buffers.items()}
-            if isinstance(module, Metric) and "_defaults" in state:
-                continue  # its calls are recorded, so its state is never read here
+    def follow(self, grown: Collection[tuple] = (), own_memory: bool = False) -> None:
+        """Take over the source's weights, buffers, modes and attributes. Steps only append to the `grown` lists."""
+        self.follow_weights(self.source.parameters, own_memory)
+        buffers = [buffer for module in self._copied for buffer in module._buffers.values() if buffer is not None]
+        self._memo = self._twins | {
+            id(old): new.detach() for old, new in zip(buffers, self._moved(buffers), strict=True)
+        }
+        for path in grown:
+            if isinstance(found := attributes.locate(self.source.module, path)[1], list | deque):
+                self._memo[id(found)] = copy.copy(found)
+        for module in self._copied:
+            state = vars(self._twins[id(module)])
+            for name in state.keys() - vars(module).keys() - _STRUCTURE:
+                del state[name]
+            state["_buffers"] = {name: self._memo.get(id(buffer)) for name, buffer in module._buffers.items()}
             for name, value in vars(module).items():
-                if name not in _STRUCTURE and not (module is self.main.module and name in lists):
+                if name not in _STRUCTURE:
                     # Most attributes are flags and empty dicts of hooks.
-                    simple = type(value) in _SIMPLE or (name.endswith("hooks") and not value)
-                    state[name] = value if simple else self._translate(value)
+                    simple = type(value) in SIMPLE or name in attributes.BOOKKEEPING
+                    state[name] = value if simple and not (name.endswith("hooks") and value) else self._translate(value)
             if "_device" in state:
                 state["_device"] = self.device
             if vars(module).get("_compiled_call_impl") and "_compiled_call_impl" not in state:
-                twin.compile()
+                self._twins[id(module)].compile()
+        for module in self._copied:  # last, since only what the attributes lead to has been copied
+            for name in HOOKS:
+                hooks = vars(module)[name]
+                twins = {key: self._hook(hook) for key, hook in hooks.items()} if hooks else {}
+                vars(self._twins[id(module)])[name] = type(hooks)(twins)
 
-    def _translate(self, value: Any, depth: int = 3) -> Any:
-        """The value as this replica needs it. Objects that cannot refer to the model are shared."""
-        if id(value) in self._twins:
-            return self._twins[id(value)]
+    def follow_weights(self, parameters: Sequence[Tensor], own_memory: bool) -> None:
+        for parameter, value in zip(parameters, self._moved(parameters), strict=True):
+            twin = self._twins[id(parameter)]
+            twin.data = value.detach().clone() if own_memory and value is parameter else value.detach()
+            twin.requires_grad = parameter.requires_grad
+            if parameter._backward_hooks:
+                twin._backward_hooks = parameter._backward_hooks
+
+    def _moved(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """What the model keeps on another device, such as the CPU, stays there."""
+        moved = copies.move(
+            [tensor if tensor.device == self.source.device else None for tensor in tensors], self.device
+        )
+        return [old if new is None else new for old, new in zip(tensors, moved, strict=True)]
+
+    def _hook(self, hook: Any) -> Any:
+        """An object that only the hook leads to stays shared, since the step may reach it in another way."""
+        owner = getattr(hook, "__self__", None) or getattr(hook, "func", hook)
+        held = attributes.closed_over(owner).values() if isinstance(owner, types.FunctionType) else [owner]
+        held = [*held, *getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
+        mutable = [each for each in held if isinstance(each, dict | list | set) or attributes.is_helper(each)]
+        self.shares_hook_state |= any(id(each) not in self._memo for each in mutable)
+        return self._translate(hook, may_copy=False)
+
+    def _translate(self, value: Any, depth: int = 6, may_copy: bool = True) -> Any:
+        """The value as this replica needs it."""
+        if type(value) in SIMPLE:
+            return value
+        if id(value) in self._memo:
+            return self._memo[id(value)]
         if isinstance(value, Tensor):
-            return value.detach().to(self.device if value.device == self.main.device else value.device)
+            self._memo[id(value)] = value.detach().to(
+                self.device if value.device == self.source.device else value.device
+            )
+            return self._memo[id(value)]
+        inner = partial(self._translate, depth=depth - 1, may_copy=may_copy)
         if depth == 0:
             return value
-        inner = partial(self._translate, depth=depth - 1)
-        if isinstance(value, dict):
-            twin = copy.copy(value)
-            for key, item in value.items():
-                twin[key] = inner(item)
-            return twin
-        if type(value) in (list, tuple):
-            return type(value)(map(inner, value))
+        if type(value) is tuple:
+            return tuple(map(inner, value))
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, inner(value.__self__))
         if isinstance(value, partial):
-            return partial(inner(value.func), *inner(value.args), **inner(value.keywords))
+            return partial(
+                inner(value.func), *inner(value.args), **{key: inner(each) for key, each in value.keywords.items()}
+            )
         if isinstance(value, types.FunctionType) and value.__closure__:
             cells = tuple(map(self._cell, value.__closure__))
             function = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
             function.__kwdefaults__ = value.__kwdefaults__
             return function
-        return value
+        return self._copy(value, inner) if may_copy else value
+
+    def _copy(self, value: Any, translate: Any) -> Any:
+        if isinstance(value, dict | list | deque | set):
+            twin = holder = copy.copy(value)
+        elif attributes.is_helper(value) and type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__):
+            twin = type(value).__new__(type(value))
+            holder = vars(twin)
+            holder.update(vars(value))
+        else:
+            return value
+        self._memo[id(value)] = twin
+        if not {*map(type, holder.values() if isinstance(holder, dict) else holder)} <= SIMPLE:
+            for key, item in list(attributes.slots(holder)):
+                holder[key] = translate(item)
+        return twin
 
     def _cell(self, cell: types.CellType) -> types.CellType:
         try:
-            return types.CellType(self._twins[id(cell.cell_contents)])
+            return types.CellType(self._memo[id(cell.cell_contents)])
         except (KeyError, ValueError):  # not a part of the model, or not yet assigned
             return cell

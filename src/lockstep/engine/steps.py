@@ -1,147 +1,172 @@
 """Runs one shard's step on one replica, and records what it did."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lockstep.batches.shards import BatchIndex, Counted, Shard, ShardContext, Weighted, running
+from lockstep.batches.shards import Shard, running_as
 from lockstep.distributed import gradients
+from lockstep.distributed.gradients import Grads
+from lockstep.engine import batch_norm, interception, losses
+from lockstep.engine.context import CutContext, Meeting, Observations
+from lockstep.engine.plan import Knowledge
 from lockstep.engine.replicas import Replica, Slot
-from lockstep.merging import attributes
-from lockstep.merging.attributes import Appended
-from lockstep.merging.logs import Log, snapshot
-from lockstep.merging.metrics import Call, Metrics, detached
-from lockstep.messages import UsageError
-from lockstep.trainer.results import step_log
+from lockstep.merging import attributes, snapshots
+from lockstep.merging.logs import Log
+from lockstep.merging.marks import BatchIndex
+from lockstep.merging.reports import Report
+from lockstep.merging.snapshots import Snapshot
+from lockstep.merging.state import GROWN, Changes
+from lockstep.merging.trees import map_leaves
 
 
-@dataclass(slots=True)
-class ShardReport:
-    """What every rank needs to know about a shard."""
+@dataclass
+class Step:
+    """One batch's step, and the framework's part in it. The defaults are for a plain `nn.Module`."""
 
-    number: int
+    hook: str  # the method to call, such as "training_step"
+    arguments: tuple = ()  # after the batch
+    loader: int = 0
+    seed: int = 0
+    noise_seed: int = 0
+    transfer: Callable[[Any, torch.device, Any], Any] = lambda module, device, data: data
+    precision: Callable[[], AbstractContextManager] = nullcontext
+    make_log: Callable[..., Log] | None = None
+    scale: Callable[[Tensor, Any], Tensor] = torch.mul  # a loss by a weight, for the backward pass
+    backward: Callable[..., None] = lambda module, loss, *args, **kwargs: loss.backward(*args, **kwargs)
+    manual: Any = None  # a `ManualOptimization`
+    outputs_wanted: bool = True
+    outputs_of_all_ranks: bool = False
+    last: bool = True  # the optimizer steps after this batch
+
+    @property
+    def trains(self) -> bool:
+        return self.hook == "training_step"
+
+    def without_loss(self, output: Any) -> Any:
+        """The loss has rules of its own."""
+        if not self.trains or self.manual is not None:
+            return output
+        return (
+            {name: value for name, value in output.items() if name != "loss"} if isinstance(output, Mapping) else None
+        )
+
+
+@dataclass
+class Attempt:
+    """One run of a batch's shards, in earnest or in a rehearsal."""
+
+    step: Step
     rows: int
-    logs: list[Log] = field(default_factory=list)
-    calls: dict[str, list[Call]] = field(default_factory=dict)
-    appends: dict[attributes.KeyPath, Appended] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)  # containers that it changed other than by appending
-    loss: Any = None
-    count: float | None = None  # what the loss is a mean over, if not over samples
-    checksum: Any = 0.0
+    known: Knowledge
+    whole_batch_norm: bool = False
+    buffers: dict[Slot, Tensor] = field(default_factory=dict)  # every shard starts from these, and shard 0's are kept
+    is_rehearsal: bool = False
+    last_backward: Callable[[], AbstractContextManager] = nullcontext
+    own_rows: dict[int, Changes] = field(default_factory=dict)  # by shard: attributes that it gets back as it left them
 
 
 @dataclass(slots=True)
 class Outcome:
-    report: ShardReport
+    """A shard's report, and what stays in this process."""
+
+    report: Report
     output: Any = None
     buffers: list[Tensor] = field(default_factory=list)
+    kept: Changes = field(default_factory=dict)
+    replaced: list[tuple] = field(default_factory=list)  # attributes that it set to something other than data
+    gradients: Grads | None = None  # with those of the device's earlier shards, unless they are kept apart
+    observations: Observations | None = None
+    drew: bool = False  # random numbers, as far as anyone looked
 
 
-@dataclass(slots=True)
-class Step:
-    """What the shards of one batch have in common."""
+def run_shard(
+    attempt: Attempt,
+    replica: Replica,
+    shard: Shard,
+    arrive: Callable[[Meeting], Any] | None = None,
+    is_stand_in: bool = False,
+    is_last: bool = False,
+) -> Outcome:
+    step, plan, module = attempt.step, attempt.known.plan, replica.module
+    report = Report(shard.number, len(shard.indices))
+    outcome = Outcome(report, observations=Observations() if attempt.is_rehearsal else None)
+    context = CutContext(
+        shard, step.noise_seed, replica=replica, plan=plan, share=report.rows / attempt.rows, report=report,
+        scale=step.scale, arrive=arrive, is_stand_in=is_stand_in, observations=outcome.observations,
+    )  # fmt: skip
+    with ExitStack() as stack:
+        stack.enter_context(running_as(context))
+        if attempt.buffers:
+            outcome.buffers = stack.enter_context(replica.starting_from(attempt.buffers))
+        if attempt.is_rehearsal:
+            stack.enter_context(batch_norm.replaced(replica.norms, batch_norm.held_still))
+        elif plan.meets and (norms := synchronised(replica, attempt.whole_batch_norm)):
+            stack.enter_context(batch_norm.replaced(norms, partial(batch_norm.whole_batch, context)))
+        snapshot = Snapshot(
+            module, attempt.known.scope, attempt.is_rehearsal, parameters=attempt.is_rehearsal or not step.manual
+        )
+        stack.callback(snapshot.restore, outcome.replaced)
+        for (_, path), value in attempt.own_rows.get(shard.number, {}).items():
+            attributes.locate(module, path)[0][path[-1]] = map_leaves(partial(_to, replica.device), value)
+        output = replica.run(partial(_step_and_backward, attempt, context, is_last))
+        _sort_changes(attempt, context, snapshot.changes(), outcome)
+    for log, value in zip(report.logs, context.logged, strict=True):
+        if (mark := context.mark_of(value)) is not None:
+            log.value = replace(mark, value=log.value)
+    outcome.output = map_leaves(context.marked, output)
+    context.marks, context.met, context.logged = [], [], []  # a graph refers to the context, so this frees both
+    return outcome
 
-    hook: str  # such as "training_step"
-    arguments: tuple  # after the batch
-    rows: int
-    noise_seed: int
-    precision: Callable[[], AbstractContextManager]
-    transfer: Callable[[Replica, Any], Any]
-    scale: Callable[[Tensor, float], Tensor]
-    buffers: dict[Slot, Tensor]
-    lists: dict[str, Any]
-    metrics: Metrics
-    is_cut: bool  # else the batch is the one shard, and nothing needs to be recorded
 
-    def run(self, replica: Replica, shard: Shard) -> Outcome:
-        module, report = replica.module, ShardReport(shard.number, len(shard.indices))
-        turn = ShardContext(shard, report.rows / self.rows, self.noise_seed)
-        arguments = self.arguments
-        with ExitStack() as stack:
-            running.turn, vars(module)["log"] = turn, _Recorder(self.hook, replica, turn, report.logs)
-            stack.callback(_end_turn, module)
-            buffers = stack.enter_context(replica.starting_from(self.buffers)) if self.buffers else []
-            if self.is_cut:
-                stack.enter_context(self.metrics.recording(replica, turn, report.calls))
-                stack.enter_context(attributes.shadowed(module, self.lists, report.appends, report.dropped))
-                arguments = tuple(map(BatchIndex, arguments))
-            batch = self.transfer(replica, shard.data)
-            with self.precision():
-                output = _explaining_errors(getattr(module, self.hook), batch, arguments, turn)
-            if self.hook == "training_step":
-                self._backward(replica, output, turn, report)
-        if not self.is_cut:
-            return Outcome(report, output, buffers)
-        for log in report.logs:
-            log.mark = turn.mark_of(log.mark)
-        report.appends = {path: new._replace(items=detached(new.items, turn)) for path, new in report.appends.items()}
-        return Outcome(report, detached(output, turn), buffers)
+def _step_and_backward(attempt: Attempt, context: CutContext, is_last: bool) -> Any:
+    step, replica = attempt.step, context.replica
+    batch = step.transfer(replica.module, replica.device, context.shard.data)
+    with step.precision(), _interceptor(attempt):
+        output = _explaining_errors(getattr(replica.module, step.hook), batch, step.arguments)
+    if step.trains and step.manual is None and output is not None:
+        # Outside the precision context: with autocast left on, gradients are off by 3e-3 on every layout alike.
+        with attempt.last_backward() if is_last else nullcontext():
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            record = losses.backward(context, loss, partial(step.backward, replica.module))
+        record.checksum = gradients.checksum(replica.parameters)
+    return output
 
-    def _backward(self, replica: Replica, output: Any, turn: ShardContext, report: ShardReport) -> None:
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if output is None:
-            return
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-            raise ValueError(f"training_step must return one scalar loss, alone or under the key 'loss', not {found}")
-        report.loss, mark = snapshot(loss), turn.mark_of(loss)
-        if isinstance(mark, Counted):
-            report.count = mark.weight
-        elif any(isinstance(other, Counted) and _feeds(term, loss) for term, other in turn.marks):
-            raise UsageError(
-                "The loss is computed from the result of lockstep.mean_over, whose weight would be lost. "
-                "Declare the final loss instead, or pin the number of shards."
-            )
+
+def synchronised(replica: Replica, all_of_them: bool) -> list[nn.Module]:
+    return [layer for layer in replica.norms if all_of_them or isinstance(layer, nn.SyncBatchNorm)]
+
+
+def _to(device: torch.device, leaf: Any) -> Any:
+    return leaf.to(device) if isinstance(leaf, Tensor) and not leaf.is_cpu else leaf
+
+
+def _interceptor(attempt: Attempt) -> AbstractContextManager:
+    if not (attempt.is_rehearsal or attempt.known.plan.intercepts):
+        return nullcontext()
+    handlers = interception.IN_REHEARSALS if attempt.is_rehearsal else interception.IN_STEPS
+    return interception.Interceptor(handlers | attempt.step.manual.handlers if attempt.step.manual else handlers)
+
+
+def _sort_changes(attempt: Attempt, context: CutContext, changes: Changes, outcome: Outcome) -> None:
+    for (kind, path), value in changes.items():
+        if kind != GROWN and not snapshots.is_data(value):
+            outcome.replaced += [] if attempt.is_rehearsal else [path]
+        elif path in attempt.known.kept and not attempt.is_rehearsal:
+            outcome.kept[kind, path] = value
         else:
-            turn.marks.append((loss, Weighted(None, report.rows)))
-        weight = report.rows if report.count is None else report.count
-        if weight:
-            # Outside the precision context: with autocast left on, gradients are off by 3e-3 on every layout alike.
-            replica.module.backward(self.scale(loss, weight / self.rows))
-            report.checksum = gradients.checksum(replica.parameters)
+            outcome.report.changes[kind, path] = map_leaves(context.marked, value)
 
 
-@dataclass(slots=True)
-class _Recorder:
-    """Stands in for `self.log` during a step."""
-
-    hook: str
-    replica: Replica
-    turn: ShardContext
-    logs: list[Log]
-
-    @torch.compiler.disable
-    def __call__(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        metric = next((name for name, metric in self.replica.metrics.items() if metric is value), None)
-        log = step_log(self.hook, metric, name, value, *args, **options)
-        if self.turn.share != 1:
-            log.mark = value  # looked up after the step, when all declarations have been made
-        self.logs.append(log)
-
-
-def _end_turn(module: Any) -> None:
-    running.turn = None
-    del vars(module)["log"]
-
-
-def _explaining_errors(step: Callable, batch: Any, arguments: tuple, turn: ShardContext) -> Any:
+def _explaining_errors(step: Callable, batch: Any, arguments: tuple) -> Any:
     try:
-        return step(batch, *arguments)
+        return step(batch, *map(BatchIndex, arguments))
     except ValueError as error:
-        if "more than 1 value per channel" in str(error) and turn.share != 1:
-            error.add_note("BatchNorm got a shard of one sample. Use drop_last=True, a larger batch or fewer shards.")
+        if "more than 1 value per channel" in str(error):
+            error.add_note("BatchNorm got a single sample. Set trainer.sync_batchnorm=true, or data.drop_last=true.")
         raise
-
-
-def _feeds(term: Tensor, loss: Tensor) -> bool:
-    """Whether the loss was computed from the term."""
-    nodes, seen = [loss.grad_fn], set()
-    for node in nodes:
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [parent for parent, _ in node.next_functions]
-    return term.grad_fn in seen

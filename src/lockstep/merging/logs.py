@@ -1,19 +1,20 @@
-"""Logged values: merged over the shards, the same on every rank, and kept as plain numbers."""
+"""Logged values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lockstep.batches.shards import Weighted
-from lockstep.merging.metrics import ValueOf
-from lockstep.merging.rules import weighted_mean
+from lockstep.merging.joiner import UNKNOWN, Joiner, positions
+from lockstep.merging.rules import SUM, Parts, Rule
 
 ACROSS: dict[str, Callable] = {"sum": sum, "min": min, "max": max}
 
 
 class Key(NamedTuple):
+    """What `self.log` was told about a value. Checkpoints store it."""
+
     hook: str
     name: str
     on_step: bool
@@ -32,7 +33,6 @@ class Log:
     key: Key
     value: Any
     batch_size: int | None
-    mark: Any = None
 
 
 def snapshot(scalar: Tensor) -> Tensor | float:
@@ -40,41 +40,37 @@ def snapshot(scalar: Tensor) -> Tensor | float:
     return scalar.item() if scalar.is_cpu else scalar.detach().reshape(()).clone()
 
 
-class LogMerger:
-    def __init__(self, shard_count: int) -> None:
-        self._shard_count = shard_count
-        self._first_sizes: dict[Key, int | None] = {}
-
-    def merge(self, shards: Sequence[list[Log]], sizes: Sequence[int], metric_values: dict) -> Any:
-        """Add the whole batch's value for each key that any shard logged."""
-        calls: dict[tuple[Key, int], list[tuple[Log, int]]] = {}
-        for logs, size in zip(shards, sizes, strict=True):
-            repeats: dict[Key, int] = {}
-            for log in logs:
-                repeats[log.key] = repeats.get(log.key, 0) + 1
-                calls.setdefault((log.key, repeats[log.key]), []).append((log, size))
-        for (key, _), made in calls.items():
-            yield (key, None if key.metric else _batch_value(made, metric_values), self._batch_weight(key, made))
-
-    def _batch_weight(self, key: Key, made: list[tuple[Log, int]]) -> float:
-        given = [log.batch_size for log, _ in made]
-        first = self._first_sizes.setdefault(key, given[0])
-        if all(log.batch_size in (None, size) for log, size in made):
-            return sum(size for _, size in made)
-        if first and all(size == first for size in given):  # a constant weighs every batch alike, however it is cut
-            return first * self._shard_count
-        return sum(size or 0 for size in given)
+def join(joiner: Joiner, shards: Parts, whole: Any = UNKNOWN) -> Iterator[Log]:
+    """The calls that one device would have made, from each shard's list of calls."""
+    by_key = [_by_key(logs) for logs in shards.values]
+    wanted = {} if whole is UNKNOWN else _by_key(whole)
+    for key in dict.fromkeys(key for logs in (*by_key, wanted) for key in logs):
+        path, parts = ("log", key), shards.of([tuple(logs.get(key, ())) for logs in by_key])
+        calls = UNKNOWN if whole is UNKNOWN else wanted.get(key, [])
+        if key.metric:
+            yield Log(key, None, None)
+        elif joiner.end_to_end(path, parts, calls):  # such as one call for each sample
+            logs = [Log(key, joiner.alone(log.value), log.batch_size) for logs in parts.values for log in logs]
+            if calls is not UNKNOWN:
+                joiner.check(path, [log.value for log in logs], [log.value for log in calls])
+            yield from logs
+        else:
+            yield from (_call(joiner, (*path, at), *each) for at, each in enumerate(positions(parts, calls)))
 
 
-def _batch_value(made: list[tuple[Log, int]], metric_values: dict) -> float:
-    first = made[0][0]
-    values = [float(log.value) for log, _ in made]
-    from_metric = isinstance(first.mark, ValueOf) and all(log.mark == first.mark for log, _ in made)
-    if from_metric and (whole := metric_values.get(first.mark[:2])) is not None:
-        return float(whole if first.mark.key is None else whole[first.mark.key])
-    if all(isinstance(log.mark, Weighted) for log, _ in made):
-        return weighted_mean(values, [log.mark.weight for log, _ in made])
-    if first.key.reduction != "mean":
-        return ACROSS[first.key.reduction](values)
-    given = [log.batch_size or 0 for log, _ in made]
-    return weighted_mean(values, given if len(set(given)) > 1 else [size for _, size in made])
+def _by_key(logs: Sequence[Log]) -> dict[Key, list[Log]]:
+    found: dict[Key, list[Log]] = {}
+    for log in logs:
+        found.setdefault(log.key, []).append(log)
+    return found
+
+
+def _call(joiner: Joiner, path: tuple, logs: Parts, whole: Any) -> Log:
+    logs = logs.only([at for at, log in enumerate(logs.values) if log is not None])
+    key, sizes = logs.values[0].key, [log.batch_size for log in logs.values]
+    value, size = (UNKNOWN, UNKNOWN) if whole is UNKNOWN or whole is None else (whole.value, whole.batch_size)
+    weights = None if None in sizes else sizes
+    # Without evidence, unequal sizes are the weights that the step asked for.
+    default = Rule("weighted" if key.reduction == "mean" and weights and len({*sizes}) > 1 else key.reduction)
+    value = joiner.join(path, Parts([log.value for log in logs.values], logs.rows, None, weights), value, default)
+    return Log(key, value, weights and joiner.join((*path, "batch_size"), logs.of(sizes), size, SUM))

@@ -1,43 +1,37 @@
-"""torchmetrics under shards: a shard's calls are recorded, then replayed on the main module of every rank.
+"""torchmetrics under shards: the shards' calls are joined, and made once on the real metrics of every rank.
 
 So each rank's metrics are complete after every step, and `compute()` needs no collective that one rank could miss.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
-from lockstep.batches.shards import ShardContext, Weighted
-from lockstep.engine.replicas import Replica
-from lockstep.merging.rules import Merger, RaggedError
+from lockstep.merging.joiner import UNKNOWN, Joiner, positions
+from lockstep.merging.marks import ValueOf, bare
+from lockstep.merging.rules import Parts
+from lockstep.merging.trees import MARGIN, gap, map_leaves
 
-METHODS = ("update", "forward", "compute", "reset")
-LARGE_STATE = 2**16  # bytes; beyond this, the arguments are likely the smaller message
+LARGE = 2**16  # bytes. Larger arguments are sent as the state that they make, if that is smaller and adds up.
 _COMBINE: dict[Any, Callable] = {dim_zero_sum: torch.add, dim_zero_max: torch.maximum, dim_zero_min: torch.minimum}
 
 State = dict[str, Any]
 
 
 class Call(NamedTuple):
+    """Of `update`, `forward`, `compute` or `reset`."""
+
     method: str
-    arguments: tuple | None  # positional and keyword
-    state: State | None  # what these arguments alone make of a fresh metric
-
-
-class ValueOf(NamedTuple):
-    """Marks what a call returned, so that logging it logs the whole batch's value."""
-
-    metric: str
-    call: int
-    key: Any
+    arguments: tuple = ((), {})  # positional and keyword
+    states: Sequence[State] = ()  # instead of arguments: what they make of a fresh metric
+    number: int | None = None  # among the step's calls of this metric, once it stands for the whole batch
 
 
 def prepare(module: nn.Module, double: bool) -> None:
@@ -45,9 +39,8 @@ def prepare(module: nn.Module, double: bool) -> None:
         if isinstance(part, Metric):
             part.distributed_available_fn = _never  # there is nothing left to sync
             if double:  # `Module.double()` leaves metrics out
-                wider = partial(apply_to_collection, dtype=Tensor, function=_double)
-                part._defaults = wider(part._defaults)
-                load(part, wider(part.metric_state))
+                part._defaults = map_leaves(_double, part._defaults)
+                load(part, map_leaves(_double, part.metric_state))
         elif isinstance(part, MetricCollection):
             # Members that share their state cannot be recorded one by one.
             part._enable_compute_groups = part._groups_checked = False
@@ -59,159 +52,148 @@ def _never() -> bool:
     return False
 
 
-def _double(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+def _double(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def load(metric: Metric, state: State) -> None:
     vars(metric).update(state, _computed=None)
 
 
-class Metrics:
-    def __init__(self, main: Replica) -> None:
-        self.main = main
-        self._merger = Merger(main.device, pad=False)
-        # Sending a state is far lighter than sending pictures, but right only if the states add up. Unless that is
-        # ruled out here, a metric's first batch sends both, and the two results are compared.
-        self._adds_up = {name: False for name, metric in main.metrics.items() if not _may_add_up(metric)}
+def clone(metric: Metric) -> Metric:
+    # The last value may be part of a graph, which cannot be copied.
+    caches = (part._forward_cache for part in metric.modules() if isinstance(part, Metric))
+    return copy.deepcopy(metric, {id(cache): None for cache in caches if cache is not None})
 
-    def equip(self, replica: Replica) -> None:
-        for name, metric in self.main.metrics.items():
-            metric._forward_cache = None  # may be part of a graph, which cannot be copied
-            replica.stand_ins[name] = copy.deepcopy(metric).to(replica.device)
 
-    @contextmanager
-    def recording(self, replica: Replica, turn: ShardContext | None, calls: dict[str, list[Call]]) -> Iterator[None]:
-        """Outside a step (`turn` is None), `compute` still reads the real metric."""
-        methods = [method for method in METHODS if turn or method != "compute"]
-        saved = [(vars(metric), vars(metric)["update"], vars(metric)["compute"]) for metric in replica.metrics.values()]
-        for name, metric in replica.metrics.items():
-            vars(metric).update({m: partial(self._record, replica, turn, calls, name, m) for m in methods})
+def state_from(scratch: Metric, arguments: tuple) -> State:
+    scratch.reset()
+    scratch.update(*arguments[0], **arguments[1])
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, scratch.metric_state)
+
+
+def join(joiner: Joiner, name: str, metric: Metric, shards: Parts, whole: Any = UNKNOWN) -> list[Call]:
+    """One call on the whole batch where the arguments can be joined, and else the shards' calls in turn."""
+    path, evidence, before = ("metric", name), joiner.evidence, len(joiner.misfits)
+    in_turn = [call._replace(arguments=joiner.alone(call.arguments)) for calls in shards.values for call in calls]
+    alike = len({tuple(call.method for call in calls) for calls in shards.values if calls}) == 1
+    if name not in evidence.in_turn and alike:
+        if sum(map(bool, shards.values)) == 1 and whole is UNKNOWN:
+            return [call._replace(number=at) for at, call in enumerate(in_turn)]
+        if not joiner.end_to_end(path, shards.of([*map(tuple, shards.values)]), whole):
+            calls = [_joined(joiner, metric, (*path, at), *each) for at, each in enumerate(positions(shards, whole))]
+            if len(joiner.misfits) == before:
+                return calls
+    del joiner.misfits[before:]
+    if whole is not UNKNOWN:
+        evidence.in_turn.add(name)
+        joiner.check(path, _result(metric, in_turn), _result(metric, whole))
+    elif name not in evidence.in_turn:
+        joiner.doubts.append(path)
+    return in_turn
+
+
+def _joined(joiner: Joiner, metric: Metric, path: tuple, parts: Parts, whole: Any) -> Call:
+    calls = [call for call in parts.values if call is not None]
+    method, (_, name, number) = calls[0].method, path
+    if any(call.states for call in calls):
+        states = [
+            call.states[0] if call.states else state_from(clone(metric), joiner.alone(call.arguments)) for call in calls
+        ]
+        return Call(method, states=joiner.alone(states), number=number)
+    wanted = UNKNOWN if whole is UNKNOWN or whole is None else _named(whole.arguments)
+    joined = joiner.join(path, parts.of([call and _named(call.arguments) for call in parts.values]), wanted)
+    updates = method in ("update", "forward") and len(calls) == len(parts.rows) > 1
+    if wanted is not UNKNOWN and updates and name not in joiner.evidence.additive:
+        joiner.evidence.additive[name] = _adds_up(joiner, metric, path, [call.arguments for call in calls], parts.rows)
+    return Call(method, _unnamed(joined), number=number)
+
+
+def _named(arguments: tuple) -> dict:
+    """As a dict, since a tuple's items could be taken for rows."""
+    return {f"#{at}": value for at, value in enumerate(arguments[0])} | arguments[1]
+
+
+def _unnamed(named: dict) -> tuple:
+    args = tuple(value for name, value in named.items() if name.startswith("#"))
+    return args, {name: value for name, value in named.items() if not name.startswith("#")}
+
+
+def replay(metric: Metric, name: str, calls: Sequence[Call], results: dict) -> None:
+    """Make the calls, and add what they return to `results`."""
+    for call in calls:
+        if call.states:
+            value = _add(metric, call.states, call.method == "forward")
+        else:
+            args, kwargs = resolved(call.arguments, results)
+            value = getattr(metric, call.method)(*args, **kwargs)
+        if value is not None and call.number is not None:
+            results[name, call.number] = value
+
+
+def resolved(value: Any, results: dict) -> Any:
+    """With the whole batch's value wherever the shards had what a metric's call returned."""
+
+    def resolve(leaf: Any) -> Any:
+        if not isinstance(leaf, ValueOf) or (whole := results.get((leaf.metric, leaf.call))) is None:
+            return bare(leaf)
+        whole = (whole if leaf.key is None else whole[leaf.key]).detach()
+        return whole.to(leaf.value.device) if isinstance(leaf.value, Tensor) else whole.item()
+
+    return map_leaves(resolve, value)
+
+
+def _result(metric: Metric, calls: Sequence[Call]) -> Any:
+    scratch = clone(metric)
+    with warnings.catch_warnings(action="ignore"):
+        scratch.reset()
+        replay(
+            scratch, "", [call._replace(method="update") for call in calls if call.method in ("update", "forward")], {}
+        )
         try:
-            yield
-        finally:
-            for state, update, compute in saved:
-                state.update(update=update, compute=compute)
-                del state["forward"], state["reset"]
-
-    def _record(
-        self,
-        replica: Replica,
-        turn: ShardContext | None,
-        calls: dict,
-        name: str,
-        method: str,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        stand_in, value, state = replica.stand_ins[name], None, None
-        updates, adds_up = method in ("update", "forward"), self._adds_up.get(name)
-        if method == "forward" or (updates and adds_up is not False):
-            stand_in.reset()
-        if method == "update" and adds_up is not False:
-            stand_in.update(*args, **kwargs)
-        elif method in ("forward", "compute"):
-            value = _value_if_defined(stand_in, method, args, kwargs)
-        if updates and adds_up is not False and stand_in.update_called:
-            state = apply_to_collection(stand_in.metric_state, Tensor, partial(self._for_main, replica))
-        arguments = detached((args, kwargs), turn) if updates and not (adds_up and state) else None
-        own = calls.setdefault(name, [])
-        own.append(Call(method, arguments, state))
-        for key, scalar in value.items() if isinstance(value, dict) else [(None, value)]:
-            if turn and isinstance(scalar, Tensor):
-                turn.marks.append((scalar, ValueOf(name, len(own) - 1, key)))
-        return value
-
-    def _for_main(self, replica: Replica, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.main.device) if tensor.device == replica.device else tensor.detach()
-
-    def replay(self, shards: Sequence[dict[str, list[Call]]], sizes: Sequence[int]) -> dict[tuple[str, int], Any]:
-        """Returns what each call gives for the whole batch."""
-        values = {}
-        for name in dict.fromkeys(name for calls in shards for name in calls):
-            made = [(calls[name], size) for calls, size in zip(shards, sizes, strict=True) if name in calls]
-            if len({tuple(call.method for call in calls) for calls, _ in made}) == 1:
-                for at, calls in enumerate(zip(*(calls for calls, _ in made), strict=True)):
-                    values[name, at] = self._apply(name, calls, [size for _, size in made], at)
-            else:  # such as one update per sample
-                for calls, size in made:
-                    for call in calls:
-                        self._apply(name, [call], [size], None)
-        return values
-
-    def _apply(self, name: str, calls: Sequence[Call], sizes: Sequence[int], at: int | None) -> Any:
-        metric, method = self.main.metrics[name], calls[0].method
-        if method in ("compute", "reset"):
-            return getattr(metric, method)()
-        states = [call.state for call in calls if call.state]
-        if self._adds_up.get(name) and len(states) == len(calls):
-            _add(metric, states)
-            if method == "forward":
-                alone = self.main.stand_ins[name]
-                alone.reset()
-                _add(alone, states)
-                metric._forward_cache = alone.compute()
-            return metric._forward_cache
-        probing = name not in self._adds_up and len(states) == len(calls) > 1
-        before = metric._copy_state_dict() if probing else {}
-        for args, kwargs in self._arguments(name, calls, sizes, at):
-            getattr(metric, method)(*args, **kwargs)
-        if probing:
-            expected = _sum(metric, [before, *states])
-            self._adds_up[name] = all(_close(metric, key, expected[key]) for key in expected)
-            if self._adds_up[name]:
-                load(metric, expected)  # so that rounding does not depend on which batch was the probe
-        return metric._forward_cache
-
-    def _arguments(self, name: str, calls: Sequence[Call], sizes: Sequence[int], at: int | None) -> list[tuple]:
-        """One call on the whole batch where the arguments can be joined, and else one for each shard."""
-        metric, parts = self.main.metrics[name], [call.arguments for call in calls if call.arguments]
-        args, kwargs = parts[0]
-        given = [*args, *kwargs.values()]
-        # A scalar may be a mean, a sum or a setting. Only these two metrics say which.
-        a_mean = isinstance(metric, MeanMetric | CatMetric) and len(given) == 1
-        if len(parts) == len(calls) and (a_mean or not any(map(_is_scalar, given))):
-            try:
-                return [self._merger.merge(parts, sizes, (name, at))]
-            except RaggedError:
-                pass
-        return [self._here(apply_to_collection(part, Weighted, lambda marked: marked.value)) for part in parts]
-
-    def _here(self, value: Any) -> Any:
-        return apply_to_collection(value, Tensor, lambda t: t if t.is_cpu else t.to(self.main.device))
+            return scratch.compute()
+        except (ValueError, RuntimeError):  # too few samples for this metric
+            return scratch.metric_state
 
 
-def detached(value: Any, turn: ShardContext | None = None) -> Any:
-    """A copy of the containers, without graphs, and with declared means marked for merging."""
+def _adds_up(joiner: Joiner, metric: Metric, path: tuple, arguments: list[tuple], rows: Sequence[int]) -> bool:
+    """Whether the shards' states add up to the batch's, even if one shard's values have another range.
 
-    def detach(item: Any) -> Any:
-        mark = turn.mark_of(item) if turn else None
-        item = item.detach() if isinstance(item, Tensor) else item
-        return mark._replace(value=item) if isinstance(mark, Weighted) else item
-
-    return apply_to_collection(value, (Tensor, float), detach, allow_frozen=True)
-
-
-def _value_if_defined(stand_in: Metric, method: str, args: tuple, kwargs: dict) -> Any:
-    try:
-        if method == "forward" or stand_in.update_called:
-            return getattr(stand_in, method)(*args, **kwargs)
-    except ValueError:  # R² of a single sample, say. If the input is at fault, the replay raises this again.
-        stand_in.reset()
-    return torch.full((), torch.nan, device=stand_in.device)
-
-
-def _is_scalar(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.ndim == 0
-    return isinstance(value, Weighted | int | float) and not isinstance(value, bool)
-
-
-def _may_add_up(metric: Metric) -> bool:
+    Some metrics look at the range of their input, to tell logits from probabilities or to find a picture's peak.
+    """
     size = sum(state.nbytes for state in metric._defaults.values() if isinstance(state, Tensor))
     wraps_others = any(isinstance(part, Metric) for part in metric.modules() if part is not metric)
-    return bool(metric._defaults) and size <= LARGE_STATE and not (metric.full_state_update or wraps_others)
+    if not metric._defaults or size > LARGE or metric.full_state_update or wraps_others:
+        return False
+    scratch = clone(metric)
+    for changes in ([torch.clone], [lambda x: x.sigmoid() / 2, lambda x: x.sigmoid() * 9 - 3]):
+        changed = [
+            map_leaves(partial(_on_reals, changes[at % len(changes)]), each) for at, each in enumerate(arguments)
+        ]
+        whole = Joiner(joiner.evidence, joiner.device, joiner.rounding).join(path, Parts([*map(_named, changed)], rows))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                wanted = state_from(scratch, _unnamed(whole))
+                found = _sum(metric, [state_from(scratch, each) for each in changed])
+                if gap(_flat(metric, found), _flat(metric, wanted), 1e-7) > MARGIN / 10:
+                    return False
+        except Exception:  # it refuses such input, so it does look at it
+            return False
+    return True
+
+
+def _on_reals(function: Callable[[Tensor], Tensor], leaf: Any) -> Any:
+    leaf = bare(leaf)
+    return function(leaf) if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim else leaf
+
+
+def _flat(metric: Metric, state: State) -> State:
+    return {
+        key: dim_zero_cat(value)
+        if isinstance(value, list) and value and metric._reductions[key] is dim_zero_cat
+        else value
+        for key, value in state.items()
+    }
 
 
 def _sum(metric: Metric, states: Sequence[State]) -> State:
@@ -219,25 +201,17 @@ def _sum(metric: Metric, states: Sequence[State]) -> State:
     for key, value in total.items():
         if isinstance(value, list):
             total[key] = [item for state in states for item in state[key]]
-        elif combine := _COMBINE.get(metric._reductions[key]):  # any other is a constant, or fails the probe
+        elif combine := _COMBINE.get(metric._reductions[key]):  # any other is a constant, or does not add up
             for state in states[1:]:
                 total[key] = combine(total[key], state[key].to(value.device))
     return total
 
 
-def _add(metric: Metric, states: Sequence[State]) -> None:
-    load(metric, _sum(metric, [metric.metric_state, *states]))
+def _add(metric: Metric, states: Sequence[State], with_value: bool) -> Any:
+    total = _sum(metric, [metric.metric_state, *states])
     metric._update_count += 1
-
-
-def _close(metric: Metric, key: str, expected: Any) -> bool:
-    actual = getattr(metric, key)
-    if isinstance(actual, list) and metric._reductions[key] is dim_zero_cat and actual and expected:
-        actual, expected = [dim_zero_cat(actual)], [dim_zero_cat(expected)]
-    actual, expected = (value if isinstance(value, list) else [value] for value in (actual, expected))
-    return len(actual) == len(expected) and all(
-        isinstance(a, Tensor)
-        and (a.shape, a.dtype) == (b.shape, b.dtype)
-        and torch.allclose(a, b.to(a.device), rtol=1e-10 if a.dtype == torch.float64 else 1e-5, atol=0)
-        for a, b in zip(actual, expected, strict=True)
-    )
+    if with_value:
+        load(metric, _sum(metric, states))
+        metric._forward_cache = metric.compute()
+    load(metric, total)
+    return metric._forward_cache if with_value else None

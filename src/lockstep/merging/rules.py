@@ -1,142 +1,175 @@
-"""Joins what the shards produced into what one device would have produced for the whole batch."""
+"""The ways in which the shards' values can make up the whole batch's."""
 
-import copy
-import dataclasses
-import warnings
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Sequence
+from functools import reduce
+from numbers import Integral, Number
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from lockstep.batches.shards import BatchIndex, Weighted
-from lockstep.messages import UsageError
-
-
-class RaggedError(ValueError):
-    """The shards' tensors differ in more than their number of rows."""
+from lockstep.merging.marks import weighted_mean
+from lockstep.merging.trees import gap
 
 
-def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    total = sum(weights)
-    if len(values) == 1 or not total:
+class Parts(NamedTuple):
+    """One value from each shard."""
+
+    values: Sequence[Any]
+    rows: Sequence[int]
+    start: Any = None  # of an attribute, before the step
+    weights: Sequence[Any] | None = None  # the `batch_size` given with a logged value
+
+    def of(self, values: Sequence[Any]) -> "Parts":
+        """Some part of each of these values."""
+        return Parts(values, self.rows)
+
+    def only(self, kept: Sequence[int]) -> "Parts":
+        weights = self.weights and [self.weights[at] for at in kept]
+        return Parts([self.values[at] for at in kept], [self.rows[at] for at in kept], self.start, weights)
+
+
+class Rule(NamedTuple):
+    """The other fields are for rows."""
+
+    name: str
+    dim: int = 0
+    ndim: int = 1  # of the result, since `.squeeze()` takes the rows' dimension from a shard of one sample
+    fill: Any = None  # for rows that each shard has padded to its own longest
+    left: bool = False
+
+
+SAME, SUM, MEAN, MAX, MIN = map(Rule, ("same", "sum", "mean", "max", "min"))
+ADDED = Rule("added")  # a running total: the changes add up
+WEIGHTED = Rule("weighted")  # a mean over the logged `batch_size`
+LARGEST = Rule("largest")  # a cache that grows to fit the longest sample
+FIRST = Rule("first")  # never learned: what a buffer falls back on
+END_TO_END, BY_POSITION = Rule("end to end"), Rule("by position")  # for lists and tuples
+
+
+def default(parts: Parts) -> Rule:
+    """Without evidence: tensors are rows, real scalars are means, and whole numbers are sums."""
+    ndim = max(getattr(value, "ndim", 0) for value in parts.values)
+    if ndim:
+        return Rule("rows", 0, ndim)
+    if all(map(_is_whole, parts.values)):
+        return SUM
+    return MEAN if all(map(_is_number, parts.values)) else SAME
+
+
+def candidates(parts: Parts, whole: Any) -> list[Rule]:
+    """Every rule that values of this kind could follow."""
+    if isinstance(whole, set | frozenset):
+        return [SUM]
+    if not all(isinstance(value, Tensor | Number | np.bool_) for value in (*parts.values, whole)):
+        return [SAME]
+    ndim = getattr(whole, "ndim", 0)
+    rows = [Rule(name, dim, ndim) for name in ("rows", "blocks") for dim in range(ndim)]
+    given = [rule for rule, known in ((ADDED, parts.start), (WEIGHTED, parts.weights)) if known is not None]
+    return [*rows, SAME, *given, SUM, *([] if _is_whole(whole) else [MEAN]), MAX, MIN, *([LARGEST] if ndim else [])]
+
+
+def paddings(rule: Rule, parts: Parts, whole: Any) -> list[Rule]:
+    """If the rows differ in length, the rule with each value that the whole batch has where they would be padded."""
+    if rule.name != "rows" or rule.fill is not None or apply(rule, parts) is not None:
+        return [rule]
+    found = []
+    masks = parts.of([torch.ones_like(torch.as_tensor(value), dtype=torch.bool) for value in parts.values])
+    for left in (False, True):
+        real = apply(rule._replace(fill=False, left=left), masks)
+        if real is not None and real.shape == getattr(whole, "shape", None) and not real.all():
+            found.append(rule._replace(fill=whole[~real].flatten()[0].item(), left=left))
+    return found
+
+
+def apply(rule: Rule, parts: Parts, rounding: float = 0.0) -> Any:
+    """None if the rule cannot hold for these values."""
+    values, name = parts.values, rule.name
+    if name == "first":
         return values[0]
-    # A mean over nothing is NaN, and must not spoil the others.
-    return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
-
-
-class Merger:
-    """Rows are concatenated, real scalars averaged by samples, and whole numbers added up as counts."""
-
-    def __init__(self, device: torch.device, pad: bool = True) -> None:
-        self.device = device
-        self.pad = pad
-        # Two items from a shard of two samples may be rows or fields. Other batches tell which.
-        self._holds_rows: dict[tuple, bool] = {}
-        self._dimensions: dict[tuple, int] = {}
-
-    def merge(self, parts: Sequence[Any], sizes: Sequence[int], path: tuple = ()) -> Any:
-        present = [(part, size) for part, size in zip(parts, sizes, strict=True) if part is not None]
-        if not present:
+    if name == "same":
+        return values[0] if all(gap(value, values[0], rounding) <= 1 for value in values[1:]) else None
+    if name == "sum" and all(isinstance(value, set | frozenset) for value in values):
+        return values[0].union(*values[1:])
+    if not all(isinstance(value, Tensor | Number | np.bool_) for value in values):
+        return None
+    if name in ("rows", "blocks"):
+        return _rows(rule, parts)
+    if name == "largest":
+        return max(values, key=lambda value: getattr(value, "nbytes", 0))
+    if len({getattr(value, "shape", ()) for value in values}) > 1:
+        return None
+    if name in ("max", "min"):
+        return _extreme(name, values)
+    if not all(map(_is_number, values)):
+        return None
+    if name == "sum":
+        return sum(values[1:], values[0])
+    if name == "added":
+        if not _is_number(parts.start) or getattr(parts.start, "shape", ()) not in (
+            (),
+            getattr(values[0], "shape", ()),
+        ):
             return None
-        parts, sizes = zip(*present, strict=True)
-        first = parts[0]
-        if isinstance(first, Weighted):
-            return weighted_mean(self._together([part.value for part in parts]), [part.weight for part in parts])
-        if isinstance(first, BatchIndex):
-            return int(first)
-        if isinstance(first, Tensor):
-            return self._tensors(self._together(parts), sizes, path)
-        if isinstance(first, np.ndarray) and first.ndim:
-            return np.concatenate(parts)
-        if isinstance(first, Real) and not isinstance(first, bool):
-            return sum(parts) if all(isinstance(part, Integral) for part in parts) else weighted_mean(parts, sizes)
-        if isinstance(first, Mapping):
-            keys = dict.fromkeys(key for part in parts for key in part)
-            return {key: self.merge([part.get(key) for part in parts], sizes, (*path, key)) for key in keys}
-        if dataclasses.is_dataclass(first):
-            merged = copy.copy(first)
-            for name in (field.name for field in dataclasses.fields(first)):
-                value = self.merge([getattr(part, name) for part in parts], sizes, (*path, name))
-                object.__setattr__(merged, name, value)  # it may be frozen
-            return merged
-        if isinstance(first, list | tuple):
-            named = hasattr(first, "_fields")
-            items = self.items(parts, sizes, path, False if named else None)
-            return type(first)(*items) if named else type(first)(items)
-        if len(parts) > 1 and not isinstance(first, str | bytes | bool):
-            warnings.warn(
-                f"The shards' {type(first).__name__} outputs cannot be joined, so they come as a list, one per shard. "
-                "Return tensors in a dict, tuple or dataclass instead.",
-                stacklevel=1,
-            )
-            return list(parts)
-        return first
+        return sum((value - parts.start for value in values[1:]), values[0])
+    weights = parts.rows if name == "mean" else parts.weights
+    if weights is None or None in weights:
+        return None
+    if isinstance(values[0], float) and all(value == values[0] for value in values):
+        return values[0]  # a learning rate, say, which rounding would disturb
+    return weighted_mean(values, weights)
 
-    def items(self, parts: Sequence[Sequence], sizes: Sequence[int], path: tuple, rows: bool | None = None) -> list:
-        """Join sequences: end to end if they hold rows, item by item if they hold fields."""
-        if self._are_rows(parts, sizes, path) if rows is None else rows:
-            return [self._alone(item) for part in parts for item in part]
-        return [self.merge(field, sizes, (*path, at)) for at, field in enumerate(zip(*parts, strict=True))]
 
-    def _are_rows(self, parts: Sequence[Sequence], sizes: Sequence[int], path: tuple) -> bool:
-        lengths, appended = [len(part) for part in parts], path[-1:] == ("appended",)
-        if len(set(lengths)) > 1:
-            if appended and self._holds_rows.get(path) is False:
-                raise UsageError(
-                    f"The step appends a varying number of items to self.{path[0]}, and earlier ones were taken for "
-                    f"one per batch. Write self.{path[0]}.extend(items), which always adds rows."
-                )
-            self._holds_rows[path] = True
-        elif path not in self._holds_rows and lengths[0]:
-            one_each = lengths == list(sizes)
-            if appended and one_each and max(sizes) == 1:  # one per sample, or one per batch? The shapes may tell.
-                return any(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) != 1 for leaf in tree_leaves(parts))
-            self._holds_rows[path] = one_each if appended else self._look_like_rows(parts[0], sizes[0], one_each)
-        return self._holds_rows.get(path, True)
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype != torch.bool
+    return isinstance(value, Number) and not isinstance(value, bool)
 
-    def _look_like_rows(self, first: Sequence, size: int, one_each: bool) -> bool:
-        if isinstance(first, tuple):
-            return one_each and all(isinstance(item, str | dict) for item in first)
-        if all(isinstance(item, Tensor) for item in first):
-            unlike = len({(item.ndim, item.dtype) for item in first}) > 1
-            return one_each and not unlike and first[0].shape != (size,)
-        return one_each or all(isinstance(item, Real | str) for item in first)
 
-    def _alone(self, item: Any) -> Any:
-        """One shard's item, on the main device and without its marks."""
-        item = apply_to_collection(item, Weighted, lambda marked: marked.value)
-        return apply_to_collection(item, Tensor, lambda tensor: self._together([tensor])[0], allow_frozen=True)
+def _is_whole(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return _is_number(value) and not (value.is_floating_point() or value.is_complex())
+    return _is_number(value) and isinstance(value, Integral)
 
-    def _together(self, parts: Sequence[Any]) -> Sequence[Any]:
-        """What the step moved to the CPU stays there."""
-        if all(not isinstance(part, Tensor) or part.is_cpu for part in parts):
-            return parts
-        return [part.to(self.device) for part in parts]
 
-    def _tensors(self, parts: Sequence[Tensor], sizes: Sequence[int], path: tuple) -> Tensor:
-        # `.squeeze()` takes the rows' dimension from a shard of one sample. Larger shards show what it should be.
-        most = max(part.ndim for part in parts)
-        if max(sizes) > 1:
-            self._dimensions[path] = most
-        most = max(most, self._dimensions.get(path, 0))
-        if most == 0:
-            return weighted_mean(parts, sizes) if parts[0].is_floating_point() else torch.stack(list(parts)).sum()
-        parts = [part if part.ndim == most else part.unsqueeze(0) for part in parts]
-        if len({part.shape[1:] for part in parts}) > 1:
-            parts = self._padded(parts)
-        return torch.cat(list(parts))
+def _extreme(name: str, values: Sequence[Any]) -> Any:
+    if not any(isinstance(value, Tensor) for value in values):
+        return None if isinstance(values[0], complex) else (max if name == "max" else min)(values)
+    tensors = [torch.as_tensor(value) for value in values]
+    if tensors[0].is_complex() or tensors[0].is_sparse:
+        return None
+    return reduce(torch.maximum if name == "max" else torch.minimum, tensors)
 
-    def _padded(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        if not self.pad:
-            raise RaggedError
-        warnings.warn("The shards' outputs differ in length, so the shorter ones are padded with zeros.", stacklevel=1)
-        shape = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]
-        padded = [part.new_zeros(len(part), *shape) for part in parts]
-        for target, part in zip(padded, parts, strict=True):
-            target[tuple(map(slice, part.shape))] = part
-        return padded
+
+def _rows(rule: Rule, parts: Parts) -> Tensor | None:
+    dim, pairs = rule.dim, zip(parts.values, parts.rows, strict=True)
+    pairs = [(value, rows) for value, rows in pairs if isinstance(value, Tensor)]  # type: ignore[assignment]
+    values = [value.unsqueeze(dim) if value.ndim == rule.ndim - 1 and rows == 1 else value for value, rows in pairs]
+    if len(values) < len(parts.values):
+        return None
+    values = [value for value in values if value.numel() or value.ndim == rule.ndim] or values  # `torch.empty(0)`
+    if any(value.ndim != rule.ndim for value in values):
+        return None
+    if len({(value.shape[:dim], value.shape[dim + 1 :]) for value in values}) > 1:
+        if rule.fill is None:
+            return None
+        values = _padded(values, rule)
+    if rule.name == "rows":
+        return torch.cat(values, dim)
+    # Several blocks of rows one after another, as when two views of a batch are concatenated.
+    blocks = values[0].shape[dim] // parts.rows[0]
+    if blocks < 2 or [value.shape[dim] for value in values] != [blocks * rows for rows in parts.rows]:
+        return None
+    return torch.cat([value.unflatten(dim, (blocks, -1)) for value in values], dim + 1).flatten(dim, dim + 1)
+
+
+def _padded(values: list[Tensor], rule: Rule) -> list[Tensor]:
+    longest = [max(lengths) for lengths in zip(*(value.shape for value in values), strict=True)]
+    padded = []
+    for value in values:
+        shape = [*longest[: rule.dim], value.shape[rule.dim], *longest[rule.dim + 1 :]]
+        own = zip(shape, value.shape, strict=True)
+        padded.append(value.new_full(shape, rule.fill))
+        padded[-1][tuple(slice(full - used, full) if rule.left else slice(used) for full, used in own)] = value
+    return padded

@@ -1,8 +1,8 @@
-"""Runs a batch: its shards on this process's devices, then one merge that every rank repeats alike."""
+"""Connects Lightning's loops to the engine, for batches that are cut."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,226 +10,177 @@ from torch import Tensor
 
 from lockstep.batches.randomness import derive
 from lockstep.batches.shards import Batch
-from lockstep.distributed import gradients
-from lockstep.distributed.gradients import Grads, Reducer
-from lockstep.distributed.watchdog import Watchdog
-from lockstep.engine.device_threads import Crew
-from lockstep.engine.replicas import Replica
-from lockstep.engine.steps import Outcome, ShardReport, Step
-from lockstep.lightning_api import pl
-from lockstep.merging import attributes, metrics
-from lockstep.merging.logs import LogMerger
-from lockstep.merging.rules import Merger, weighted_mean
-from lockstep.messages import notice
+from lockstep.engine import sync_points, trials
+from lockstep.engine.context import current
+from lockstep.engine.executor import Executor, Options, Result
+from lockstep.engine.findings import Finding, Findings
+from lockstep.engine.manual import ManualOptimization
+from lockstep.engine.steps import Step
+from lockstep.lightning_api import is_overridden
+from lockstep.merging.logs import Log
+from lockstep.merging.state import GROWN
 from lockstep.trainer import internals
-from lockstep.trainer.runner import Layout, Runner
-
-WATCHED_STEPS = 3  # of each kind, after which plain attributes are trusted
+from lockstep.trainer.cut_hooks import RankHooks
+from lockstep.trainer.results import step_log
+from lockstep.trainer.runner import Runner
 
 
 class CutRunner(Runner):
-    def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
-        super().__init__(trainer, layout, watchdog, skip_nonfinite)
-        self.gradients: Grads = []  # of the last batch, until Lightning's backward asks for them
-        self.changed_attributes: dict[str, Any] = {}
-        self._reducer = Reducer(self.group, self.device, layout.ordered)
-        self._merger = Merger(self.device)
-        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._steps_run: dict[str, int] = {}
-        self._hook_calls: dict = {}
-        self._logs = LogMerger(layout.shard_count)
-        self._build_replicas()
+    """Describes each of Lightning's steps to the engine's executor, and gives the results back to the loops."""
 
-    def _build_replicas(self) -> None:
-        self.main = Replica(self.module, self.device)
-        self.crew = Crew(self.main, self.layout.devices, self.watchdog, self.layout.ordered)
-        self.metrics = metrics.Metrics(self.main)
-        if self.is_cut:
-            self.crew.equip(self.metrics)
+    engine_class = Executor
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._strategy: Any = self.trainer.strategy
+        self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self._result = Result(self.layout.shard_count)
+        strategy = self._strategy
+        self.told = Findings(strategy.findings, strategy.strict, strategy.pinned_shards == self.layout.shard_count)
+        options = Options(
+            ordered=self.layout.ordered,
+            rehearse=strategy.rehearse,
+            whole_batch_norm=strategy.sync_batchnorm,
+            cuts_finer="auto" in (strategy.shards, strategy.shards or getattr(self.trainer.datamodule, "shards", None)),
+            overlaps=not is_overridden("backward", self.module),
+            expects_overflow=self._scaler is not None,
+            not_finite=self.not_finite,
+            around_backward=self._around_backward,
+        )
+        self.engine = self.engine_class(self.module, self.layout.devices, self.group, self.watchdog, self.told, options)
+        self._hooks = RankHooks(self.trainer, self.engine)
+
+    @property
+    def skipped(self) -> bool:  # type: ignore[override]
+        return self.engine.skipping
 
     def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
-        """Start on the batch that `key` names. Returns it as hooks see it: this rank's rows, in the user's own type."""
         self.batch, self._key, self._loader, self._seed = batch, key, loader, self.reseed(key)
-        if not self.is_cut:
-            data = self._transfer(self.module, self.device, batch.shards[0].data, loader)
-            batch.shards[0] = batch.shards[0]._replace(data=data)
-            return data
         return None if batch.whole is None else self._transfer(self.module, self.device, batch.whole, loader)
 
-    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool, from_all_ranks: bool = False) -> Any:
-        outcomes, _, _ = self._run(hook, arguments, self.main.buffers(statistics_only=True))
-        predicting = from_all_ranks
-        outputs = [outcome.output for outcome in outcomes]
-        reports, others = self._exchange(hook, outcomes, outputs if predicting and self.group.size > 1 else None)
-        self._replay(reports)
-        own = self._outputs(hook, outcomes) if outputs_wanted else None
-        self.predictions = own
-        if predicting and self.group.size > 1:
-            everyone = [output for outputs in others for output in outputs]
-            self.predictions = self._merger.merge(everyone, [report.rows for report in reports], (hook,))
-        return own
-
     def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
-        """Step and backward for each shard. `last` says that the optimizer steps after this batch."""
-        hook = "training_step"
-        buffers = self.main.buffers() if self.is_cut or self.skip_nonfinite else {}
-        outcomes, parts, parameters = self._run(hook, arguments, buffers)
-        reports, masks = self._exchange(hook, outcomes, gradients.used(parts) if self.group.size > 1 else 0)
-        with_loss = [report for report in reports if report.loss is not None]
-        if self._finite(with_loss):
-            self._replay(reports)
-            if buffers:
-                self._keep_buffers(list(buffers.values()), outcomes)
-        else:
-            with_loss, parts, masks = [], [], [0]
-        weights: list[float] = [report.rows if report.count is None else report.count for report in with_loss]
-        counted = sum(weights) if any(report.count is not None for report in with_loss) else 0
-        used = 0
-        for mask in masks:
-            used |= mask
-        factor = self.batch.rows / counted if counted else 1
-        self.gradients = self._reducer.reduce(parameters, parts, used, factor, last)
-        if not with_loss:
-            self.assign_gradients()  # Lightning runs no backward now, but earlier batches of this step may have gradients
+        manual = None if self.module.automatic_optimization else self._manual_optimization()
+        result = self._run(
+            "training_step", arguments, self._seed, outputs_wanted=outputs_wanted, last=last, manual=manual
+        )
+        if manual is not None:
+            return result.output
+        if result.loss is None:
+            self.assign_gradients()  # Lightning runs no backward now, but earlier batches may have left gradients
             return None
-        value = weighted_mean([report.loss for report in with_loss], weights)
-        loss = torch.full((), value, dtype=torch.promote_types(parameters[0].dtype, torch.float32), device=self.device)
-        output = self._outputs(hook, outcomes) if outputs_wanted else None
-        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+        return {**result.output, "loss": result.loss} if isinstance(result.output, Mapping) else result.loss
 
-    def assign_gradients(self) -> None:
-        for parameter, grad in zip(self.main.parameters, self.gradients, strict=True):
-            if grad is not None:
-                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
-        self.gradients = []
+    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool, from_all_ranks: bool = False) -> Any:
+        noise_seed = derive(self.layout.seed, self._loader)
+        result = self._run(
+            hook, arguments, noise_seed, outputs_wanted=outputs_wanted, outputs_of_all_ranks=from_all_ranks
+        )
+        self.predictions = result.outputs_of_all_ranks if from_all_ranks and self.group.size > 1 else result.output
+        return result.output
 
-    def _run(self, hook: str, arguments: tuple, buffers: dict) -> tuple[list[Outcome], list[Grads], list[Tensor]]:
-        if self.main.outdated():
-            self.crew.close()
-            self._build_replicas()
-        lists = attributes.containers(self.module) if self.is_cut else {}
-        for follower in self.crew.followers:
-            follower.follow(lists)
-        self._steps_run[hook] = self._steps_run.get(hook, 0) + 1
-        before = attributes.fingerprint(self.module) if self.is_cut and self._steps_run[hook] <= WATCHED_STEPS else None
+    def _run(self, hook: str, arguments: tuple, noise_seed: int, **options: Any) -> Result:
         step = Step(
             hook,
             arguments,
-            rows=self.batch.rows,
-            noise_seed=self._seed if hook == "training_step" else derive(self.layout.seed, self._loader),
+            self._loader,
+            self._seed,
+            noise_seed,
+            transfer=lambda module, device, data: self._transfer(module, device, data, self._loader),
             precision=internals.precision_context(self.trainer, hook),
-            transfer=self._move,
+            make_log=partial(_step_log, hook),
             scale=self._scale,
-            buffers=buffers,
-            lists=lists,
-            metrics=self.metrics,
-            is_cut=self.is_cut,
+            backward=lambda module, loss, *args, **kwargs: module.backward(loss, *args, **kwargs),
+            **options,
         )
-        accumulated = gradients.take(self.main.parameters)
         # 64-true sets the default dtype for the whole process, so it must outlast every thread.
         with internals.default_dtype(self.trainer):
-            work = self.crew.run(step, self.batch.shards, self.layout.shard_count, self._seed)
-        for parameter, grad in zip(self.main.parameters, accumulated, strict=True):
-            parameter.grad = grad
-        if before is not None:
-            self._notice_changes(hook, before)
-        if self.is_cut:
-            self.reseed(self._key, "after")
-        return work.outcomes, work.gradients, self.main.parameters
+            self._result = result = self.engine.run(step, self.batch)
+        self._strategy.shard_count = max(self._strategy.shard_count, result.shard_count)
+        self._add_logs(result.logs)
+        self.reseed(self._key, "after")
+        return result
 
-    def _move(self, replica: Replica, data: Any) -> Any:
-        return self._transfer(replica.module, replica.device, data, self._loader) if self.is_cut else data
+    def _add_logs(self, logs: list[Log]) -> None:
+        results = internals.results(self.trainer)
+        for log in logs:
+            results.add(log.key, None if log.value is None else float(log.value), log.batch_size or self.batch.rows)
 
-    def _scale(self, loss: Tensor, share: float) -> Tensor:
-        factor = share / self.trainer.accumulate_grad_batches
-        loss = loss if factor == 1 else loss * factor
+    def _scale(self, loss: Tensor, weight: Any) -> Tensor:
+        factor = weight / self.trainer.accumulate_grad_batches
+        loss = loss if isinstance(factor, float) and factor == 1 else loss * factor
         return loss if self._scaler is None else self._scaler.scale(loss)
 
-    def _exchange(self, hook: str, outcomes: list[Outcome], extra: Any) -> tuple[list[ShardReport], list[Any]]:
-        reports = [outcome.report for outcome in outcomes]
-        _to_numbers(reports, self.device)
-        ranks = self.group.exchange(hook, (reports, extra))
-        return [report for reports, _ in ranks for report in reports], [extra for _, extra in ranks]
+    def _manual_optimization(self) -> ManualOptimization:
+        wrappers = self.module.optimizers()
+        optimizers = [*(wrappers if isinstance(wrappers, list) else [wrappers]), *self.trainer.optimizers]
+        return ManualOptimization(
+            self.module, optimizers, [each.scheduler for each in self.trainer.lr_scheduler_configs]
+        )
 
-    def _replay(self, reports: list[ShardReport]) -> None:
-        sizes, values = [report.rows for report in reports], {}
-        if any(report.calls for report in reports):
-            with internals.default_dtype(self.trainer):
-                values = self.metrics.replay([report.calls for report in reports], sizes)
-        if any(report.appends for report in reports):
-            attributes.replay(self.module, [report.appends for report in reports], sizes, self._merger)
-        for name in (name for report in reports for name in report.dropped):
-            self._warn_of_change(name, None, f"a step writes into self.{name}. With several shards that is not kept")
-        if any(report.logs for report in reports):
-            results = internals.results(self.trainer)
-            for key, value, weight in self._logs.merge([report.logs for report in reports], sizes, values):
-                results.add(key, value, weight)
+    def assign_gradients(self) -> None:
+        trials.assign(self.engine.main.parameters, self._result.gradients)
+        self._result.gradients = []
 
-    def _outputs(self, hook: str, outcomes: list[Outcome]) -> Any:
-        if not self.is_cut:
-            return outcomes[0].output
-        outputs, sizes = [each.output for each in outcomes], [each.report.rows for each in outcomes]
-        return self._merger.merge(outputs, sizes, (hook,))
+    def _around_backward(self, loss: Tensor, assign: Callable[[], None]) -> None:
+        """The shards have run their backward pass. The sum arrives between Lightning's usual hooks."""
+        plugin = self.trainer.precision_plugin
+        loss = plugin.pre_backward(loss, self.module)
+        assign()
+        plugin.post_backward(loss, self.module)
 
-    def _finite(self, reports: list[ShardReport]) -> bool:
-        what, bad = "loss", [report for report in reports if not math.isfinite(report.loss) and report.count != 0]
-        if not bad and self._scaler is None:  # with fp16 the scaler expects overflows, and skips those steps
-            # A device adds its shards' gradients as it goes, so only the first is known to be at fault.
-            what, bad = "gradient", [report for report in reports if not math.isfinite(report.checksum)][:1]
-        if not bad:
-            return True
-        self.not_finite(what, [report.number for report in bad])
-        return False
+    def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
+        """In a step, the whole batch's rows. They have gradients whatever `sync_grads` says, as on one device."""
+        context, ranks = current(), self.group.size
+        if context is None or context.in_hook:
+            gathered = super().all_gather(tensor, sync_grads)
+            if context is None and ranks > 1:
+                self.check_not_whole("all_gather", gathered)
+            return gathered
+        if tensor.ndim == 0:
+            return tensor if ranks == 1 else sync_points.gather(context, tensor[None], "all_gather")
+        rows = sync_points.gather(context, tensor, "all_gather")
+        return rows if ranks == 1 else rows[None]
 
-    @torch.no_grad()
-    def _keep_buffers(self, buffers: list[Tensor], outcomes: list[Outcome]) -> None:
-        """Shard 0's are kept. It is never empty, and always on rank 0."""
-        if self.group.rank == 0:
-            for buffer, ended in zip(buffers, outcomes[0].buffers, strict=True):
-                buffer.copy_(ended)
-        self.group.share(buffers)
-
-    def _notice_changes(self, hook: str, before: dict[str, Any]) -> None:
-        after = attributes.fingerprint(self.module)
-        for name in after:
-            if after[name] != before.get(name):
-                self._warn_of_change(name, after[name], f"{hook} changes self.{name}. Each shard does so by itself")
-
-    def _warn_of_change(self, name: str, kind: Any, what: str) -> None:
-        if name not in self.changed_attributes:
-            self.changed_attributes[name] = kind
-            notice(
-                f"Warning: {what}, so whatever reads it later depends on the devices. Gather values in a metric or "
-                "by appending to a list, change state in on_train_batch_end, and use torch's own generator."
-            )
+    def check_not_whole(self, method: str, by_rank: Tensor) -> None:
+        if by_rank.any() and all(torch.equal(own, by_rank[0]) for own in by_rank[1:]):
+            problem = f"got the same values from all {len(by_rank)} ranks, so each sample counts {len(by_rank)} times"
+            remedy = "Lists, totals and metrics on the module already hold all ranks' samples. Remove the call."
+            self.told.tell(Finding(f"{method} outside a step", problem, remedy, pinning_helps=False))
 
     def batch_hooks(self, name: str) -> AbstractContextManager:
-        """Under ddp a batch hook sees one rank's rows, so its logs and metric updates wait for `agree_on_stop_and_save`."""
-        if self.group.size == 1 or (results := internals.results(self.trainer)) is None:
-            return nullcontext()
-        results.held = [] if results.held is None else results.held
-        return self.metrics.recording(self.main, None, self._hook_calls)
+        return (
+            nullcontext() if self.group.size == 1 else self._hooks.recording(name, self.batch, self._seed, self._result)
+        )
 
     def take_hook_report(self) -> Any:
-        results, report = internals.results(self.trainer), None
-        if results is not None and results.held is not None:
-            if results.held or self._hook_calls:
-                report = ShardReport(self.group.rank, len(self.batch.own_indices), results.held, self._hook_calls)
-            results.held, self._hook_calls = None, {}
-        return report
+        return self._hooks.take()
 
     def replay_hook_reports(self, reports: list[Any]) -> None:
-        self._replay(reports)
+        if reports:
+            with internals.default_dtype(self.trainer):
+                self._add_logs(self._hooks.replay(reports))
+
+    def state(self) -> dict[str, Any]:
+        known = self.engine.learner.known
+        changed = {
+            path[2][0]
+            for each in known.values()
+            for path in each.evidence.rules
+            if path[0] == "state" and path[1] != GROWN
+        }
+        counts_meet = {hook: each.plan.counts_meet for (hook, _), each in known.items()}
+        return {
+            "counters": sorted(changed & vars(self.module).keys()),
+            "counts_meet": self.engine.learner.stored | counts_meet,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.engine.learner.stored = state.get("counts_meet", {})
 
     def close(self) -> None:
-        self.crew.close()
+        self.engine.close()
 
 
-def _to_numbers(reports: list[ShardReport], device: torch.device) -> None:
-    """Fetch the losses, checksums and logged values that are still on a GPU, waiting for the GPUs only once."""
-    slots: list[tuple[Any, str]] = [(report, name) for report in reports for name in ("loss", "checksum")]
-    slots += [(log, "value") for report in reports for log in report.logs]
-    if pending := [slot for slot in slots if isinstance(getattr(*slot), Tensor)]:
-        numbers = torch.stack([getattr(*slot).to(device, torch.float64) for slot in pending]).tolist()
-        for slot, number in zip(pending, numbers, strict=True):
-            setattr(*slot, number)
+def _step_log(hook: str, metric: str | None, *args: Any, **options: Any) -> Log:
+    """Only a metric among the modules can be logged."""
+    return step_log(hook, None if metric is None or metric.startswith("self") else metric, *args, **options)

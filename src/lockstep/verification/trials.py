@@ -96,8 +96,7 @@ def _train(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) 
     callbacks = [*given, tracer] if isinstance(given, list | tuple) else [given, tracer]
     trainer: Any = pl.Trainer(strategy=strategy, callbacks=callbacks, **options)
     trainer.fit(model, **data)
-    trace, executor = tracer.trace, trainer.strategy.executor
-    trace.draws, trace.changed_attributes = executor.crew.draws.get("training_step"), executor.changed_attributes
+    trace = tracer.trace
     trace.metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
     if variant.part is None and data.keys() <= {"datamodule"}:
         trace.metrics |= stages.measure("test", trainer, model, data.get("datamodule"))

@@ -1,0 +1,63 @@
+"""Noise that belongs to a sample, and not to the shard that it happens to be in."""
+
+import dataclasses
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from lockstep.batches.randomness import derive, keyed_normal
+from lockstep.batches.shards import ShardContext, running
+
+
+def randn_like(rows: Tensor) -> Tensor:
+    """Normal noise for a tensor with one row per sample. A sample gets the same noise however the batch is cut.
+
+    In training the noise is new at every step. In evaluation it is the same in every epoch.
+    """
+    return _keyed_like(rows)
+
+
+@torch.compiler.disable
+def _keyed_like(rows: Tensor) -> Tensor:
+    context = _context()
+    if context is None:
+        return torch.randn_like(rows)
+    indices = context.shard.indices
+    if len(rows) != len(indices):
+        raise ValueError(f"lockstep.randn_like needs one row per sample: {len(indices)}, not {len(rows)}")
+    context.draws += 1
+    seed = derive(context.noise_seed, context.draws)
+    return keyed_normal(seed, indices, rows[0].numel(), rows.dtype, rows.device).view(rows.shape)
+
+
+def _context() -> ShardContext | None:
+    """Activation checkpointing runs a function again in the backward pass, which must draw what the first run drew.
+
+    So the count of draws at the function's start is kept on torch's record of that call, which both runs can reach.
+    """
+    context, frame, calls = running.context, sys._getframe(), []
+    while frame := frame.f_back:  # type: ignore[assignment]
+        if frame.f_globals is vars(torch.utils.checkpoint) and (record := _record(frame)) is not None:
+            calls.append((frame, vars(record)))
+    for frame, record in reversed(calls):
+        if frame.f_code.co_name in ("backward", "unpack_hook") and "lockstep_start" in record:
+            if record.get("lockstep_run") != (run := torch._C._current_graph_task_id()):
+                record.update(lockstep_run=run, lockstep_again=dataclasses.replace(record["lockstep_start"]))
+            context = record["lockstep_again"]
+        elif context is not None:
+            record.setdefault(
+                "lockstep_start", ShardContext(context.shard._replace(data=None), context.noise_seed, context.draws)
+            )
+    return context
+
+
+def _record(frame: FrameType) -> Any:
+    """The names are torch's own, for its two kinds of checkpoint. A test fails if they change."""
+    names = frame.f_locals
+    if "gen" in names:
+        return names["gen"].gi_frame.f_locals["new_frame"]
+    return names.get("frame") if frame.f_code.co_name == "unpack_hook" else names.get("ctx")

@@ -1,0 +1,100 @@
+"""Sees the torch functions that a step calls, also deep inside a library's model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from lockstep.engine import losses
+from lockstep.engine.context import CutContext, call_site, current
+
+_HELD_DRAW = 0.7  # any value but 0 will do
+_LOSSES = [getattr(F, name) for name in dir(F) if name.endswith(("_loss", "kl_div")) or "cross_entropy" in name]
+
+
+class Interceptor(TorchFunctionMode):
+    """Calls `handlers[function](context, function, *args, **kwargs)` in place of a function."""
+
+    def __init__(self, handlers: dict[Callable, Callable]) -> None:
+        super().__init__()
+        self.handlers = handlers
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in self.handlers:
+            return _handle(self.handlers[func], func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+@torch.compiler.disable
+def _handle(handler: Callable, func: Callable, args: tuple, kwargs: dict) -> Any:
+    context = current()
+    return func(*args, **kwargs) if context is None else handler(context, func, *args, **kwargs)
+
+
+def _sum(context: CutContext, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    """A scalar sum is rescaled if the rehearsal found that it runs over the batch and is a term among means."""
+    total, wanted = func(*args, **kwargs), context.plan.summed or context.observations
+    if not wanted or total.ndim or not total.is_floating_point():
+        return total
+    call = context.numbered(f"a sum at {call_site()}")
+    if context.observations:
+        context.observations.sums[call] = total.detach().clone()
+    return losses.as_mean(context, total) if call in context.plan.summed else total
+
+
+def _loss(context: CutContext, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs.get("reduction") == "sum" or kwargs.get("size_average") is False:
+        return _sum(context, func, *args, **kwargs)
+    value = func(*args, **kwargs)
+    if func not in (F.cross_entropy, F.nll_loss) or value.ndim or args[1].is_floating_point():
+        return value
+    site = f"{func.__name__} at {call_site()}"
+    call, target, weight = context.numbered(site), args[1], kwargs.get("weight")
+    if site in context.plan.per_sample:
+        return value
+    kept = target != kwargs.get("ignore_index", -100)
+    count = kept.sum() if weight is None else weight.detach()[target[kept].long()].double().sum()
+    return losses.counted(context, value, float(count) if count.is_cpu or weight is not None else count, call)
+
+
+def _normal(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    """Constant noise leaves a step's values comparable, as in a VAE whose loss is a sum."""
+    context.observations.held_draws = True
+    if func is torch.randn_like:
+        return torch.full_like(args[0], _HELD_DRAW, **{key: kwargs[key] for key in kwargs if key != "generator"})
+    if func is Tensor.normal_ and len(args) == 1 and not kwargs:
+        return args[0].fill_(_HELD_DRAW)
+    if func is torch.randn and kwargs.get("generator") is None:
+        drawn = torch.empty(*args, **{key: kwargs[key] for key in kwargs if key != "generator"})
+        drawn.detach().fill_(_HELD_DRAW)
+        return drawn
+    return func(*args, **kwargs)
+
+
+def _dropout(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    context.observations.held_draws |= bool(kwargs.get("p") and kwargs.get("training"))
+    return func(*args, **kwargs | {"training": False})
+
+
+def _attention(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    context.observations.held_draws |= bool(kwargs.get("dropout_p"))
+    return func(*args, **kwargs | ({"dropout_p": 0.0} if "dropout_p" in kwargs else {}))
+
+
+def _collective(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Any:
+    context.observations.talked = True
+    return func(*args, **kwargs)
+
+
+IN_STEPS: dict[Callable, Callable] = dict.fromkeys(_LOSSES, _loss) | dict.fromkeys((torch.sum, Tensor.sum), _sum)
+IN_REHEARSALS: dict[Callable, Callable] = {
+    **IN_STEPS,
+    **dict.fromkeys((torch.randn, torch.randn_like, Tensor.normal_), _normal),
+    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout), _dropout),
+    F.scaled_dot_product_attention: _attention,
+    **dict.fromkeys((dist.all_reduce, dist.all_gather, dist.broadcast), _collective),
+}

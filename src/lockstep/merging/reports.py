@@ -1,0 +1,106 @@
+"""What a shard's step did, and the joining of all shards' reports into what one device would have done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lockstep.merging import logs, metrics, state
+from lockstep.merging.joiner import UNKNOWN, Joiner
+from lockstep.merging.logs import Log
+from lockstep.merging.marks import Mark, weighted_mean
+from lockstep.merging.metrics import Call
+from lockstep.merging.rules import Parts
+from lockstep.merging.state import Changes
+
+
+@dataclass(slots=True)
+class Loss:
+    """One backward pass of a shard. Its numbers stay on a GPU until the reports are sent."""
+
+    value: Any
+    count: Any  # what it is a mean over, if not over samples
+    form: str  # the arithmetic that ends in it
+    has_counted_term: bool
+    checksum: Any = 0.0  # of the gradients
+
+
+@dataclass(slots=True)
+class Report:
+    """What every rank needs to know about a shard."""
+
+    number: int
+    rows: int
+    logs: list[Log] = field(default_factory=list)
+    calls: dict[str, list[Call]] = field(default_factory=dict)  # by metric
+    changes: Changes = field(default_factory=dict)
+    losses: list[Loss] = field(default_factory=list)
+    counts: dict[str, Any] = field(default_factory=dict)  # what each mean over tokens or the like was over, by call
+    output: Any = None  # if the other ranks need it
+
+
+class Effects(NamedTuple):
+    """The whole batch's, not yet applied."""
+
+    logs: list[Log]
+    calls: dict[str, list[Call]]
+    changes: Changes
+
+
+def join(
+    joiner: Joiner, module: nn.Module, named: dict[str, Metric], reports: Sequence[Report], whole: Report | None = None
+) -> Effects:
+    rows = [report.rows for report in reports]
+    calls = {}
+    for name in dict.fromkeys(name for report in (*reports, whole) if report for name in report.calls):
+        parts = Parts([report.calls.get(name, []) for report in reports], rows)
+        calls[name] = metrics.join(joiner, name, named[name], parts, whole.calls.get(name, []) if whole else UNKNOWN)
+    return Effects(
+        list(logs.join(joiner, Parts([report.logs for report in reports], rows), whole.logs if whole else UNKNOWN)),
+        calls,
+        state.join(
+            joiner, module, Parts([report.changes for report in reports], rows), whole.changes if whole else UNKNOWN
+        ),
+    )
+
+
+def join_outputs(joiner: Joiner, outputs: Sequence[Any], reports: Sequence[Report], whole: Any = UNKNOWN) -> Any:
+    return joiner.join(("output",), Parts(outputs, [report.rows for report in reports]), whole)
+
+
+def batch_loss(losses: Sequence[Loss], rows: Sequence[int], total_rows: int, unit: float) -> tuple[float, float]:
+    """The whole batch's loss, and the factor that the sum of the shards' gradients still needs."""
+    if all(loss.count is None for loss in losses):
+        return weighted_mean([loss.value for loss in losses], rows), 1
+    counts = [own * unit if loss.count is None else loss.count for loss, own in zip(losses, rows, strict=True)]
+    return weighted_mean([loss.value for loss in losses], counts), total_rows * unit / sum(counts) if sum(counts) else 1
+
+
+def counts_are_even(reports: Sequence[Report]) -> bool:
+    """Whether every mean over tokens or the like is, on this batch, a mean over samples too."""
+    first = reports[0]
+    return all(
+        report.counts.keys() == first.counts.keys()
+        and all(
+            abs(count * first.rows - first.counts[call] * report.rows) < 1e-9 for call, count in report.counts.items()
+        )
+        for report in reports[1:]
+    )
+
+
+def fetch_numbers(reports: Sequence[Report], device: torch.device) -> None:
+    """Read the losses, counts and logged values that are still tensors, waiting for the GPUs only once."""
+    slots: list[tuple[Any, Any]] = [(report.counts, call) for report in reports for call in report.counts]
+    slots += [(loss, name) for report in reports for loss in report.losses for name in ("value", "count", "checksum")]
+    for log in (log for report in reports for log in report.logs):
+        slots += [(log.value, "value"), (log.value, "weight")] if isinstance(log.value, Mark) else [(log, "value")]
+    values = [holder[name] if isinstance(holder, dict) else getattr(holder, name, None) for holder, name in slots]
+    pending = [(slot, value) for slot, value in zip(slots, values, strict=True) if isinstance(value, Tensor)]
+    if not pending:
+        return
+    numbers = torch.stack([value.to(device, torch.float64).reshape(()) for _, value in pending]).tolist()
+    for ((holder, name), _), number in zip(pending, numbers, strict=True):
+        holder.__setitem__(name, number) if isinstance(holder, dict) else setattr(holder, name, number)
