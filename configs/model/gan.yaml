@@ -1,0 +1,3 @@
+_target_: lockstep_examples.models.gan.GAN
+channels: 16
+latent: 32
