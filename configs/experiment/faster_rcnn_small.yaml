@@ -7,7 +7,6 @@ defaults:
 monitor: {key: val/map, mode: max}
 data:
   batch_size: 4
-  shards: 4  # the sampled regions and the losses' normalisers depend on how a batch is cut
 optimizer:
   lr: 3e-4
 trainer:

@@ -11,9 +11,10 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
-from torchvision.ops.poolers import LevelMapper
 
 from lockstep import UsageError
+from lockstep_examples.detection import whole_batch
+from lockstep_examples.detection.roi_align import RoIAlign
 
 BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 PYRAMID_LEVELS = 5
@@ -35,14 +36,12 @@ def build_detector(
     features = resnet_fpn_backbone(
         backbone_name=backbone,
         weights=None,
-        norm_layer=FrozenBatchNorm2d if pretrained else nn.BatchNorm2d,
+        norm_layer=FrozenBatchNorm2d if pretrained else nn.SyncBatchNorm,  # over the whole batch
         trainable_layers=trainable_layers if pretrained else 5,
     )
     anchors = AnchorGenerator([(size,) for size in anchor_sizes], [(0.5, 1.0, 2.0)] * PYRAMID_LEVELS)
-    net = FasterRCNN(features, num_classes, rpn_anchor_generator=anchors, **options)
-    # torchvision would guess the levels' strides from the first pictures it sees, and wrongly from very thin ones.
-    pool = net.roi_heads.box_roi_pool
-    pool.scales, pool.map_levels = [1 / 4, 1 / 8, 1 / 16, 1 / 32], LevelMapper(k_min=2, k_max=5)
+    net = FasterRCNN(features, num_classes, rpn_anchor_generator=anchors, **{"box_roi_pool": RoIAlign()} | options)
+    whole_batch.convert(net)
     for part in (net.backbone, net.rpn.head, net.roi_heads.box_predictor):
         part.register_forward_hook(_leave_half_precision)
     return net

@@ -1,0 +1,102 @@
+"""The parts of torchvision's Faster R-CNN that look across a batch, changed to see the whole batch from any shard.
+
+They are the padding, the losses' normalisers and the random choices. On an uncut batch they are torchvision's, but for
+the source of the random numbers.
+"""
+
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.roi_heads import RoIHeads, fastrcnn_loss
+from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+import lockstep
+
+
+def convert(net: FasterRCNN) -> None:
+    """In place. The subclasses add no state, so the weights and their names stay as they are."""
+    net.transform.__class__, net.rpn.__class__, net.roi_heads.__class__ = Transform, ProposalNetwork, Heads
+    for part in (net.rpn, net.roi_heads):
+        part.fg_bg_sampler = Sampler(part.fg_bg_sampler.batch_size_per_image, part.fg_bg_sampler.positive_fraction)
+
+
+class Sampler:
+    """Picks the anchors or regions to train on. A picture's choice does not depend on the pictures beside it."""
+
+    def __init__(self, batch_size_per_image: int, positive_fraction: float) -> None:
+        self.batch_size_per_image, self.positive_fraction = batch_size_per_image, positive_fraction
+
+    def counts(self, labels: Tensor) -> tuple[int, int]:
+        """How many objects (labels from 1) and how much background (label 0) to take of one picture."""
+        positive = min(int((labels >= 1).sum()), int(self.batch_size_per_image * self.positive_fraction))
+        return positive, min(int((labels == 0).sum()), self.batch_size_per_image - positive)
+
+    def __call__(self, labels: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """A mask of the chosen objects for each picture, and one of the chosen background."""
+        noise = lockstep.randn_like(torch.empty(len(labels), max(map(len, labels)), device=labels[0].device))
+        positives, negatives = [], []
+        for own, priority in zip(labels, noise, strict=True):
+            positive, negative = self.counts(own)
+            positives.append(_highest(priority[: len(own)], own >= 1, positive))
+            negatives.append(_highest(priority[: len(own)], own == 0, negative))
+        return positives, negatives
+
+
+def _highest(priority: Tensor, allowed: Tensor, count: int) -> Tensor:
+    chosen = priority.masked_fill(~allowed, -torch.inf).topk(count).indices
+    return torch.zeros_like(allowed).index_fill_(0, chosen, True)
+
+
+class Transform(GeneralizedRCNNTransform):
+    """Draws each picture's size by sample, and pads to the largest picture of the whole batch."""
+
+    def forward(self, images: list[Tensor], targets: Any = None) -> Any:
+        choices = [0] * len(images)
+        if self.training and len(self.min_size) > 1:
+            uniform = torch.special.ndtr(
+                lockstep.randn_like(torch.empty(len(images), device=images[0].device)).double()
+            )
+            choices = (uniform * len(self.min_size)).long().tolist()
+        own = copy(self)  # the device's other shards use this module too
+        own.torch_choice = lambda sizes: sizes[choices.pop(0)]
+        return GeneralizedRCNNTransform.forward(own, images, targets)
+
+    def batch_images(self, images: list[Tensor], size_divisible: int = 32) -> Tensor:
+        batch = super().batch_images(images, size_divisible)
+        if torch.jit.is_tracing():  # for export, which would freeze the sizes below
+            return batch
+        sizes = torch.tensor([batch.shape[-2:]] * len(batch), device=batch.device)
+        height, width = lockstep.gather_rows(sizes).amax(0).tolist()
+        missing = (0, width - batch.shape[-1], 0, height - batch.shape[-2])
+        return pad(batch, missing) if any(missing) else batch
+
+
+class ProposalNetwork(RegionProposalNetwork):
+    """Its two losses are means over the sampled anchors, of which a picture may have fewer than its share."""
+
+    def compute_loss(
+        self, objectness: Tensor, pred_bbox_deltas: Tensor, labels: list[Tensor], regression_targets: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        count = sum(sum(self.fg_bg_sampler.counts(own)) for own in labels)
+        labels = [own.to(objectness.dtype) for own in labels]  # they are float32, and the loss would take their dtype
+        losses = super().compute_loss(objectness, pred_bbox_deltas, labels, regression_targets)
+        return tuple(lockstep.mean_over(loss, count) for loss in losses)
+
+
+class Heads(RoIHeads):
+    """Its two losses are means over the sampled regions, of which a picture may have fewer than its share."""
+
+    def forward(self, features: Any, proposals: list[Tensor], image_shapes: Any, targets: Any = None) -> Any:
+        if not self.training:
+            return super().forward(features, proposals, image_shapes, targets)
+        regions, _, labels, regression_targets = self.select_training_samples(proposals, targets)
+        logits, deltas = self.box_predictor(self.box_head(self.box_roi_pool(features, regions, image_shapes)))
+        losses = zip(
+            ("loss_classifier", "loss_box_reg"), fastrcnn_loss(logits, deltas, labels, regression_targets), strict=True
+        )
+        return [], {name: lockstep.mean_over(loss, len(logits)) for name, loss in losses}
