@@ -21,12 +21,12 @@ from lockstep.run_folder import folder, predictions, provenance, stored
 def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:
     with stages.in_run_folder(unresolved, spec) as own:
         checkpoint = stored.read(own["ckpt_path"])
-        config = _with_stored_config(own, checkpoint["lockstep"]["config"], request)
+        config = with_stored_config(own, checkpoint["lockstep"]["config"], request)
         path = Path(config["output_dir"])
 
         pl.seed_everything(config["seed"], verbose=False)
-        data = build.data(config, stored.data_state(checkpoint))
-        model = build.model(config, build.load(data, spec))
+        data, from_data = stages.load_data(config, stored.data_state(checkpoint), spec)
+        model = build.model(config, from_data)
         loggers = build.loggers(config)
         callbacks = build.instantiate_all(config, "callbacks")
         if draws := bool(config["data"].get("images")) and hasattr(model, "draw_predictions"):
@@ -35,7 +35,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         if shards != "auto":  # evaluation does not depend on the cut, so it may use more devices than were pinned
             shards = max(shards or 1, len(spec.devices) * spec.tasks.nodes)
         trainer = build.trainer(config, spec, callbacks, loggers, shards)
-        _load(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
+        stored.load_weights(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
         notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {spec}.")
 
         with stages.logging_to(loggers, config):
@@ -43,7 +43,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
             rows = _predict(trainer, model, data)
             if spec.rank == 0:
                 folder.write_config(path, provenance.redacted(config))
-                provenance.record(path, spec)
+                provenance.record(path, spec, stages.findings(trainer))
                 if rows:
                     written = predictions.write(path, rows, _identifiers(data))
                     notice(f"Wrote {written}{', and the pictures in predictions/' if draws else ''}.")
@@ -51,7 +51,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
                 stages.show(values, config)
 
 
-def _with_stored_config(own: Config, trained: Config, request: Request) -> Config:
+def with_stored_config(own: Config, trained: Config, request: Request) -> Config:
     """Only the model, the data, the seed and the precision come from the checkpoint, and only once they are checked."""
     taken: Config = {key: trained.get(key) for key in ("model", "data", "seed")}
     if not all(isinstance(taken[key], dict) for key in ("model", "data")):
@@ -81,17 +81,6 @@ def _overridden(taken: Config, overrides: list[str]) -> Config:
             OmegaConf.update(config, key, options.value_of(override), merge=False)
     resolved = settings.resolve(config)
     return {key: resolved[key] for key in taken}
-
-
-def _load(model: Any, checkpoint: dict[str, Any], path: str) -> None:
-    model.on_load_checkpoint(checkpoint)
-    try:
-        model.load_state_dict(checkpoint["state_dict"])
-    except RuntimeError as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(
-            f"The weights in {path} do not fit the model. Use the code and options it had. {reason}"
-        ) from error
 
 
 def _identifiers(data: Any) -> Mapping[str, Sequence[Any]]:

@@ -23,6 +23,7 @@ class DetectionData(lockstep.DataModule):
     """A subclass writes `load_labelled`, which also fills `categories` unless a checkpoint has done so."""
 
     gives = "pictures with boxes"
+    preparation = "Upright RGB pictures of any size, channels first, divided by 255. The model scales and normalises."
 
     def __init__(self, images: str | None = None, transforms: Sequence[Callable] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -51,6 +52,11 @@ class DetectionData(lockstep.DataModule):
 
     def collate(self, samples: list[tuple[Tensor, Target]]) -> tuple[list[Tensor], list[Target]]:
         return [image for image, _ in samples], [target for _, target in samples]
+
+    def made_up_batch(self) -> tuple[list[Tensor], list[Target]]:
+        """Blotches, for an export without the data."""
+        colours = torch.rand(3, 3, 12, 16, generator=torch.Generator().manual_seed(0))
+        return self.collate([(image, {}) for image in F.resize(colours, [240, 320])])
 
     def _unlabelled(self, folder: Path) -> Dataset:
         if not self.categories:

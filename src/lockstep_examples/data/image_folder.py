@@ -37,6 +37,10 @@ class ImageFolder(lockstep.DataModule):
     """A batch is RGB pictures of `size`×`size` from 0 to 1, and their labels. Without `root`, it has 1,000 digits."""
 
     gives = "labelled pictures"
+    preparation = (
+        "Upright RGB pictures, scaled whole to the input's size with Pillow's bilinear filter, channels first, "
+        "divided by 255. The model normalises."
+    )
 
     def __init__(
         self,

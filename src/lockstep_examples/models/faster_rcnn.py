@@ -10,6 +10,7 @@ from torchvision.ops import box_convert
 
 import lockstep
 from lockstep_examples.detection.average_precision import AveragePrecision
+from lockstep_examples.detection.exporter import DetectorExporter
 from lockstep_examples.detection.network import build_detector
 from lockstep_examples.detection.pictures import draw_detections
 from lockstep_examples.detection.weights import load_weights
@@ -73,6 +74,9 @@ class FasterRCNN(lockstep.Module):
     def draw_predictions(self, batch: Batch, predictions: list[list[dict[str, Any]]]) -> dict[str, Image]:
         rows = zip(*batch, predictions, strict=True)
         return {target["file_name"]: draw_detections(image, results) for image, target, results in rows}
+
+    def exporter(self) -> DetectorExporter:
+        return DetectorExporter(self.net)
 
     def _log_average_precision(self, stage: str) -> None:
         for name, value in self.average_precision.compute().items():

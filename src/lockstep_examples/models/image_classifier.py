@@ -26,6 +26,7 @@ class ImageClassifier(lockstep.Module):
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.accuracy = MulticlassAccuracy(len(classes), average="micro", validate_args=False)
+        self.example_input_array = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0))
         self._check_size()
 
     def load_pretrained(self) -> None:
@@ -57,7 +58,7 @@ class ImageClassifier(lockstep.Module):
     def _check_size(self) -> None:
         """A transformer takes one size only, and a deep convolutional network has a smallest."""
         try:
-            self.eval()(torch.zeros(1, 3, self.size, self.size))
+            self.eval()(self.example_input_array)
         except (AssertionError, RuntimeError) as error:
             raise lockstep.UsageError(
                 f"{self.backbone} cannot take pictures of {self.size}×{self.size} ({error}). "

@@ -1,0 +1,72 @@
+"""A model as a file that runs without Lockstep: ONNX, or a `torch.export` program."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+Inputs = tuple[Tensor, ...]
+
+
+class Exporter:
+    """Exports a `forward` whose arguments are tensors with a row for each sample.
+
+    A model's `free_axes`, such as {"text": {1: "length"}}, names further sizes that may vary. A model that needs more
+    than that returns a subclass from its method `exporter()`.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.free_axes: Mapping[str, Mapping[int, str]] = getattr(module, "free_axes", {})
+        parameters = inspect.signature(module.forward).parameters.values()
+        self.arguments = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+    def inputs_in(self, batch: Any) -> Sequence[Any]:
+        """What `forward` needs of a batch: a dict's fields by name, or else the first few, as the labels come last."""
+        needed = [each.name for each in self.arguments if each.default is each.empty or each is self.arguments[0]]
+        if isinstance(batch, Mapping):
+            return [batch.get(name) for name in needed]
+        parts = list(batch) if isinstance(batch, list | tuple) else [batch]
+        return (parts + [None] * len(needed))[: len(needed)]
+
+    def axes(self, example: Inputs) -> dict[str, dict[int, str]]:
+        """Each input's name, and the names of its sizes that may vary."""
+        names = [each.name for each in self.arguments[: len(example)]]
+        return {name: {0: "batch", **self.free_axes.get(name, {})} for name in names}
+
+    def outputs(self, inputs: Inputs, run: Callable[..., Any] | None = None) -> dict[str, Tensor]:
+        """What the model, or `run`, gives: by a dict's keys or a named tuple's fields, and else by position."""
+        result = (run or self.module)(*inputs)
+        tensors: list[Tensor] = []
+        apply_to_collection(result, Tensor, tensors.append)
+        names = list(result) if isinstance(result, Mapping) else getattr(result, "_fields", ())
+        if len(names) != len(tensors) or set(names) & set(self.axes(inputs)):
+            names = ["output"] if len(tensors) == 1 else [f"output_{at}" for at in range(len(tensors))]
+        return dict(zip(map(str, names), tensors, strict=True))
+
+    def to_program(self, example: Inputs) -> torch.export.ExportedProgram:
+        shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in self.axes(example).values()]
+        return torch.export.export(self.module, example, dynamic_shapes=shapes)
+
+    def to_onnx(self, example: Inputs) -> bytes:
+        axes = self.axes(example)
+        names: dict[str, Any] = {"input_names": list(axes), "output_names": list(self.outputs(example))}
+        exported = torch.onnx.export(self.to_program(example), dynamic_shapes=[*axes.values()], verbose=False, **names)
+        assert exported is not None
+        return exported.model_proto.SerializeToString()
+
+    def difference(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+        """The largest gap between a file's outputs and the model's, as a share of that output's largest value."""
+        gaps = []
+        for own, wanted in zip(found.values(), expected.values(), strict=True):
+            if own.shape != wanted.shape:
+                return torch.inf
+            if not wanted.is_floating_point():
+                gaps.append(0.0 if torch.equal(own, wanted) else torch.inf)
+            elif (differing := own != wanted).any():  # so that a -inf in both, as in masked logits, is no gap
+                scale = wanted.nan_to_num(0, 0, 0).abs().max()
+                gaps.append(float(((own - wanted)[differing].abs() / scale).nan_to_num(torch.inf, torch.inf).max()))
+        return max(gaps, default=0.0)
