@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from typing import Any
 
 import torchvision
 from torch import nn
@@ -30,7 +31,7 @@ def build(name: str, classes: int) -> tuple[nn.Module, Sequence[float], Sequence
     known = [TIMM + each for each in (*timm.list_models(), *timm.list_pretrained())]
     if name not in known:  # timm would also take an address, which a stranger's checkpoint must not choose
         raise _unknown(name, known)
-    net = timm.create_model(name.removeprefix(TIMM), num_classes=classes)
+    net: Any = timm.create_model(name.removeprefix(TIMM), num_classes=classes)
     return net, net.pretrained_cfg["mean"], net.pretrained_cfg["std"]
 
 

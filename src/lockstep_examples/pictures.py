@@ -75,7 +75,7 @@ def confusion_matrix(module: Any, outputs: dict[str, Tensor], most_classes: int 
     title += f" ({len(shown)} of {count:,} classes shown)" if len(shown) < count else ""
     figure = Figure(figsize=(side := 4 + len(shown) / 4, side), layout="constrained")
     axes = figure.add_subplot(xlabel="predicted", ylabel="true", title=title)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1)
     names = [str(module.classes[label])[:24] for label in shown.tolist()]
     axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 3), parse_math=False)
     axes.set_yticks(range(len(names)), names, parse_math=False)

@@ -10,6 +10,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from lockstep.callbacks.rows import Rows
 from lockstep.images import as_image, save_image
 from lockstep.lightning_api import pl
+from lockstep.loggers.guard import failure_reported
 from lockstep.trainer.internals import logger_step
 
 
@@ -43,7 +44,8 @@ class Pictures(pl.Callback):
         save_image(picture, self.dirpath / f"{stage}_samples.png")
         for logger in trainer.loggers:
             if isinstance(logger, pl.loggers.TensorBoardLogger):
-                logger.experiment.add_image(f"{stage}/pictures", pil_to_tensor(picture), step)
+                with failure_reported(logger):
+                    logger.experiment.add_image(f"{stage}/pictures", pil_to_tensor(picture), step)
             elif hasattr(logger, "log_samples"):
                 logger.log_samples(stage, picture, outputs, getattr(pl_module, "classes", ()), step)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN, FasterRCNN_ResNet50_FPN_Weights
 
 from lockstep import UsageError, notice
+from lockstep.files import check_archive
 
 COCO = FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 HEAD = "roi_heads.box_predictor."
@@ -53,6 +54,7 @@ def _fetch(source: str) -> State:
 
 
 def _read(path: Path) -> State:
+    check_archive(path)
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
