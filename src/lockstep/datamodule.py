@@ -49,7 +49,8 @@ class DataModule(pl.LightningDataModule):
     def load(self) -> Mapping[str, Dataset]:
         """Return any of "train", "val", "test" and "predict". Downloads belong in `prepare_data`.
 
-        Each is a data set with a length and an index, or an `IterableDataset`, which shuffles itself.
+        Each is a data set with a length and an index, or an `IterableDataset`. That shuffles itself, and a training
+        stream with a `set_epoch` method is told each epoch.
         `eval.py` and a resumed run call `load_state_dict` first, so that what was fitted need not be fitted again.
         """
         raise NotImplementedError
@@ -114,7 +115,10 @@ class DataModule(pl.LightningDataModule):
                 f"data.drop_last=true leaves no batch: there are fewer than {self.batch_size} training samples. "
                 "Lower data.batch_size."
             )
-        return self._loader("train")
+        loader: Any = self._loader("train")
+        if isinstance(data, IterableDataset) and hasattr(data, "set_epoch"):
+            loader.sampler.set_epoch = data.set_epoch  # Lightning tells the epoch to samplers only
+        return loader
 
     def val_dataloader(self) -> Any:
         return self._loader("val")
