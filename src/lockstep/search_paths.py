@@ -22,7 +22,7 @@ def config_folders() -> list[Path]:
 
 
 def code_folders() -> list[Path]:
-    return list(dict.fromkeys([Path.cwd(), project(), project() / "src"]))
+    return list(dict.fromkeys([Path.cwd(), project(), project() / "src", Path.cwd() / "src"]))
 
 
 def make_code_importable() -> None:

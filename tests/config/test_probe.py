@@ -42,7 +42,8 @@ def test_training_and_evaluation_follow_the_spelling_of_the_models_class(tmp_pat
         assert done.returncode == 0, done.stderr
 
     shipped = ("callbacks=[default,early_stopping]", "logger=tensorboard")  # whose targets name pytorch_lightning
-    run("train.py", "model._target_=mine.Line", "data._target_=mine.Rows", *shipped, "trainer.gpus=2", "output_dir=a")
+    mine = ("model._target_=mine.Line", "data._target_=mine.Rows", "trainer.max_epochs=10")
+    run("train.py", *mine, *shipped, "trainer.gpus=2", "output_dir=a")
     run("eval.py", "ckpt_path=a/checkpoints/best.ckpt", "output_dir=b")
     assert metrics(tmp_path / "b") == pytest.approx(metrics(tmp_path / "a"), abs=1e-6)
     assert metrics(tmp_path / "a")["val/psnr"] > -1e-3

@@ -1,7 +1,6 @@
 """From a resolved config to the data, the model and the Trainer."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 import hydra
@@ -19,7 +18,7 @@ from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
 from lockstep.distributed import group
 from lockstep.launch.topology import WorkerSpec
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import LightningEnvironment, pl
 from lockstep.loggers.history import History
 from lockstep.messages import UsageError, notice
 from lockstep.module import Module
@@ -172,7 +171,7 @@ def trainer(
         config.get("nonfinite", "stop"),
         config["seed"],
         parallel_devices=list(spec.devices),
-        cluster_environment=import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment(),
+        cluster_environment=LightningEnvironment(),
         strict=config.get("strict", False),
         rehearse=config.get("rehearse", True),
     )

@@ -78,8 +78,8 @@ class Grid:
 
 def print_closing(path: Path, space: Space, trials: list[summary.Trial]) -> None:
     # A trial prints no closing summary of its own, and its warnings have long scrolled away.
-    for finding in dict.fromkeys(each for trial in trials for each in provenance.findings(path / trial.name)):
-        print(f"{finding}\n")
+    if found := dict.fromkeys(each for trial in trials for each in provenance.findings(path / trial.name)):
+        print("These results depend on how a batch is cut:", *found, "", sep="\n")
     if values := summary.best(trials):
         print(f"To train with the best setting:\n  {provenance.command(_alone(space, values))}\n")
     print(f"Sweep folder: {path}")
