@@ -1,79 +1,136 @@
-"""Kills a run again and again, resumes it under changing layouts, and compares it with an unbroken one, bit for bit."""
+"""Kills runs again and again, resumes them under changing layouts, and compares them with unbroken ones."""
 
 import argparse
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from harness import assert_same, checkpoint, train, until
 
+from lockstep.run_folder import stored
+
 LAYOUTS = [("single", 1), ("dp", 2), ("dp", 3), ("ddp", 2), ("ddp", 3)]
-OPTIONS = (
-    *("experiment=classifier", "data.shards=3", "trainer.deterministic=true", "trainer.accumulate_grad_batches=2"),
-    *("trainer.accelerator=cpu", "trainer.log_every_n_steps=1", "callbacks.checkpoints.every_seconds=0.05"),
-    "resume=true",
+CLASSIFIER = ("experiment=classifier", "trainer.accumulate_grad_batches=2", "trainer.max_epochs=8")
+# Each subject's options, and the layouts that it may resume under.
+SUBJECTS = {
+    "classifier": (CLASSIFIER, LAYOUTS),
+}
+COMMON = (
+    *("data.shards=3", "trainer.deterministic=true", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1"),
+    *("callbacks.checkpoints.every_seconds=0.05", "resume=true"),
 )
+# "job" is every process, as SLURM signals them, and "group" is those that a terminal's Ctrl-C reaches.
+BLOWS = [
+    *("SIGKILL job, saving", "SIGKILL job", "SIGKILL parent", "SIGKILL worker", "SIGKILL job, last.ckpt cut short"),
+    *("SIGTERM parent", "SIGTERM job", "SIGUSR1 job", "SIGINT group"),
+]
 
 
 def saving(folder):
     return any((folder / "checkpoints").glob(".*.partial"))
 
 
-def strike(job, folder, chance):
-    """Waits until the run has moved on, then ends it one way or another. Returns how."""
-    last = folder / "checkpoints" / "last.ckpt"
-    before = last.exists() and last.stat().st_mtime_ns
-    until(lambda: last.exists() and last.stat().st_mtime_ns != before)
+def start(subject, layout, folder, *options):
+    placed = (f"strategy={layout[0]}", f"trainer.devices={layout[1]}", f"output_dir={folder}")
+    return train(*SUBJECTS[subject][0], *COMMON, *placed, *options, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+def strike(job, folder, blow, chance):
+    """Waits until the run has moved on, then sends the signal, unless the run is over by then."""
+    previous = folder / "checkpoints" / "previous.ckpt"  # last.ckpt also changes when it is mended
+
+    def written():
+        return previous.exists() and previous.stat().st_mtime_ns
+
+    before = written()
+    until(lambda: written() != before or not job.is_running())
     time.sleep(chance.uniform(0, 0.2))
-    how = chance.choice(["SIGKILL all, saving", "SIGKILL all", "SIGKILL parent", "SIGKILL worker", "SIGTERM", "SIGINT"])
     deadline = time.monotonic() + 5
-    while "saving" in how and not saving(folder) and time.monotonic() < deadline:
+    while "saving" in blow and not saving(folder) and time.monotonic() < deadline:
         pass
-    target = chance.choice(psutil.Process(job.pid).children()).pid if "worker" in how else job.pid
-    (os.killpg if "all" in how or how == "SIGINT" else os.kill)(target, getattr(signal, how.split()[0]))
-    return how
+    name, target = blow.partition(",")[0].split()
+    number = getattr(signal, name)
+    with suppress(psutil.NoSuchProcess, ProcessLookupError, IndexError):
+        if target == "job":
+            job.signal_all(number)
+        elif target == "group":
+            os.killpg(job.pid, number)
+        else:
+            os.kill(chance.choice(psutil.Process(job.pid).children()).pid if target == "worker" else job.pid, number)
+
+
+def check_stop(job, folder, blow):
+    """Only SIGKILL may lose a step, and nothing may leave a checkpoint that does not load."""
+    for path in (folder / "checkpoints").glob("*.ckpt"):
+        stored.read(path)
+    if not blow.startswith("SIGKILL"):
+        assert job.status == 128 + getattr(signal, blow.split()[0]), job.output
+        assert "Traceback" not in job.output, job.output
+        if "To resume" in job.output:
+            rows = len((folder / "metrics.csv").read_text().splitlines()) - 1
+            assert rows == checkpoint(folder)["lockstep"]["history_rows"], job.output
+
+
+def compare(broken, whole):
+    for name in ("last", "best"):
+        assert_same(checkpoint(broken, name)["state_dict"], checkpoint(whole, name)["state_dict"], 0)
+    for name in ("metrics.csv", "metrics.json"):
+        assert (broken / name).read_text() == (whole / name).read_text(), f"{name} differs"
+
+
+def soak(subject, kills, chance, scratch):
+    """A run that finishes before the kills are used up is compared, and another begins."""
+    whole, broken, layouts, tally = scratch / "whole", scratch / "broken", SUBJECTS[subject][1], Counter()
+    start(subject, layouts[0], whole).succeeds()
+    while tally["kills"] < kills:
+        layout, blow = chance.choice(layouts), chance.choice(BLOWS)
+        extras = f"logger={chance.choice(['csv', 'tensorboard', 'wandb'])}", f"data.num_workers={chance.choice([0, 1])}"
+        job = start(subject, layout, broken, *extras)
+        strike(job, broken, blow, chance)
+        job.wait(60).leaves_nothing(30)
+        if (broken / "metrics.json").exists():
+            compare(broken, whole)
+            shutil.rmtree(broken)
+            tally["runs compared"] += 1
+            continue
+        check_stop(job, broken, blow)
+        tally.update({"kills": 1, "in the middle of a save": saving(broken)})
+        step = checkpoint(broken)["global_step"]
+        print(
+            f"{subject} {tally['kills']:3}  {layout[0]} on {layout[1]}, {' '.join(extras)}, {blow}: step {step}",
+            flush=True,
+        )
+        for partial in (broken / "checkpoints").glob(".*.partial"):
+            partial.unlink()  # so that each is counted once
+        if "cut short" in blow:
+            os.truncate(broken / "checkpoints" / "last.ckpt", 1000)
+    start(subject, layouts[0], broken).succeeds()
+    compare(broken, whole)
+    return tally + Counter({"runs compared": 1})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--kills", type=int, default=30, help="in all, shared among the subjects")
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    chance, tally, torn = random.Random(given.seed), Counter(), 0
-    options = (*OPTIONS, f"trainer.max_epochs={2 * given.kills}")
-    with tempfile.TemporaryDirectory() as scratch:
-        whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
-        train(*options, f"output_dir={whole}").succeeds()
-        for kill in range(1, given.kills + 1):
-            strategy, count = chance.choice(LAYOUTS)
-            job = train(*options, f"strategy={strategy}", f"trainer.devices={count}", f"output_dir={broken}")
-            how = strike(job, broken, chance)
-            assert job.wait(30).leaves_nothing(30).status != 0, job.output
-            for path in (broken / "checkpoints").glob("*.ckpt"):
-                torch.load(path, weights_only=True)
-            tally[how], torn = tally[how] + 1, torn + saving(broken)
-            print(
-                f"{kill:2}  {strategy} on {count}, {how}: resumes at step {checkpoint(broken)['global_step']}",
-                flush=True,
-            )
-            for partial in (broken / "checkpoints").glob(".*.partial"):
-                partial.unlink()  # so that each is counted once
-        train(*options, f"output_dir={broken}").succeeds()
-        for name in ("last", "best"):
-            assert_same(checkpoint(broken, name)["state_dict"], checkpoint(whole, name)["state_dict"], 0)
-        for name in ("metrics.csv", "metrics.json"):
-            assert (broken / name).read_text() == (whole / name).read_text(), f"{name} differs"
-    print(f"{given.kills} kills ({dict(tally)}), {torn} of them in the middle of a save.")
-    print("No hang and no unreadable checkpoint. Weights and history equal the unbroken run's, bit for bit.")
+    chance, tally = random.Random(given.seed), Counter()
+    for at, subject in enumerate(given.subjects):
+        with tempfile.TemporaryDirectory() as scratch:
+            tally += soak(subject, len(range(at, given.kills, len(given.subjects))), chance, Path(scratch))
+    print(", ".join(f"{count} {what}" for what, count in tally.items()) + ".")
+    print("No hang and no unreadable checkpoint. Weights and history equal the unbroken runs', bit for bit.")
 
 
 if __name__ == "__main__":

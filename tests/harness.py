@@ -77,6 +77,9 @@ class Job:
     def output(self):
         return self._log.read_text()
 
+    def is_running(self):
+        return self._process.is_alive()
+
     def wait(self, seconds=300):
         self._process.join(seconds)
         self.status = self._process.exitcode
@@ -112,7 +115,7 @@ class Job:
         return self
 
     def end(self):
-        if self._process.is_alive():  # else its id may be another's by now, and its workers die with it
+        if self.is_running():  # else its id may be another's by now, and its workers die with it
             for process in self.processes():
                 with suppress(psutil.NoSuchProcess):
                     process.kill()

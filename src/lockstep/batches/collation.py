@@ -1,9 +1,10 @@
 """What all kinds of loader have in common: their interface, collating shards, and loader workers."""
 
+import multiprocessing
 import random
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,7 +103,10 @@ def worker_options(original: DataLoader) -> dict[str, Any]:
 
 
 def start(loader: DataLoader) -> Iterator:
-    return iter(loader)
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    forks = loader.num_workers and method in ("fork", None)  # a fork server would keep the mask for good
+    with processes.stop_signals_held() if forks else nullcontext():
+        return iter(loader)
 
 
 def unchanged(item: Any) -> Any:

@@ -14,6 +14,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 supervised = False  # under Lockstep's own launcher, which ends whatever is left
 deferring = False  # training has begun, so a supervised rank stops only where all ranks do
+saves_on_signal = False  # a script's training writes a checkpoint before it stops
 received = 0  # the stop signal that the next step boundary will act on
 
 
@@ -26,8 +27,8 @@ class Interrupted(SystemExit):
 
 def defer_stop_signals(ctrl_c: bool) -> None:
     """Only note a signal. Saving or communicating from inside a handler would tear a step in half."""
-    global deferring
-    deferring = True
+    global deferring, saves_on_signal
+    deferring, saves_on_signal = True, ctrl_c
 
     def note(number: int, _frame: FrameType | None) -> None:
         global received
@@ -84,11 +85,12 @@ def stop_signals_held() -> Iterator[None]:
 def start_loader_worker() -> None:
     """Schedulers signal every process of a job, and the loaders must last until the checkpoint is written."""
     die_with_parent()
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if sys.platform == "linux":  # others cannot tell who sent a signal
+    knows_sender = sys.platform == "linux"
+    # Only where there is a checkpoint to write, since the programs that a data set starts inherit the mask.
+    shielded = supervised or (saves_on_signal and knows_sender)
+    signal.pthread_sigmask(signal.SIG_BLOCK if shielded else signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if shielded and knows_sender:
         threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
-    elif not supervised:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _exit_when_the_parent_asks() -> None:
