@@ -170,6 +170,7 @@ def test_a_scripts_loader_workers_last_until_it_has_saved_and_then_end(tmp_path)
     assert "Traceback" not in job.output, job.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hook", "whom"), [("on_train_end", "job"), ("on_fit_end", "job"), ("on_fit_end", "rank")])
 def test_a_signal_after_the_last_step_is_no_failure(hook, whom, tmp_path):
     late = ("+callbacks.late._target_=mishaps.Signal", "+callbacks.curves._target_=lockstep.callbacks.Curves")

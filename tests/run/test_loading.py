@@ -2,10 +2,11 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, assert_same, checkpoint, train
+from harness import ROOT, Job, assert_same, checkpoint, train
 
 import lockstep
 from lockstep.run.loading import load, load_data
@@ -40,6 +41,16 @@ class Model(lockstep.Module):
 
     def evaluation_step(self, batch, stage):
         self.log("val/psnr", self(batch[0]).mean())
+"""
+UNIFIED = """
+import lightning as L, torch
+
+class Data(L.LightningDataModule): ...
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(0.0))
 """
 
 
@@ -91,6 +102,21 @@ def test_a_model_needs_no_data_gets_its_random_constants_and_leaves_the_callers_
     torch.save(content, "old.ckpt")
     with pytest.raises(lockstep.UsageError, match="takes arguments from its data"):
         load("old.ckpt")
+
+
+def load_unified(arguments):
+    Path("unified.py").write_text(UNIFIED)
+    content = checkpoint(RELEASED / "classifier") | {"state_dict": {"scale": torch.tensor(3.0)}}
+    content["lockstep"]["config"]["model"] = {"_target_": "unified.Model"}
+    content["lockstep"]["config"]["data"] = {"_target_": "unified.Data"}
+    content["lockstep"]["model_args"] = {}
+    torch.save(content, "unified.ckpt")
+    return int(load("unified.ckpt").scale)
+
+
+def test_a_model_in_the_other_spelling_of_lightning_loads_too():
+    job = Job(load_unified).wait()
+    assert job.status == 3, job.output
 
 
 def test_a_class_from_elsewhere_needs_trust(tmp_path, monkeypatch):

@@ -118,6 +118,7 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_says_that_it_starts_a
     assert_same_run(tmp_path, runs / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("harm", "fault"), [(delete, "SIGTERM train 9 0"), (zero, "SIGKILL test * 0")])
 def test_a_run_without_its_best_checkpoint_finishes_and_reports_the_values_of_the_new_best(harm, fault, tmp_path):
     run, options = tmp_path / "run", ("monitor.mode=max",)  # so that the lost one was never to be beaten
@@ -139,6 +140,7 @@ def test_a_best_checkpoint_that_is_newer_than_the_last_keeps_its_own_values(runs
     assert metrics(stopped)["val/rmse"] == 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["metrics.csv", "run.json"])
 def test_another_damaged_file_is_named_and_the_run_can_do_without_it(name, stopped, runs):
     content = (stopped / name).read_bytes()
@@ -162,11 +164,12 @@ def test_data_that_does_not_fit_in_memory_is_named(library, tmp_path):
     train(*data).refuses("Memory ran out", "large.csv (3 MB)")
 
 
+@pytest.mark.slow
 def test_findings_are_kept_across_a_kill_and_repeated_once_in_the_summary(tmp_path):
     command = (*TOY, *layout("ddp2"), "+callbacks.x._target_=mishaps.Finding", f"output_dir={tmp_path}", "resume=true")
-    first, other = "Warning: loss1 is 0.25 whole and 0.5 cut.", "Warning: loss2 is 0.25 whole and 0.5 cut."
+    first, other = "The loss1 is 0.25 whole and 0.5 cut.", "The loss2 is 0.25 whole and 0.5 cut."
     train(*command, FINDING=first, FAULT="SIGKILL train 5 0").wait()
-    train(*command, FINDING="Warning: loss1 is 1e-05 whole and 3 cut.", FAULT="SIGTERM train 6 0").wait()
+    train(*command, FINDING="The loss1 is 1e-05 whole and 3 cut.", FAULT="SIGTERM train 6 0").wait()
     for job in (train(*command, FINDING=other).succeeds(), train(*command).succeeds()):  # the second only reports
         summary = job.output.partition("samples")[2]
         assert (summary.count(first), summary.count(other), summary.count("Warning")) == (1, 1, 2)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lockstep import search_paths
-from lockstep.config import build, options
+from lockstep.config import build, objects, options
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
 from lockstep.lightning_api import is_overridden, pl
@@ -29,7 +29,7 @@ def load(path: str | Path, trust: Sequence[str] = ()) -> pl.LightningModule:
         if from_data is None:
             from_data = _model_args_from_the_data(config, checkpoint, path)
         _seed(config["seed"])
-        model = build.instantiate("model", config["model"], from_data)
+        model = _build(config["model"], from_data)
     if not hasattr(model, "on_load_checkpoint"):
         raise UsageError(f"The config in {path} names {type(model).__name__}, which is no LightningModule.")
     if config["precision"] == "64-true":
@@ -59,6 +59,13 @@ def _read(path: str | Path, trust: Sequence[str]) -> tuple[dict[str, Any], Confi
     stored.check_harmless(record.get("model_args"), trusted, interpolated=False)
     data = dict.fromkeys(options.SHARED_DATA_KEYS) | data
     return checkpoint, {"model": model, "data": data, "seed": seed, "precision": trainer.get("precision")}
+
+
+def _build(config: Config, from_data: dict[str, Any]) -> Any:
+    """Called here, since `instantiate` would refuse the other spelling of Lightning, which only a Trainer minds."""
+    make = objects.instantiate("model", config | {"_partial_": True})
+    known, _ = objects.parameters(make.func)
+    return make(**{key: value for key, value in from_data.items() if key in known and config.get(key) is None})
 
 
 def _seed(seed: int) -> None:

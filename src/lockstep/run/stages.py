@@ -104,5 +104,5 @@ def show(values: dict[str, float], config: Config) -> None:
     """The closing summary. A warning from the first step has long scrolled away, so it is repeated here."""
     print(f"\n{tables.results(values)}\n" if values else "", flush=True)
     if found := provenance.findings(config["output_dir"]):
-        notice("\n".join(["These results depend on how a batch is cut:", *found, ""]))
+        notice("".join(f"Warning: {text}\n" for text in found))
     print(f"Run folder: {config['output_dir']}", flush=True)

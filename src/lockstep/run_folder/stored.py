@@ -10,14 +10,12 @@ from typing import Any
 
 import torch
 
-from lockstep import search_paths
+from lockstep import search_paths, spelling
 from lockstep.files import DamagedFileError, check_archive, within_memory
-from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 
 FORMAT = 1
 _LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")
-_BUILDING_BLOCKS = (torch.nn.Module, pl.LightningDataModule)
 
 
 def read(path: str | Path, foreign: bool = False) -> dict[str, Any]:
@@ -105,10 +103,15 @@ def is_trusted(target: Any, trusted: list[str]) -> bool:
         found = resolve_name(target)
     except (ImportError, AttributeError):
         return False
-    if not (isinstance(found, type) and issubclass(found, _BUILDING_BLOCKS)):
+    if not (isinstance(found, type) and (issubclass(found, torch.nn.Module) or _is_data_module(found))):
         return False
     home = f"{found.__module__}.{found.__name__}"  # not merely imported into an allowed module
     return _inside(home, _LIBRARIES) or _defined_in_project(home)
+
+
+def _is_data_module(kind: type) -> bool:
+    """In either spelling of Lightning, since this is asked before one is chosen."""
+    return any(base.__name__ == "LightningDataModule" and spelling.of(base) for base in kind.__mro__)
 
 
 def _inside(target: str, packages: Any) -> bool:
