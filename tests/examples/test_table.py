@@ -151,6 +151,13 @@ def test_a_code_matches_however_it_is_written(homes, load):
     assert arrays(new, "predict")[1].tolist() == [[2], [1], [0]]
 
 
+def test_a_made_up_batch_has_the_types_and_widths_of_a_real_one(homes, load):
+    data = load(homes)
+    made_up, real = data.made_up_batch(), data.splits["train"].tensors[:2]
+    assert [(part.dtype, part.shape[1]) for part in made_up] == [(part.dtype, part.shape[1]) for part in real]
+    assert made_up[1].max() <= real[1].max()
+
+
 def test_a_new_file_without_a_feature_is_refused(homes, load):
     with pytest.raises(UsageError, match="no column 'city', which the model was trained on"):
         load(homes.drop(columns="city"), load(homes))

@@ -219,6 +219,18 @@ def test_totals_of_totals_are_left_out_and_counted(load, capsys):
     assert "Totals left out: 4, first on line 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("place", "label", "summed"), [(27, "Zürich total", ROWS[14:27]), (14, "Sum", ROWS[14:27]), (40, "", ROWS)]
+)
+def test_a_lone_total_is_known_by_its_sums(load, place, label, summed):
+    assert_holds(load(text_of([*ROWS[:place], total(label, summed), *ROWS[place:]])), ROWS)
+
+
+def test_a_total_that_does_not_add_up_is_kept_and_named(load, capsys):
+    assert len(load(text_of([*ROWS[:9], ["Total Recall", *ROWS[0][1:]], *ROWS[9:]])).splits["predict"]) == 41
+    assert "Line 11 ('Total Recall') counts as data" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("every", [2, 3, 25])
 def test_a_category_called_total_is_data(load, every):
     rows = [["total loss" if at % every == 1 else "dent", _draw.randint(1, 3)] for at in range(300)]

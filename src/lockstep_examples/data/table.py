@@ -101,6 +101,13 @@ class Table(lockstep.DataModule):
             return inputs | {"classes": self.target_column["names"]}
         return inputs | {"target_mean": self.target_column["mean"], "target_std": self.target_column["std"]}
 
+    def made_up_batch(self) -> list[torch.Tensor]:
+        """Inputs like the table's, so that `lockstep export` does not need the file."""
+        sizes, draw = self.model_args(), torch.Generator().manual_seed(0)
+        width = sum(column["kind"] == "category" for column in self.columns.values())
+        codes = torch.randint(sizes["categories"] + 1, (7, width), generator=draw, dtype=torch.int32)
+        return [torch.randn(7, sizes["numbers"], generator=draw), codes]
+
     def identifiers(self, split: str) -> dict[str, list[str]]:
         return {str(name): column.iloc[self._rows[split]].tolist() for name, column in self._ids.items()}
 
