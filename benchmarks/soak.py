@@ -21,9 +21,15 @@ from lockstep.run_folder import stored
 
 LAYOUTS = [("single", 1), ("dp", 2), ("dp", 3), ("ddp", 2), ("ddp", 3)]
 CLASSIFIER = ("experiment=classifier", "trainer.accumulate_grad_batches=2", "trainer.max_epochs=8")
+SHORT_EVALUATION = ("trainer.limit_val_batches=2", "trainer.limit_test_batches=2")
 # Each subject's options, and the layouts that it may resume under.
 SUBJECTS = {
     "classifier": (CLASSIFIER, LAYOUTS),
+    "gan": (("experiment=gan", "trainer.max_epochs=4", "trainer.limit_train_batches=8", *SHORT_EVALUATION), LAYOUTS),
+    "stream": (
+        ("experiment=language_model", "trainer.max_steps=30", "trainer.val_check_interval=8", *SHORT_EVALUATION),
+        LAYOUTS,
+    ),
 }
 COMMON = (
     *("data.shards=3", "trainer.deterministic=true", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1"),
@@ -129,7 +135,7 @@ def main():
     for at, subject in enumerate(given.subjects):
         with tempfile.TemporaryDirectory() as scratch:
             tally += soak(subject, len(range(at, given.kills, len(given.subjects))), chance, Path(scratch))
-    print(", ".join(f"{count} {what}" for what, count in tally.items()) + ".")
+    print("; ".join(f"{what}: {count}" for what, count in tally.items()))
     print("No hang and no unreadable checkpoint. Weights and history equal the unbroken runs', bit for bit.")
 
 

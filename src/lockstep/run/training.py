@@ -41,7 +41,7 @@ def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
     resume_from, last = resuming.find_checkpoint(config)
     resuming.check_folder_is_shared(config, last)
     if group.current.broadcast("whether the run is finished", last is not None and resuming.is_finished(config)):
-        notice("This run is finished. To train it further, raise trainer.max_epochs.")
+        notice("This run is finished. To train it further, raise trainer.max_epochs or max_steps.")
         if resume_from and resume_from.name != "last.ckpt":
             notice(f"Warning: its last.ckpt is damaged or gone, so it would go on from {resume_from.name}.")
         return folder.read_metrics(path)
