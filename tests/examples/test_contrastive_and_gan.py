@@ -9,8 +9,8 @@ from scipy.spatial.distance import cdist
 
 import lockstep
 from lockstep_examples.data.digits import bundled_digits
+from lockstep_examples.distances import energy_distance
 from lockstep_examples.models.contrastive import SimCLR
-from lockstep_examples.models.gan import energy_distance
 
 CUT = ("strategy=dp", "trainer.gpus=2", "strict=true")
 

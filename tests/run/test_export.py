@@ -66,7 +66,7 @@ def test_a_shipped_model_runs_from_its_file_on_inputs_made_from_the_description_
             shape = [11 if isinstance(size, str) else size for size in each["shape"]]
             inputs.append((2 * torch.rand(shape)).to(getattr(torch, each["dtype"])))
         np.testing.assert_allclose(run_file(path, *inputs)[0], model(*inputs).detach(), rtol=1e-4, atol=1e-4)
-        assert facts.get("classes") == getattr(model, "classes", None)
+        assert facts["preparation"] and facts.get("classes") == getattr(model, "classes", None)
 
 
 @pytest.mark.slow

@@ -94,6 +94,8 @@ class Heads(RoIHeads):
     def forward(self, features: Any, proposals: list[Tensor], image_shapes: Any, targets: Any = None) -> Any:
         if not self.training:
             return super().forward(features, proposals, image_shapes, targets)
+        # They come by score, where rounding alone swaps a few, and the sampler would then pick others.
+        proposals = [boxes[boxes.sum(1).argsort(stable=True)] for boxes in proposals]
         regions, _, labels, regression_targets = self.select_training_samples(proposals, targets)
         logits, deltas = self.box_predictor(self.box_head(self.box_roi_pool(features, regions, image_shapes)))
         losses = zip(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 import lockstep
+from lockstep_examples.distances import energy_distance
 
 
 class GAN(lockstep.Module):
@@ -69,10 +70,3 @@ class GAN(lockstep.Module):
 
     def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         return self.sample(*batch)
-
-
-def energy_distance(real: Tensor, fake: Tensor) -> Tensor:
-    """How far apart two sets of pictures are. Unlike a GAN's losses, it falls as the samples get better."""
-    pixels = torch.cat([real, fake]).flatten(1)
-    signs = torch.cat([real.new_ones(len(real)), -fake.new_ones(len(fake))]) / len(real)
-    return -signs @ torch.cdist(pixels, pixels).fill_diagonal_(0) @ signs
