@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from unittest.mock import Mock
 
 import pytest
 import pytorch_lightning as pl
@@ -95,6 +96,17 @@ def test_a_run_whose_last_checkpoint_is_lost_goes_on_from_the_one_before(harm, w
     assert_same_run(stopped, runs / "whole")
 
 
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_the_checkpoint_before_the_last_is_kept_on_any_file_system(hard_links, tmp_path, monkeypatch):
+    if not hard_links:
+        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
+    saving = {"enable_checkpointing": True, "callbacks": lockstep.callbacks.Checkpoints(tmp_path / "checkpoints", None)}
+    trainer = pl.Trainer(strategy=lockstep.DPStrategy(), accelerator="cpu", max_epochs=3, **QUIET | saving)
+    trainer.fit(Toy(), Lines(batch_size=12))
+    assert [checkpoint(tmp_path, name)["global_step"] for name in ("previous", "last")] == [4, 6]
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 3
+
+
 def test_a_run_that_has_only_its_best_checkpoint_left_in_a_long_first_epoch_does_not_start_over(tmp_path):
     options = ("trainer.val_check_interval=2", "callbacks.checkpoints.every_seconds=0")
     train(*TOY, *options, f"output_dir={tmp_path}", FAULT="SIGKILL train 3 0").wait()
@@ -175,3 +187,10 @@ def test_findings_are_kept_across_a_kill_and_repeated_once_in_the_summary(tmp_pa
         assert (summary.count(first), summary.count(other), summary.count("Warning")) == (1, 1, 2)
     starts = json.loads((tmp_path / "run.json").read_text())
     assert [start["findings"] for start in starts] == [[first], [first], [first, other]]
+
+
+def test_an_evaluation_keeps_and_repeats_its_findings(runs, tmp_path):
+    finding, found = "The loss depends on the cut.", "+callbacks.x._target_=mishaps.Finding"
+    options = (f"ckpt_path={runs}/whole/checkpoints/best.ckpt", "trust=[subjects]", found, f"output_dir={tmp_path}")
+    assert f"Warning: {finding}" in evaluate(*options, FINDING=finding).succeeds().output.rpartition("samples")[2]
+    assert json.loads((tmp_path / "run.json").read_text())[0]["findings"] == [finding]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lockstep.files import check_archive, write_atomically
+from lockstep.files import check_archive, within_memory, write_atomically
 from lockstep.lightning_api import pl
 
 
@@ -22,4 +22,5 @@ class AtomicCheckpointIO(pl.plugins.TorchCheckpointIO):
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         check_archive(path)
-        return super().load_checkpoint(path, *args, **kwargs)
+        with within_memory(f"the checkpoint {path}"):
+            return super().load_checkpoint(path, *args, **kwargs)
