@@ -46,7 +46,8 @@ def test_the_example_becomes_the_projects_own_code_and_its_default_experiment(ex
 
     named = re.findall(r"from (acorn[\w.]*) import|_target_: (acorn[\w.]*)\.\w+", "\n".join(files.values()))
     assert len(named) >= 3
-    assert {f"src/{''.join(module).replace('.', '/')}.py" for module in named} <= files.keys()
+    present = {name.removesuffix(".py").removesuffix("/__init__") for name in files}
+    assert {f"src/{''.join(module).replace('.', '/')}" for module in named} <= present
 
     config = yaml.safe_load(python("acorn/train.py", "--cfg", "job", cwd=tmp_path))
     assert config["name"] == example

@@ -27,6 +27,7 @@ _SOURCE = Path(__file__).resolve().parents[2]
 _TEMPLATE = Path(__file__).with_name("template")
 _MAKE_TARGETS = ("help", "setup", ".venv/installed", ".venv/runnable", "train", "test", "lint", "format")
 _TOOLS = ("mypy", "pytest", "pytest-xdist", "ruff")
+_LINE_LENGTH = 120
 _COPIED = ("train.py", "eval.py", "entrypoint.sh", ".dockerignore", "scripts/train.sbatch")
 _EXTRAS_HEADING = "# The extras of pyproject.toml\n"
 _EXTRAS_REMARK = "# For searches, submitit, ONNX, timm and `import lightning`. Remove the # from those that you use."
@@ -83,7 +84,17 @@ def _example(example: str, package: str) -> Files:
         files |= _configs(group, name)
     for target in re.findall(rf"_target_: ({EXAMPLES}[\w.]+)", "\n".join(files.values())):
         _add_module(target, files)
-    return {name.replace(EXAMPLES, package): content.replace(EXAMPLES, package) for name, content in files.items()}
+    return {name.replace(EXAMPLES, package): _renamed(content, package) for name, content in files.items()}
+
+
+def _renamed(text: str, package: str) -> str:
+    """An import that the new name makes too long is wrapped as ruff would, so that `make lint` passes."""
+
+    def wrapped(found: re.Match[str]) -> str:
+        names = "".join(f"    {name},\n" for name in found[2].split(", "))
+        return f"{found[1]}(\n{names})" if len(found[0]) > _LINE_LENGTH else found[0]
+
+    return re.sub(r"^(from \S+ import )([\w, ]+)$", wrapped, text.replace(EXAMPLES, package), flags=re.M)
 
 
 def _configs(group: str, name: str) -> Files:
