@@ -1,4 +1,4 @@
-"""Time and peak memory of loading a generated table of 20 columns, at full size and at a tenth.
+"""CPU time and peak memory of loading a generated table of 20 columns, at full size and at a tenth.
 
 python benchmarks/tables.py [--rows 1000000] [--formats csv semicolons parquet]
 """
@@ -39,9 +39,9 @@ def load(path):
     from lockstep_examples.data.table import Table
 
     silence_notices(True)
-    start = time.perf_counter()
+    start = time.process_time()
     Table(str(path), "y").setup("fit")
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

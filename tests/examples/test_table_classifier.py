@@ -33,9 +33,9 @@ def test_a_new_file_gets_ids_names_and_probabilities_that_give_the_reported_metr
     classes, true = ["Mild", "None", "Severe"], new.finding.to_numpy()
     chances = found[[f"p({name})" for name in classes]].to_numpy()
     assert found.PatientID.tolist() == new.PatientID.tolist()
-    assert found.label.tolist() == [classes[at] for at in found.prediction] == [classes[at] for at in chances.argmax(1)]
+    assert found.prediction.tolist() == [classes[at] for at in chances.argmax(1)]
     np.testing.assert_allclose(chances.sum(1), 1)
     expected = sum(np.mean(true == classes[at]) * auroc(chances[:, at], true == classes[at]) for at in (1, 2))
     values = metrics(tmp_path / "eval")
     assert 0.9 < values["test/auroc"] == pytest.approx(expected, abs=1e-6)
-    assert values["test/accuracy"] == pytest.approx(np.mean(found.label.to_numpy() == true))
+    assert values["test/accuracy"] == pytest.approx(np.mean(found.prediction.to_numpy() == true))

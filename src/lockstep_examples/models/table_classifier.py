@@ -53,8 +53,5 @@ class TableClassifier(lockstep.Module):
         probabilities = self(*batch[:2]).softmax(1, torch.float64)
         confidence, best = probabilities.max(1)
         each = {f"p({name})": column for name, column in zip(self.classes, probabilities.T, strict=True)}
-        return {
-            "prediction": best,
-            "label": [self.classes[at] for at in best.tolist()],
-            "confidence": confidence,
-        } | each
+        # By name, since the place of a class among codes such as 3 to 8 would pass for a code.
+        return {"prediction": [self.classes[at] for at in best.tolist()], "confidence": confidence} | each
