@@ -1,6 +1,6 @@
 """Several loaders that are read side by side. Each one's batch is cut, and a shard holds a part of each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -14,7 +14,7 @@ Assemble = Callable[[list], object]  # from one item for each loader to the user
 
 def side_by_side(
     loaders: list[Loader], mode: str, epoch: int, positions: list[Position], cutting: Cutting
-) -> Iterator[tuple[list[Batch | None], list[Position]]]:
+) -> Generator[tuple[list[Batch | None], list[Position]], None, None]:
     """A batch of each loader, in a mode of Lightning's `CombinedLoader`. None stands for a loader that has ended."""
     laps = [loader.batches(epoch, start, cutting) for loader, start in zip(loaders, positions, strict=True)]
     while True:

@@ -67,12 +67,17 @@ class IndexedLoader(Loader):
         self.group, self.device = group, device
         self._jobs: list[_Job] = []
         self._orders_drawn = 0
+        self._lap: tuple = (None, 0, [])  # the current one's key, the orders drawn before it, and its order
         self._tensors = self._resident_tensors()
         self._inner: Any = None
 
     def batches(self, epoch: int, start: Position, cutting: Cutting) -> Iterator[tuple[Batch, Position]]:
-        key, orders = self.key(epoch, start.lap), max(start.orders, epoch, self._orders_drawn)
-        plan = [cut(indices, cutting.shard_count) for indices in self._order(key, orders)[start.done :]]
+        key = self.key(epoch, start.lap)
+        if not start.done or key != self._lap[0]:  # else the rest of this lap is cut anew
+            orders = max(start.orders, epoch, self._orders_drawn)
+            self._lap = key, orders, self._order(key, orders)
+        _, orders, order = self._lap
+        plan = [cut(indices, cutting.shard_count) for indices in order[start.done :]]
         jobs = []
         for at, indices in enumerate(plan, start.done):
             jobs.append(_Job(derive(*key, at), cutting.mine(indices), cutting.whole))

@@ -98,6 +98,12 @@ class Feed:
             self._positions.pop(index - 1, None)  # the fetcher is at most one batch ahead
             batch = batches[0] if alone else combining.join(batches, lambda items: tree_unflatten(items, spec), cutting)
             yield batch, index, 0
+            # A stream stays as it is cut: its samples are at hand, so cutting them again costs little.
+            grown = self.trainer.strategy.shard_count > cutting.shard_count
+            if grown and all(isinstance(loader, IndexedLoader) for loader in self.loaders):
+                steps.close()
+                yield from self._together(epoch, index + 1, positions, self._cutting())
+                return
 
     # What a fetcher asks of a CombinedLoader
 

@@ -17,7 +17,7 @@ from lockstep.engine import modes
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.merging import metrics
 from lockstep.messages import UsageError, notice
-from lockstep.trainer import checks, hooks, internals, loops, process
+from lockstep.trainer import checks, hooks, internals, loops, notebook, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import keepers_of
@@ -38,6 +38,7 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
     """
 
     executor: Runner
+    cut_runner_class: type[Runner] = CutRunner
     cluster_environment: Any
     parallel_devices: Any
 
@@ -148,7 +149,10 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
         self.precision_plugin.convert_module(self.trainer.lightning_module)  # first, or float64 weights are rounded
         super().load_model_state_dict(checkpoint, strict)
         if self.trainer.state.fn == "fit":
-            self.seed = loops.stored_seed(checkpoint, self.seed)
+            stored = loops.stored_state(checkpoint)
+            self.seed = stored.get("seed", self.seed)
+            if self.auto_shards:
+                self.shard_count = max(self.shard_count, stored.get("grown_shards", 1))
 
     def model_to_device(self) -> None:
         module = self.trainer.lightning_module
@@ -172,7 +176,7 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
         if may_cut:
             internals.bind_compiled_steps(module, self._undo)
-        runner = CutRunner if may_cut else UncutRunner
+        runner = self.cut_runner_class if may_cut else UncutRunner
         self.executor = runner(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(self.executor.close)
 
@@ -277,7 +281,7 @@ class DPStrategy(ShardedStrategy):
 
 
 class DDPStrategy(ShardedStrategy):
-    """A process for each device. In a script it starts the others by running the script again, as Lightning does."""
+    """A process for each device. A script is run again for each, as under Lightning; a notebook is forked."""
 
     strategy_name = "lockstep_ddp"
 
@@ -293,10 +297,13 @@ class DDPStrategy(ShardedStrategy):
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def _configure_launcher(self) -> None:
-        if not self.cluster_environment.creates_processes_externally:
-            self._launcher = internals.ScriptLauncher(
-                self.cluster_environment, len(self.parallel_devices), self.num_nodes
-            )
+        cluster, devices = self.cluster_environment, len(self.parallel_devices)
+        if cluster.creates_processes_externally:
+            return
+        if not notebook.is_interactive():
+            self._launcher = internals.ScriptLauncher(cluster, devices, self.num_nodes)
+        elif devices > 1:
+            self._launcher = notebook.ForkLauncher(self)
 
     def setup_environment(self) -> None:
         cluster = self.cluster_environment

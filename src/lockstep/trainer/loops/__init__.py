@@ -39,6 +39,7 @@ def optimizer_steps_next(trainer: pl.Trainer) -> bool:
     return not trainer.fit_loop.epoch_loop._should_accumulate()
 
 
-def stored_seed(checkpoint: dict, default: int | None) -> int | None:
+def stored_state(checkpoint: dict) -> dict[str, Any]:
+    """What `EpochLoop` has added to a checkpoint."""
     state = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
-    return state.get("lockstep", {}).get("seed", default)
+    return state.get("lockstep", {})

@@ -21,6 +21,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
     _results: Any
     batch_progress: Any
     automatic_optimization: Any
+    val_loop: Any
     # How far the last batch has got: "trained", then "validated", then "closed".
     phase = "closed"
     midway = False  # resuming inside an epoch
@@ -163,7 +164,16 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             return state
         fetcher = fit_loop._data_fetcher
         interrupted = self.phase == "trained" and self.before_validation
-        state["lockstep"] = executor.carry.for_checkpoint(interrupted or executor.carry.capture()) | {
+        carried = interrupted or executor.carry.capture()
+        if self.phase == "validated":  # Lightning resets the metrics that validation logged, after its last hook
+            logged = tuple(f"{key.metric}." for key, _ in self.val_loop._results if key.metric)
+            carried["metrics"] = {
+                name: held for name, held in carried["metrics"].items() if not f"{name}.".startswith(logged)
+            }
+        strategy = self.trainer.strategy
+        grown = strategy.auto_shards and strategy.shard_count > len(strategy.devices) * strategy.group.size
+        state["lockstep"] = executor.carry.for_checkpoint(carried) | {
+            "grown_shards": strategy.shard_count if grown else 1,
             "phase": self.phase,
             "logs": self._results.state(),
             "values": dict(self.trainer._logger_connector._callback_metrics),
