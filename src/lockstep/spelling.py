@@ -15,7 +15,9 @@ def chosen() -> str:
     """The first call decides for the whole process, since Lockstep's classes then derive from that package's."""
     name = os.environ.get(VARIABLE)
     if not name:
-        return UNIFIED if UNIFIED in sys.modules and DEFAULT not in sys.modules else DEFAULT
+        if UNIFIED not in sys.modules or DEFAULT in sys.modules:
+            return DEFAULT
+        name = os.environ[VARIABLE] = UNIFIED  # for the processes that we start, which import in another order
     if name not in (DEFAULT, UNIFIED, "lightning"):
         raise UsageError(f"{VARIABLE}={name} is not valid. It must be {DEFAULT} or {UNIFIED}.")
     return DEFAULT if name == DEFAULT else UNIFIED

@@ -1,7 +1,6 @@
 """Ranks that disagree take one decision and go on, and what cannot be made right is refused."""
 
 import threading
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -147,12 +146,12 @@ def test_dp_replicas_run_at_the_same_time():
 
     class Meeting(Net):
         def training_step(self, batch, batch_idx):
-            if batch_idx > 0:  # the first step runs in turn, to see whether it draws random numbers
+            if batch_idx > 1:  # the first two batches are rehearsed
                 meeting.wait()
                 threads.add((threading.get_ident(), id(self.net[0].weight)))
             return super().training_step(batch, batch_idx)
 
-    on("dp3", lambda make: make(max_steps=3, limit_val_batches=0).fit(Meeting(), batches()))
+    on("dp3", lambda make: make(max_steps=4, limit_val_batches=0).fit(Meeting(), batches()))
     assert len({thread for thread, _ in threads}) == len({weight for _, weight in threads}) == 3
 
 
@@ -192,20 +191,6 @@ def with_attributes(**attributes):
     return model
 
 
-class Mixing(Net):
-    def training_step(self, batch, batch_idx):
-        return lockstep.mean_over(self.loss(*batch), 5) + 1
-
-
-class Holder(Net):
-    def __init__(self):
-        super().__init__()
-        self.helper = SimpleNamespace(net=self.net)
-
-    def loss(self, x, y):
-        return self.helper.net(x).mean()
-
-
 class Replacing(Net):
     def on_train_batch_start(self, batch, batch_idx):
         batch[0] = batch[0] * 2
@@ -225,15 +210,20 @@ class InPlace(Net):
         (Net(), DataLoader(Points(5, 0), None), {}, "batch_size"),
         (Net(), DataLoader(Points(5, 0), sampler=DistributedSampler(range(5), 2, 0)), {}, "DistributedSampler"),
         (Net(), batches(), {"deterministic": True, "strategy": lockstep.DPStrategy(shards=1)}, "pinned at 1"),
-        (Holder(), batches(), {}, "main module's weights"),
         (Replacing(), batches(), {}, "on_after_batch_transfer"),
-        (Mixing(), batches(), {}, "final loss"),
+        (Net(), iter(batches()), {}, "one device with one shard"),
+        (with_attributes(training_step=lambda self, dataloader_iter: None), batches(), {}, "takes dataloader_iter"),
         (InPlace(), batches(), {}, "on_after_batch_transfer"),
     ],
 )
 def test_what_cannot_be_made_right_is_refused_before_any_step(model, data, options, words):
     trainer = pl.Trainer(
-        **{"strategy": lockstep.DPStrategy()} | options, accelerator="cpu", devices=2, limit_val_batches=0, **QUIET
+        **{"strategy": lockstep.DPStrategy()} | options,
+        accelerator="cpu",
+        devices=2,
+        max_epochs=1,
+        limit_val_batches=0,
+        **QUIET,
     )
     with pytest.raises(lockstep.UsageError, match=words):
         trainer.fit(model, data)
@@ -249,60 +239,42 @@ def test_a_split_that_each_rank_draws_for_itself_is_refused(tmp_path):
     start_ranks(2, run, tmp_path).refuses("different data", "manual_seed")
 
 
-def test_too_few_shards_and_changed_attributes_get_a_notice(capsys):
-    class Counting(Toy):
-        calls = 0
-
-        def training_step(self, batch, batch_idx):
-            self.calls += 1
-            return super().training_step(batch, batch_idx)
-
-    on("dp2", lambda make: make().fit(Counting(), Lines()))
-    said = capsys.readouterr().err
-    assert said.count("changes self.calls") == 1
+def test_too_few_pinned_shards_get_a_notice(capsys):
     on("dp3", lambda make: make().fit(Toy(), Lines(shards=2)))
     assert "pinned at 2" in capsys.readouterr().err
     on("dp2", lambda make: make().fit(Toy(), Lines(shards=2)))
     assert capsys.readouterr().err == ""
 
 
-CHANGES = {
-    "results": lambda self: self.results.update({len(self.results): 1.0}),
-    "window": lambda self: self.window.append(self.window.pop(0) + 1),
-    "hits": lambda self: self.hits.add_(1),
-    "teacher": lambda self: self.teacher.data.mul_(0.5),
-}
+@pytest.mark.parametrize("layout", ["dp1", "dp3", "ddp2"])
+def test_reduce_in_a_step_gives_the_whole_batchs_value(layout):
+    class Reducing(Net):
+        def predict_step(self, batch):
+            reduce = self.trainer.strategy.reduce
+            both = torch.stack([reduce(batch[1].mean()), reduce(batch[1].sum(), reduce_op="sum")])
+            return both.expand(len(batch[1]), 2)
+
+    expected = [torch.stack([y.double().mean(), y.double().sum()]).expand(len(y), 2) for _, y in batches()]
+    for predictions in on(layout, lambda make: make().predict(Reducing(), batches())):
+        assert_same(predictions, expected)
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_state_that_cannot_be_merged_is_named(name, capsys):
-    class Stateful(Net):
-        def __init__(self):
-            super().__init__()
-            self.results, self.window, self.teacher = {}, [0, 0], torch.nn.Parameter(torch.ones(1))
-            self.register_buffer("hits", torch.zeros(1))
-
-        def evaluation_step(self, batch, stage):
-            CHANGES[name](self)
-
-    on("dp2", lambda make: make().validate(Stateful(), batches(), verbose=False))
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert f"self.{name}." in warning
-
-
-def test_appends_that_were_mistaken_for_one_per_batch_are_an_error():
-    class Picky(Net):
-        def __init__(self):
-            super().__init__()
-            self.large = []
+def test_adding_up_a_total_that_is_already_whole_is_pointed_out(tmp_path):
+    class Counting(Net):
+        total = 0
 
         def evaluation_step(self, batch, stage):
-            for value in batch[0][batch[0] > 1]:
-                self.large.append(value)
+            self.total += len(batch[0])
 
-    loader = DataLoader(TensorDataset(torch.tensor([0.0, 2, 0, 2, 2, 2, 0, 2])), 4)
-    with pytest.raises(lockstep.UsageError, match=r"self\.large\.extend"):
-        on("dp2", lambda make: make().validate(Picky(), loader))
+        def on_validation_epoch_end(self):
+            self.trainer.strategy.reduce(torch.tensor(self.total), reduce_op="sum")
+
+    def run(make_trainer):
+        (trainer := make_trainer()).fit(Counting(), batches(), batches())
+        return trainer.strategy.findings
+
+    [finding] = on("ddp2", run)[0]
+    assert "reduce outside a step" in finding
 
 
 def test_each_predict_draws_new_numbers_and_ddp_works_in_inference_mode():

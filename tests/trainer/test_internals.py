@@ -1,12 +1,41 @@
-"""Fails by name when a release of Lightning, torch or torchmetrics moves a private name that we rely on."""
+"""Fails by name when a release of Lightning, torch or torchmetrics changes something private that we rely on.
 
+After an upgrade, read the changed methods beside ours, and then run this file as a script to store their new hashes.
+"""
+
+import ast
+import hashlib
+import inspect
+import json
+import textwrap
 from operator import attrgetter
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from torchmetrics import MeanMetric, MetricCollection
 
+from lockstep import messages
+from lockstep.trainer import internals, loops, notebook, strategies
+
+HASHES = Path(__file__).with_name("lightning_methods.json")
+SUBCLASSES = [loops.FitLoop, loops.EpochLoop, loops.Optimization, loops.EvaluationLoop, loops.PredictionLoop]
+SUBCLASSES += [internals.SignalConnector, notebook.ForkLauncher, strategies.DPStrategy, strategies.DDPStrategy]
+# Not overridden, but copied, replaced by an object of ours, or relied on for the order of what they do.
+COPIED = """
+    LightningModule.log LightningModule._apply_batch_transfer_handler Trainer._run Trainer._run_sanity_check
+    core.optimizer.LightningOptimizer.step loops._EvaluationLoop.on_run_end loops._TrainingEpochLoop.run
+    loops._PredictionLoop.run loops.fetchers._DataFetcher loops.fetchers._PrefetchDataFetcher
+    loops.optimization.automatic.Closure loops.optimization.automatic._AutomaticOptimization._training_step
+    loops.optimization.automatic._AutomaticOptimization._make_zero_grad_fn
+    loops.optimization.automatic._AutomaticOptimization._make_backward_fn
+    plugins.precision.Precision.optimizer_step trainer.call._call_callback_hooks trainer.call._call_strategy_hook
+    trainer.call._call_lightning_module_hook trainer.connectors.logger_connector.result._ResultCollection
+    trainer.connectors.logger_connector.logger_connector._LoggerConnector.on_batch_end
+    utilities.combined_loader._MaxSize utilities.combined_loader._MaxSizeCycle utilities.combined_loader._MinSize
+    utilities.combined_loader._Sequential utilities.compile.from_compiled
+"""
 TRAINER = """
     _results _val_check_time_interval _accelerator_connector._layer_sync
     _logger_connector._callback_metrics _logger_connector.epoch_end_reached _logger_connector.log_metrics
@@ -45,7 +74,7 @@ OWNERS = {
     "_compiled_call_impl _current_fx_name _device _non_persistent_buffers_set": pl.LightningModule,
     "_param_requires_grad_state _hparams _hparams_initial": WithHyperparameters,
     "_step_supports_amp_scaling": lambda: torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), fused=True),
-    "_foreach_norm _C._storage_Use_Count _dynamo.convert_frame.compile_lock": lambda: torch,
+    "_foreach_norm _dynamo.convert_frame.compile_lock": lambda: torch,
 }
 
 
@@ -53,3 +82,50 @@ OWNERS = {
 def test_the_private_name_is_still_there(name, owner):
     path, _, last = name.rpartition(".")
     assert hasattr(attrgetter(path)(owner()) if path else owner(), last)
+
+
+def body_hash(source):
+    """Comments, docstrings and layout do not count."""
+    tree = ast.parse(textwrap.dedent(source))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    # Without quotes and brackets, which Python's versions write back differently.
+    return hashlib.sha256(ast.unparse(tree).translate(str.maketrans("", "", "'\"()")).encode()).hexdigest()[:12]
+
+
+def current_hashes():
+    found = {path: attrgetter(path)(pl) for path in COPIED.split()}
+    for kind in SUBCLASSES:
+        ours = {name for base in kind.__mro__ if base.__module__.startswith("lockstep.") for name in vars(base)}
+        theirs = next(base for base in kind.__mro__ if base.__module__.startswith("pytorch_lightning."))
+        for name in ours:
+            member = inspect.getattr_static(theirs, name, None)
+            member = getattr(member, "fget", member)
+            if inspect.isfunction(member):
+                # Lightning's decorator for no_grad hides the method in a closure.
+                found[f"{theirs.__name__}.{name}"] = inspect.getclosurevars(member).nonlocals.get("loop_run", member)
+    return {name: body_hash(inspect.getsource(found[name])) for name in sorted(found)}
+
+
+def test_no_method_of_lightnings_that_we_replace_or_copy_has_changed():
+    assert current_hashes() == json.loads(HASHES.read_text())
+
+
+def test_the_hash_sees_a_change_of_code_but_not_of_comments():
+    plain = body_hash("def f(x):\n    return x + 1")
+    assert plain == body_hash('def f(x):\n    """Add."""\n    return x+1  # one')
+    assert plain != body_hash("def f(x):\n    return x + 2")
+
+
+@pytest.mark.parametrize(("release", "notices"), [(pl.__version__, 0), ("2.99.0", 1)])
+def test_an_untested_release_gets_one_notice(release, notices, monkeypatch, capsys):
+    monkeypatch.setattr(pl, "__version__", release)
+    monkeypatch.setattr(messages, "_said", set())
+    for _ in range(2):
+        internals.note_untested_release()
+    assert capsys.readouterr().err.count(f"and this is {release}") == notices
+
+
+if __name__ == "__main__":
+    HASHES.write_text(json.dumps(current_hashes(), indent=1) + "\n")

@@ -158,7 +158,7 @@ class UncutLoader(Loader):
             self.original.load_state_dict(start.states[0])
         if done < start.done:
             notice(
-                f"Resuming after the first {start.done} batches of {type(self.original).__name__}. "
+                f"Resuming {type(self.original).__name__} by skipping the batches that are done. "
                 "That is exact only if it gives the same batches as before.",
                 once=True,
             )

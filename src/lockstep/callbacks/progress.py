@@ -9,6 +9,7 @@ from tqdm import tqdm
 from lockstep.lightning_api import pl
 
 FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
+ENDLESS = "{desc} step {n}, {elapsed} so far{postfix}"
 
 
 class Progress(pl.callbacks.ProgressBar):
@@ -29,12 +30,12 @@ class Progress(pl.callbacks.ProgressBar):
         tqdm.write(sep.join(map(str, args)))
 
     def _open(self, name: str, total: float, done: int = 0, leave: bool = False) -> None:
-        terminal = sys.stderr.isatty()
+        terminal, line = sys.stderr.isatty(), FORMAT if math.isfinite(total) else ENDLESS
         self._bar = tqdm(
             desc=name,
             total=total if math.isfinite(total) else None,
             initial=done,
-            bar_format=FORMAT if math.isfinite(total) else None,
+            bar_format=line if terminal else line + "\n",  # in a log file, a message must not join the bar's line
             disable=not self.is_enabled,
             leave=leave,
             dynamic_ncols=True,

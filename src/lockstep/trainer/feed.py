@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils._pytree import tree_unflatten
@@ -40,8 +40,7 @@ class Feed:
             return UncutLoader(original, seed, _count_rows, prefetched=internals.sized_len(original) is None)
         checks.check_loader(original, strategy.group)
         if isinstance(original.dataset, IterableDataset):
-            may_cut = strategy.shard_count > 1 or strategy.auto_shards
-            return StreamLoader(original, seed, strategy.group, strategy.root_device, may_cut)
+            return StreamLoader(original, seed, strategy.group, strategy.root_device, strategy.may_cut)
         return IndexedLoader(original, seed, strategy.group, strategy.root_device)
 
     def start(self, fetcher: Any, epoch: int = 0, done: int = 0, state: dict | None = None) -> None:
@@ -59,6 +58,9 @@ class Feed:
         if internals.takes_iterator(fetcher):  # the step fetches by itself, and expects its own batches
             self._batches = ((batch.shards[0].data, *numbers) for batch, *numbers in self._batches)
         self._positions = {done: [Position(**each) for each in stored]}
+        if done and not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
+            self.trainer.strategy.watchdog.stop()  # to skip far into a stream can take longer than any step
+            self._batches = chain(list(islice(self._batches, 1)), self._batches)
         fetcher.setup(self)
         iter(fetcher)
         fetcher.fetched += done
@@ -78,7 +80,7 @@ class Feed:
     def _cutting(self) -> Cutting:
         count, group = self.trainer.strategy.shard_count, self.trainer.strategy.group
         readers = hooks.readers(self.trainer, self.stage)
-        whole = count > 1 and any(not vars(type(reader)).get("_outputs_only") for reader in readers)
+        whole = self.trainer.strategy.may_cut and any(not vars(type(reader)).get("_outputs_only") for reader in readers)
         writes = self.stage == "predict" and any(each.interval.on_batch for each in hooks.writers(self.trainer))
         everything = writes and group.size > 1 and group.rank == 0
         return Cutting(count, cut(range(count), group.size)[group.rank], whole, everything)

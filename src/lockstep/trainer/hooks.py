@@ -18,6 +18,7 @@ class Listener(NamedTuple):
 
     label: str  # as Lightning's profilers show it
     function: Callable
+    owner: Any = None
 
 
 class Listeners(dict[str, list[Listener]]):
@@ -30,12 +31,14 @@ class Listeners(dict[str, list[Listener]]):
     def __missing__(self, hook: str) -> list[Listener]:
         trainer, module = self._trainer, self._trainer.lightning_module
         found = [
-            Listener(f"[Callback]{callback.state_key}.{hook}", partial(getattr(callback, hook), trainer, module))
+            Listener(
+                f"[Callback]{callback.state_key}.{hook}", partial(getattr(callback, hook), trainer, module), callback
+            )
             for callback in trainer.callbacks
             if hasattr(pl.Callback, hook) and overrides(callback, hook)
         ]
         if overrides(module, hook):
-            found.append(Listener(f"[LightningModule]{type(module).__name__}.{hook}", getattr(module, hook)))
+            found.append(Listener(f"[LightningModule]{type(module).__name__}.{hook}", getattr(module, hook), module))
         return self.setdefault(hook, found)
 
 

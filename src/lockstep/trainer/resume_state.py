@@ -1,6 +1,6 @@
 """What a run carries from batch to batch outside its state dict: metric states, lists and running totals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,8 +22,9 @@ LARGEST_WATCHED_DICT = 256  # a larger one that no step has changed yet is taken
 class ResumeState:
     """Captures and restores what steps gather on the module, for checkpoints and to undo the sanity check."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module, self.device = module, device
+    def __init__(self, module: nn.Module, device: torch.device, merged: Callable[[], list[str]] = list) -> None:
+        """`merged` names attributes that steps change through the merging of shards, which may leave no stamp."""
+        self.module, self.device, self._merged = module, device, merged
         self._at_first = self._lengths()
         self.totals: set[str] = set()  # attributes with numbers or tensors that steps have changed
 
@@ -54,6 +55,7 @@ class ResumeState:
             for name, part in self.module.named_modules()
             if isinstance(part, Metric)
         }
+        self.totals.update(self._merged())
         names = self._lengths() if everything else self.filled()
         totals = {
             name: _copy(value)
@@ -65,9 +67,10 @@ class ResumeState:
 
     def undo(self, earlier: Carried) -> None:
         """Back to a capture of everything."""
+        self.totals.update(self._merged())
         lists = {name: earlier["lists"].get(name, []) for name in self.filled()}
         totals = {name: earlier["totals"].get(name, getattr(type(self.module), name, None)) for name in self.totals}
-        self._put(earlier["metrics"], lists | {name: value for name, value in totals.items() if value is not None})
+        self._put(earlier["metrics"], lists | {name: value for name, value in totals.items() if _is_total(value)})
 
     def for_checkpoint(self, carried: Carried) -> Carried:
         """Without what would keep the checkpoint from loading with `weights_only=True`."""
@@ -99,13 +102,18 @@ class ResumeState:
         for name, state in states.items():
             metrics.load(self.module.get_submodule(name), state)  # type: ignore[arg-type]
         for name, value in lists.items():
-            target = getattr(self.module, name, None)
-            if isinstance(target, dict):  # in place, so that a defaultdict stays one
-                target.clear()
-                for key, item in value.items():  # a Counter's `update` adds
-                    target[key] = item
-            else:
-                setattr(self.module, name, value)
+            setattr(self.module, name, _filled(getattr(self.module, name, None), value))
+
+
+def _filled(target: Any, value: Any) -> Any:
+    """Dicts are filled in place, so that a defaultdict or a Counter stays one."""
+    if not (isinstance(target, dict) and isinstance(value, dict)):
+        return value
+    items = {key: _filled(target.get(key), item) for key, item in value.items()}
+    target.clear()
+    for key, item in items.items():
+        target[key] = item
+    return target
 
 
 def _is_total(value: Any) -> bool:

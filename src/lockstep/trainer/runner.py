@@ -25,6 +25,8 @@ class NotFiniteError(UsageError):
 
 @dataclass
 class Layout:
+    """Where a run's shards run, and what seeds them."""
+
     group: Group
     devices: list[torch.device]  # of this process
     shard_count: int
@@ -41,11 +43,12 @@ class Runner:
 
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
         self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
-        self.group, self.device, self.is_cut = layout.group, layout.devices[0], layout.shard_count > 1
+        self.group, self.device = layout.group, layout.devices[0]
+        self.is_cut: bool = trainer.strategy.may_cut  # type: ignore[attr-defined]
         self.module = trainer.lightning_module
         self.predictions: Any = None  # of the last batch
         self.listeners = Listeners(trainer)
-        self.carry = ResumeState(self.module, self.device)
+        self.carry = ResumeState(self.module, self.device, lambda: self.state().get("counters", []))
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self._transfer = internals.Transfer(trainer)
 
@@ -90,6 +93,9 @@ class Runner:
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
+
+    def check_not_whole(self, method: str, by_rank: Tensor) -> None:
+        """Warn if a collective outside a step got values that were the whole data set's already."""
 
     def batch_hooks(self, name: str) -> AbstractContextManager:
         """Wraps the calls of a batch hook."""

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep import spelling
 from lockstep.distributed import group, processes, rendezvous
@@ -19,13 +19,14 @@ from lockstep.merging import metrics
 from lockstep.messages import UsageError, notice
 from lockstep.trainer import checks, hooks, internals, loops, notebook, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
+from lockstep.trainer.collectives import Collectives
 from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import keepers_of
 from lockstep.trainer.runner import Layout, Runner
 from lockstep.trainer.uncut import UncutRunner
 
 
-class ShardedStrategy(pl.strategies.ParallelStrategy):
+class ShardedStrategy(Collectives):
     """Cuts each batch into shards, and has a `Runner` run them on this process's devices.
 
     shards: how many parts each batch is cut into. The default is the data module's `shards`, or one per device.
@@ -37,7 +38,6 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
     rehearse: try each kind of step on a few rows first, to learn how the shards' results combine.
     """
 
-    executor: Runner
     cut_runner_class: type[Runner] = CutRunner
     cluster_environment: Any
     parallel_devices: Any
@@ -120,6 +120,10 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
         """Whether `shard_count` may grow during the run."""
         return (self.shards or getattr(self.trainer.datamodule, "shards", None)) == "auto"
 
+    @property
+    def may_cut(self) -> bool:
+        return self.shard_count > 1 or self.auto_shards
+
     def _count_shards(self) -> int:
         devices, pinned = len(self.devices) * self.group.size, self.pinned_shards
         if pinned and pinned < devices:
@@ -161,12 +165,11 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
-        may_cut = self.shard_count > 1 or self.auto_shards
-        checks.check_module(module, may_cut)
+        checks.check_module(module, self.may_cut)
         ordered = torch.are_deterministic_algorithms_enabled()
         prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
         process.set_up(self._undo, len(self.parallel_devices), ordered)
-        if fitting:
+        if fitting and any(not part.training or type(part).train is not nn.Module.train for part in module.modules()):
             modes.start_training(module)
         metrics.prepare(module, double=trainer.precision == "64-true")
         super().setup(trainer)
@@ -174,13 +177,14 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
             # Lightning cannot clip for a fused optimizer that unscales by itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
-        if may_cut:
+        if self.may_cut:
             internals.bind_compiled_steps(module, self._undo)
-        runner = self.cut_runner_class if may_cut else UncutRunner
+        runner = self.cut_runner_class if self.may_cut else UncutRunner
         self.executor = runner(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(self.executor.close)
 
     def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
         self.watchdog.stop()
         if self.group.size > 1 and not processes.supervised:
             if isinstance(exception, group.PeerLostError):  # one line, so that the real error stays in view
@@ -200,14 +204,22 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
         self.executor.listeners.clear()
         self._reads = {stage: bool(hooks.readers(self.trainer, stage)) for stage in ("train", "validation", "test")}
 
-    def training_step(self, _batch: Any, *arguments: Any) -> Any:
+    def _for_runner(self, arguments: tuple) -> tuple:
+        return arguments[1:] if self.executor.is_cut else arguments  # each shard brings its own batch
+
+    def training_step(self, *arguments: Any) -> Any:
         with self.executor.carry.noting_totals():
-            return self.executor.train(arguments, self._reads["train"], loops.optimizer_steps_next(self.trainer))
+            return self.executor.train(
+                self._for_runner(arguments), self._reads["train"], loops.optimizer_steps_next(self.trainer)
+            )
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        self.pre_backward(closure_loss)
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.executor.module)
         self.executor.backward(closure_loss, optimizer, *args, **kwargs)
-        return self.precision_plugin.post_backward(closure_loss, self.executor.module)
+        closure_loss = self.precision_plugin.post_backward(closure_loss, self.executor.module)
+        self.post_backward(closure_loss)
+        return closure_loss
 
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
         executor = getattr(self, "executor", None)
@@ -215,43 +227,16 @@ class ShardedStrategy(pl.strategies.ParallelStrategy):
             return closure()  # an earlier backward pass of this batch was not finite
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
-    def validation_step(self, _batch: Any, *arguments: Any) -> Any:
+    def validation_step(self, *arguments: Any) -> Any:
         with self.executor.carry.noting_totals():
-            return self.executor.evaluate("validation_step", arguments, self._reads["validation"])
+            return self.executor.evaluate("validation_step", self._for_runner(arguments), self._reads["validation"])
 
-    def test_step(self, _batch: Any, *arguments: Any) -> Any:
-        return self.executor.evaluate("test_step", arguments, self._reads["test"])
+    def test_step(self, *arguments: Any) -> Any:
+        return self.executor.evaluate("test_step", self._for_runner(arguments), self._reads["test"])
 
-    def predict_step(self, _batch: Any, *arguments: Any) -> Any:
+    def predict_step(self, *arguments: Any) -> Any:
         wanted = self.trainer.predict_loop.return_predictions or bool(hooks.writers(self.trainer))
-        return self.executor.evaluate("predict_step", arguments, True, wanted)
-
-    # Lightning's collectives. Each names itself, so ranks that part ways get an error and not a hang.
-
-    def barrier(self, name: str | None = None) -> None:
-        self.group.exchange(f"a barrier ({name})")
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self.group.broadcast("a broadcast", obj, src)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = self.group.exchange("a decision", bool(decision))
-        return False not in votes if all else True in votes
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if hasattr(self, "executor"):
-            return self.executor.all_gather(tensor, sync_grads)
-        return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
-
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.group.size == 1 or not isinstance(tensor, Tensor):
-            return tensor
-        values = torch.stack(self.group.exchange("reduce", tensor))
-        name = str(reduce_op or "sum").lower().rpartition(".")[2]
-        return values.sum(0) / len(values) if name in ("mean", "avg") else _REDUCTIONS[name](values, 0)
-
-
-_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
+        return self.executor.evaluate("predict_step", self._for_runner(arguments), True, wanted)
 
 
 # Lightning accepts a compiled module only under strategies of certain classes.

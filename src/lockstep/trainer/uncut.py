@@ -44,7 +44,7 @@ class _Statistics:
 
 
 class UncutRunner(Runner):
-    """Runs batches that are not cut. Nothing is recorded or merged.
+    """Runs batches that are not cut. Nothing is recorded or merged, and a step's `arguments` start with the batch.
 
     Note [Finite without waiting]: to read a value, the host must wait for the GPU. Fused Adam and AdamW skip a step by
     themselves when their `found_inf` is 1. So with those, a flag on the device holds the weights still from the first
@@ -77,12 +77,10 @@ class UncutRunner(Runner):
         self.batch, self._loader, self._seed, self.skipped = batch, loader, self.reseed(key), False
         data = batch.shards[0].data
         if internals.is_batch_iterator(data):
-            self._data = data
-        elif self._stock_transfer:
-            self._data = self.transfer(data, loader)
-        else:
-            self._data = internals.transfer_with_hooks(self.trainer, data, loader)
-        return self._data
+            return data
+        if self._stock_transfer:
+            return self.transfer(data, loader)
+        return internals.transfer_with_hooks(self.trainer, data, loader)
 
     def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
         self._statistics = None
@@ -102,7 +100,7 @@ class UncutRunner(Runner):
     def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
         # The samples of an iterable that we cannot cut have no true indices to draw their noise by.
         with uncut_step(self.batch.shards[0], noise_seed) if self.batch.load else nullcontext():
-            return getattr(pl.strategies.Strategy, hook)(self.trainer.strategy, self._data, *arguments)
+            return getattr(pl.strategies.Strategy, hook)(self.trainer.strategy, *arguments)
 
     def backward(self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         parameters = [p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]]
@@ -158,7 +156,7 @@ class UncutRunner(Runner):
 
     def close(self) -> None:
         self._release()
-        self._data, self._unread = None, []
+        self._unread = []
 
 
 def _probe_values(loss: Tensor, grads: list[Tensor]) -> Tensor:

@@ -58,7 +58,7 @@ def _call(trainer: Any, name: str, listeners: list[Listener], arguments: tuple) 
     """As Lightning calls a hook, but past `Module.__setattr__`, which is slow. Returns the last answer."""
     state, response = vars(trainer.lightning_module), None
     previous, state["_current_fx_name"] = state["_current_fx_name"], name  # `self.log` reads it
-    for label, function in listeners:
+    for label, function, _ in listeners:
         with trainer.profiler.profile(label):
             response = function(*arguments)
     state["_current_fx_name"] = previous

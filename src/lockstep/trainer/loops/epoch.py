@@ -107,7 +107,13 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             self._results.rows = 0
             raise StopIteration
         self.phase = "trained"
-        call_batch_hooks(trainer, "on_train_batch_end", output if batch.shards else None, view, index)
+        if batch.shards:
+            call_batch_hooks(trainer, "on_train_batch_end", output, view, index)
+            return
+        # A rank without rows has no outputs. Lightning's callbacks read only the loss, and must decide as on the rest.
+        for listener in executor.listeners["on_train_batch_end"]:
+            seen = output if hooks.is_lightnings(listener.owner, "on_train_batch_end") else None
+            call_batch_hooks(trainer, "on_train_batch_end", seen, view, index, only=[listener])
 
     def _optimize(self, arguments: Any) -> Any:
         trainer = self.trainer
@@ -162,6 +168,8 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         executor = getattr(self.trainer.strategy, "executor", None)
         if self.trainer.state.fn != "fit" or self.trainer.state.finished or executor is None:
             return state
+        if self.loaded is not None:  # the resumed run has not yet taken it over
+            return state | {"lockstep": self.loaded}
         fetcher = fit_loop._data_fetcher
         interrupted = self.phase == "trained" and self.before_validation
         carried = interrupted or executor.carry.capture()

@@ -57,6 +57,7 @@ class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
                 pl.trainer.call._call_strategy_hook(self.trainer, "backward", loss, optimizer)
             if executor.skipped:  # as if the step had returned None
                 latest[0].loss = None
+                executor.end_step()  # now, so that what the optimizer's hooks log is kept
 
         closure = pl.loops.optimization.automatic.Closure
         return closure(step, None if self._skip_backward else backward, None if early else zero_grad)

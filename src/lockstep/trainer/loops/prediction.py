@@ -56,8 +56,7 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
         trainer, executor, hook = self.trainer, executor_of(self.trainer), "on_predict_batch_end"
         batch, rows = executor.batch, len(indices)
         writers = [each for each in self._writers if each.interval.on_batch] if executor.group.size > 1 else []
-        functions = [getattr(writer, hook) for writer in writers]
-        writing = [each for each in executor.listeners[hook] if getattr(each.function, "func", None) in functions]
+        writing = [each for each in executor.listeners[hook] if each.owner in writers]
         if batch.shards:
             others = [each for each in executor.listeners[hook] if each not in writing]
             call_batch_hooks(trainer, hook, output, view, *numbers, only=others)
