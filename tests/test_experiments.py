@@ -27,7 +27,12 @@ def test_one_device_dp_and_ddp_give_the_same_weights_and_metrics(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "least", "most"),
-    [("classifier", "test/accuracy", 0.975, 1), ("denoiser", "test/psnr", 25, 40), ("vae", "test/loss", 80, 106)],
+    [
+        ("classifier", "test/accuracy", 0.975, 1),
+        ("denoiser", "test/psnr", 25, 40),
+        ("vae", "test/loss", 80, 106),
+        ("contrastive", "test/accuracy", 0.95, 1),
+    ],
 )
 def test_the_default_settings_reach_their_target_on_mnist(name, key, least, most, real_data, tmp_path):
     options = ("data=mnist", f"data.root={real_data}/mnist", "strategy=dp", "trainer.gpus=2", f"output_dir={tmp_path}")

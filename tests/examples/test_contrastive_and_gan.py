@@ -1,18 +1,16 @@
-"""tests/test_experiments.py checks both across layouts. Here: that they compute the right thing, and learn."""
+"""tests/test_experiments.py checks both across layouts, and the probe on MNIST. Here: what they compute."""
 
 import numpy as np
 import pytest
 import torch
-from harness import metrics, train
-from PIL import Image
+from harness import train
 from scipy.spatial.distance import cdist
 
-import lockstep
+from lockstep.run.loading import load
 from lockstep_examples.data.digits import bundled_digits
 from lockstep_examples.distances import energy_distance
 from lockstep_examples.models.contrastive import SimCLR
-
-CUT = ("strategy=dp", "trainer.gpus=2", "strict=true")
+from lockstep_examples.pictures import embedding
 
 
 def test_the_contrastive_loss_is_the_papers():
@@ -41,19 +39,22 @@ def test_the_energy_distance_is_its_definition(rows):
 
 
 @pytest.mark.slow
-def test_simclr_puts_equal_digits_near_each_other(tmp_path):
-    train("experiment=contrastive", "trainer.max_epochs=6", *CUT, f"output_dir={tmp_path}").succeeds()
-    assert metrics(tmp_path)["test/accuracy"] > 0.87
-    assert len(Image.open(tmp_path / "test_samples.png").getcolors(10**6)) > 10
-
-
-@pytest.mark.slow
 def test_the_gan_draws_the_digits_that_it_is_asked_for(tmp_path):
-    train("experiment=gan", "trainer.max_epochs=8", "scheduler=none", *CUT, f"output_dir={tmp_path}").succeeds()
+    train("experiment=gan", "trainer.max_epochs=8", "scheduler=none", f"output_dir={tmp_path}").succeeds()
     pictures, labels = bundled_digits()
     asked, noise = torch.arange(500) % 10, torch.randn(500, 32, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        samples = lockstep.load(tmp_path / "checkpoints/last.ckpt")(noise, asked)
+        samples = load(tmp_path / "checkpoints/last.ckpt")(noise, asked)
     nearest = torch.cdist(samples.flatten(1), pictures.flatten(1) / 255).argmin(1)
     assert (labels[nearest] == asked).float().mean() > 0.6
     assert len(nearest.unique()) > 100  # and not one picture for each digit
+
+
+def test_the_embedding_picture_keeps_each_label_with_its_own_features():
+    labels = torch.arange(40) % 2
+    features = 10 * labels[:, None] + torch.randn(40, 8, generator=torch.Generator().manual_seed(0))
+    zeros, ones = (
+        each.get_offsets() for each in embedding(None, {"embedding": features, "target": labels}).axes[0].collections
+    )
+    assert len(zeros) == len(ones) == 20
+    assert (np.sort(cdist(zeros, zeros))[:, 1] < cdist(zeros, ones).min(1)).all()

@@ -58,7 +58,8 @@ def description(path):
 def test_a_shipped_model_runs_from_its_file_on_inputs_made_from_the_description_alone(name, tmp_path):
     run = trained(tmp_path, f"experiment={name}")
     model = load(run / "checkpoints/best.ckpt")
-    for path in (tmp_path / "model.onnx", tmp_path / "model.pt2"):
+    # An ONNX file is made from the torch.export program, so two models are enough for saving that program.
+    for path in [tmp_path / "model.onnx"] + [tmp_path / "model.pt2"] * (name in ("regression", "language_model")):
         job = export(run, path).succeeds()
         assert len(job.output.splitlines()) < 25 and "Warning" not in job.output, job.output
         facts, inputs = description(path), []
