@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lockstep.engine.losses import mean_over, summed
     from lockstep.engine.sync_points import batch_sum, gather_rows
     from lockstep.module import Module
+    from lockstep.run.loading import load
     from lockstep.trainer.strategies import DDPStrategy, DPStrategy
     from lockstep.verification.compare import verify
 
@@ -29,6 +30,7 @@ _HOMES = {
     "summed": "engine.losses",
     "DDPStrategy": "trainer.strategies",
     "DPStrategy": "trainer.strategies",
+    "load": "run.loading",
     "verify": "verification.compare",
 }
 
@@ -42,6 +44,7 @@ __all__ = [
     "UsageError",
     "batch_sum",
     "gather_rows",
+    "load",
     "mean_over",
     "notice",
     "randn_like",

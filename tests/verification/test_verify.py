@@ -8,6 +8,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness import verify
+from programs import sentences
 from subjects import Points
 from torch import nn
 from torch.utils.data import DataLoader
@@ -15,58 +16,72 @@ from torch.utils.data import DataLoader
 import lockstep
 
 FLAWED = """
-import numpy as np, pytorch_lightning as pl, torch
+import time, numpy as np, pytorch_lightning as pl, torch
 from torch import nn
+
+CALLS = []
 
 class Flawed(pl.LightningModule):
     def __init__(self, flaw):
         super().__init__()
-        middle = {"dropout": nn.Dropout(), "norm": nn.BatchNorm1d(8)}.get(flaw.split("+")[0], nn.Tanh())
+        middle = {"dropout": nn.Dropout(), "norm": nn.BatchNorm1d(8)}.get(flaw, nn.Tanh())
         self.net, self.flaw = nn.Sequential(nn.Linear(4, 8), middle, nn.Linear(8, 2)), flaw
-        self.average, self.calls, self.rng = 0.0, 0, np.random.default_rng(0 if flaw == "seeded" else None)
+        self.seen, self.rows, self.rng = [], 0, np.random.default_rng(0)
 
     def training_step(self, batch, batch_idx):
         output = self.net(batch[0])
         errors = (output - batch[1][:, None]).square()
-        if self.flaw.endswith("sum"):
+        if self.flaw == "sum":
             return errors.sum()
+        if self.flaw == "float32":
+            return errors.float().mean()
         if self.flaw == "mask":
             return (errors * (batch[0][:, :2] > -0.5)).sum() / (batch[0][:, :2] > -0.5).sum().clamp(min=1)
         if self.flaw == "contrastive":
             return nn.functional.cross_entropy(output @ output.T, torch.arange(len(output)))
-        if self.flaw == "average":
-            self.average = 0.5 * self.average + errors.mean().item()
-            return errors.mean() / (1 + self.average)
-        if self.flaw == "counter":
-            self.calls += 1
-            return errors.mean() / self.calls
-        if self.flaw in ("unseeded", "seeded"):
+        if self.flaw == "global":
+            CALLS.append(1)
+            return errors.mean() / len(CALLS)
+        if self.flaw == "generator":
             return errors.mean() * self.rng.random()
-        if self.flaw == "hidden":
-            return errors.mean() * np.random.default_rng().random()
-        if self.flaw == "noise":
-            return (errors * torch.rand_like(errors)).mean()
+        if self.flaw == "choosy" and len(output) == 1:
+            raise ValueError("a single row")
         if self.flaw == "rmse":
             self.log("rmse", errors.mean().sqrt(), on_epoch=True)
+        self.log("seconds", time.time() % 1)
         return errors.mean()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.flaw == "hook" and batch is not None:
+            self.rows += len(batch[0])
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(batch[1].median() if self.flaw == "list" else batch[1].max())
+        return batch[1].std() if self.flaw == "output" else batch[1]
+
+    def on_validation_epoch_end(self):
+        self.seen.clear()
+
+    def predict_step(self, batch, batch_idx):
+        return batch[1].cumsum(0) if self.flaw == "prediction" else batch[1]
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.01)
 """
-CAUSES = {
-    "sum": "lockstep.summed(loss)",
-    "dropout+sum": "lockstep.summed(loss)",
-    "mask": "lockstep.mean_over(loss, count)",
-    "contrastive": "couples samples",
-    "average": "plain attribute between steps (self.average)",
-    "counter": "plain attribute between steps (self.calls)",
-    "unseeded": "private random generator (self.rng)",
-    "seeded": "private random generator (self.rng)",
-    "hidden": "private random generator, since",
-    "dropout": "dropout with unpinned shards",
-    "norm": "BatchNorm with unpinned shards",
-    "noise": "random numbers drawn in the step",
-    "rmse": "a logged value that is not a mean",
+# What differs first, and the cause.
+FLAWS = {
+    "mask": ("the tensor net.0.weight", "lockstep.mean_over(value, count)"),
+    "contrastive": ("the tensor net.0.weight", "lockstep.gather_rows(x)"),
+    "global": ("step ", "state or random numbers that Lockstep cannot see"),
+    "generator": ("step ", "self.rng is a private random generator"),
+    "dropout": ("the tensor net.0.weight", "With dropout"),
+    "norm": ("the tensor net.0.weight", "With BatchNorm"),
+    "choosy": ("the run fails", "every number of rows"),
+    "rmse": ("the logged value rmse", "The logged value rmse"),
+    "hook": ("self.rows, under ddp", "self.rows is changed by on_train_batch_end"),
+    "list": ("self.seen", "self.seen depends on how the batch is cut"),
+    "output": ("the outputs of validation_step", "The output of validation_step"),
+    "prediction": ("the outputs of predict_step", "The output of predict_step"),
 }
 
 
@@ -78,20 +93,64 @@ def check(flaw, folder, *options):
     ).wait()
 
 
-@pytest.mark.parametrize("flaw", CAUSES)
+@pytest.mark.parametrize(
+    "flaw", [pytest.param(flaw, marks=[pytest.mark.slow] * (at % 4 > 0)) for at, flaw in enumerate(FLAWS)]
+)
 def test_a_flaw_is_caught_and_its_cause_named(flaw, tmp_path):
     job = check(flaw, tmp_path)
     assert job.status == 1, job.output
-    first, cause = job.output.splitlines()[-2:]
-    assert CAUSES[flaw] in cause
-    assert ("the logged value rmse" if flaw == "rmse" else "step ") in first
-    assert flaw in ("rmse", "counter", "average") or "the tensor net.0.weight" in first
+    first, cause = job.output.partition("MISMATCH")[2].split("Likely cause")
+    assert FLAWS[flaw][0] in first
+    assert FLAWS[flaw][1] in cause
 
 
-@pytest.mark.parametrize("flaw", ["dropout", "norm", "noise", "contrastive"])
-def test_pinned_shards_mend_what_depends_on_the_cut(flaw, tmp_path):
-    job = check(flaw, tmp_path, "data.shards=3")
+@pytest.mark.parametrize(
+    ("flaw", "option"),
+    [
+        ("float32", "seed=0"),
+        pytest.param("norm", "trainer.sync_batchnorm=true", marks=pytest.mark.slow),
+        pytest.param("dropout", "data.shards=3", marks=pytest.mark.slow),
+    ],
+)
+def test_what_is_right_passes_though_it_logs_the_time(flaw, option, tmp_path):
+    job = check(flaw, tmp_path, option)
     assert job.status == 0, job.output
+
+
+@pytest.mark.slow
+def test_a_resnet_on_tiny_pictures_and_a_hugging_face_model_pass():
+    class ResNet(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torchvision.models.resnet.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, 3)
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.001)
+
+    class Gpt(ResNet):
+        def __init__(self):
+            pl.LightningModule.__init__(self)
+            rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+            self.net = transformers.GPT2LMHeadModel(
+                transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, **rates)
+            )
+
+        def training_step(self, tokens, batch_idx):
+            return self.net(tokens, labels=tokens.masked_fill(tokens == 0, -100)).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.001)
+
+    import torchvision
+    import transformers
+
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    pictures = DataLoader([(torch.rand(3, 32, 32), at % 3) for at in range(24)], 8)
+    assert lockstep.verify(ResNet, pictures, shards=2, max_epochs=1, accelerator="mps").ok
+    assert lockstep.verify(Gpt, sentences()).coarse
 
 
 @pytest.mark.slow
@@ -116,5 +175,5 @@ def test_the_function_returns_a_report_or_raises_it():
     report = lockstep.verify(Summing(lockstep.summed), loader, loader)
     assert np.max([found["weights"] for found in report.differences.values()]) < 1e-12
     assert "mean" in report.differences["ddp on 3"]
-    with pytest.raises(AssertionError, match="sum over the batch"):
-        lockstep.verify(lambda: Summing(lambda loss: loss), loader, callbacks=[pl.Callback()], logger=False)
+    with pytest.raises(AssertionError, match="The loss of training_step depends"):
+        lockstep.verify(lambda: Summing(torch.sqrt), loader, callbacks=[pl.Callback()], logger=False)

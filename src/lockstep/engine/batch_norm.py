@@ -27,10 +27,10 @@ def replaced(layers: Sequence[nn.Module], function: Callable[..., Tensor]) -> It
     try:
         yield
     finally:
-        for layer, forward in zip(layers, own, strict=True):
+        for layer, earlier in zip(layers, own, strict=True):
             vars(layer).pop("forward")
-            if forward is not None:
-                vars(layer)["forward"] = forward
+            if earlier is not None:
+                vars(layer)["forward"] = earlier
 
 
 class _Replacing(TorchFunctionMode):
@@ -53,7 +53,8 @@ def held_still(x: Tensor, running_mean: Any, running_var: Any, **options: Any) -
     """For a rehearsal: each row by itself, and no statistics change."""
     if running_mean is None:
         running_mean, running_var = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
-    return F.batch_norm(x, running_mean, running_var, **options | {"training": False})
+    options["training"] = False
+    return F.batch_norm(x, running_mean, running_var, **options)
 
 
 def whole_batch(context: CutContext, x: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Tensor:

@@ -9,7 +9,7 @@ from lockstep.merging.joiner import Misfit, Path
 from lockstep.messages import UsageError, notice
 
 _MASKED = "For a mean over a mask or tokens, write lockstep.mean_over(value, count)."
-_WHOLE = "To use other samples, or a root or ratio of sums, compute it from lockstep.gather_rows(x) or lockstep.batch_sum(x)."
+_WHOLE = "If it needs other samples, or is a root or ratio, use lockstep.gather_rows(x) or lockstep.batch_sum(x)."
 PIN = "Pin data.shards=N, or shards=N in the strategy."
 
 

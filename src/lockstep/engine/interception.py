@@ -1,6 +1,6 @@
 """Sees the torch functions that a step calls, also deep inside a library's model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -90,11 +90,14 @@ def _collective(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-IN_STEPS: dict[Callable, Callable] = dict.fromkeys(_LOSSES, _loss) | dict.fromkeys((torch.sum, Tensor.sum), _sum)
-IN_REHEARSALS: dict[Callable, Callable] = {
-    **IN_STEPS,
-    **dict.fromkeys((torch.randn, torch.randn_like, Tensor.normal_), _normal),
-    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout), _dropout),
-    F.scaled_dot_product_attention: _attention,
-    **dict.fromkeys((dist.all_reduce, dist.all_gather, dist.broadcast), _collective),
-}
+def _table(*rows: tuple[Callable, Sequence[Any]]) -> dict[Callable, Callable]:
+    return {function: handler for handler, functions in rows for function in functions}
+
+
+IN_STEPS = _table((_loss, _LOSSES), (_sum, [torch.sum, Tensor.sum]))
+IN_REHEARSALS = IN_STEPS | _table(
+    (_normal, [torch.randn, torch.randn_like, Tensor.normal_]),
+    (_dropout, [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout]),
+    (_attention, [F.scaled_dot_product_attention]),
+    (_collective, [dist.all_reduce, dist.all_gather, dist.broadcast]),
+)

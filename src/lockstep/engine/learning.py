@@ -15,6 +15,7 @@ from lockstep.engine.findings import PIN, Finding, Findings
 from lockstep.engine.plan import MOST_LOOKS, Knowledge, Plan
 from lockstep.engine.rehearsal import Rehearsal, few_rows
 from lockstep.engine.steps import Step, synchronised
+from lockstep.engine.trials import gradient_hooks
 from lockstep.merging import reports
 from lockstep.merging.joiner import Path
 from lockstep.merging.reports import Report
@@ -68,14 +69,8 @@ class Learner:
                 Finding(f"With {' and '.join(layers)}", "the result depends on the number of devices", remedy)
             )
         for name, parameter in self._module.named_parameters() if step.trains else ():
-            hooks = (
-                *(parameter._backward_hooks or {}).values(),
-                *(parameter._post_accumulate_grad_hooks or {}).values(),
-            )
-            if any(
-                not getattr(getattr(hook, "func", hook), "__module__", "").startswith(("lockstep.", "torch."))
-                for hook in hooks
-            ):
+            hooks = [getattr(hook, "func", hook) for each in gradient_hooks(parameter) for hook in each.values()]
+            if not all(str(getattr(hook, "__module__", "")).startswith(("lockstep.", "torch.")) for hook in hooks):
                 problem = f"gets each shard's part of the gradient, not the batch's (the first is on self.{name})"
                 remedy = "Unless it is linear, read or change parameter.grad in on_after_backward instead."
                 self.told.tell(Finding("A gradient hook", problem, remedy))

@@ -2,7 +2,8 @@
 
 Every shard runs the whole `training_step`. A backward pass is the shard's own, weighted by its share, and ends in a
 meeting that adds up the gradients. Stepping, zeroing, clipping and toggling are meetings at which the thing happens
-once, on the main replica. After each, the other replicas get its weights and gradients, so all see what one device would.
+once, on the main replica. After each, the other replicas get its weights and gradients, so that all of them see what
+one device would.
 """
 
 import copy
@@ -61,7 +62,7 @@ class ManualOptimization:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         before = [copy.copy(group) for group in groups]
         yield
-        if task.replica is not self._main:
+        if task.replica is not self._main or self._is_rehearsal:
             for group, settings in zip(groups, before, strict=True):
                 group.update(settings)
 
@@ -95,7 +96,7 @@ class ManualOptimization:
         ]
         # A plateau scheduler gets each shard's loss, say.
         numbers = {key: float(value) for key, value in given.items() if _is_real_scalar(value)}
-        act = partial(self._act, override, given, closures)
+        act = partial(self._act, override, dict(given), closures)
         answer = context.meet(Meeting(f"{override.name} at {call_site()}", numbers, act))
         while answer is _RUN_CLOSURE:
             with torch.enable_grad():
@@ -111,6 +112,8 @@ class ManualOptimization:
         given |= dict.fromkeys(closures, self._closure)
         if self._is_rehearsal and override.name not in _HARMLESS:
             return self._closure() if closures else None
+        if override.name == "clip_gradients" and all(each.grad is None for each in self._main.parameters):
+            return None  # the backward pass was skipped, and torch cannot clip nothing
         args = [value for key, value in given.items() if isinstance(key, int)]
         result = override.original(*args, **{key: value for key, value in given.items() if isinstance(key, str)})
         self._mirror(override.owner if override.name != "zero_grad" else None)

@@ -7,8 +7,9 @@ ranks exchange where each shard stands and what it brought. Every process then c
 the shards go on with the answer. A backward pass meets at the same points, in reverse. It stays on the shard's thread,
 because autograd's own threads are switched off.
 
-A meeting's name has its line of code, so shards that part ways get an error with both lines, not a hang. A rank with no
-rows must still come to each meeting, so it runs a stand-in: a shard of weight zero that brings nothing and leaves nothing.
+A meeting's name has its line of code, so shards that part ways get an error with both lines, not a hang. A rank with
+no rows must still come to each meeting. It runs a stand-in: a shard of weight zero that brings nothing and leaves
+nothing.
 """
 
 import random

@@ -1,16 +1,16 @@
 """Finds out how the shards' results combine, by trying.
 
 Note [The rehearsal]
-Types cannot tell a count from an id, or a confusion matrix from three rows. So before the first real steps of each kind,
-the step runs on a few rows whole, and on the same rows in two unequal parts. For each output, appended item, logged
-value, metric argument and changed attribute, the joiner keeps the rules under which the parts give the whole:
+Types cannot tell a count from an id, or a confusion matrix from three rows. So before the first real steps of each
+kind, the step runs on a few rows whole, and on the same rows in two unequal parts. For each output, appended item,
+logged value, metric argument and changed attribute, the joiner keeps the rules under which the parts give the whole:
 
     rows along a dimension · end to end · the same in all · sum · mean by rows · max · min
 
-If several rules are left, the first real batch on which they disagree is rehearsed too, as is one that brings a new value.
-A loss is compared by its gradient as well, since a wrongly weighted mean can have nearly the right value. Where something
-does not fit, the parts run again under other plans (the loss as a sum, a sum among its terms, counts that meet), and the
-best is kept. What still does not fit depends on the cut, and becomes a finding.
+If several rules are left, the first real batch on which they disagree is rehearsed too, as is one that brings a new
+value. A loss is compared by its gradient as well, since a wrongly weighted mean can have nearly the right value. Where
+something does not fit, the parts run again under other plans (the loss as a sum, a sum among its terms, counts that
+meet), and the best is kept. What still does not fit depends on the cut, and becomes a finding.
 
 Dropout, BatchNorm and normal noise are held still. A value that differs between two runs on the same rows is evidence
 by its shape alone. Every rank rehearses by itself on the same rows, and all take rank 0's conclusions.
@@ -76,8 +76,10 @@ class Rehearsal:
         *self._parts, self._whole = batch.load([*ranges, range(ranges[0].start, ranges[-1].stop)])
         with trials.holding_still(self.threads.main), warnings.catch_warnings(action="ignore"):
             self._guard = Snapshot(self.module, Scope(grown=known.scope.grown), deep=True, tensors="back up")
+            settings = [dict(group) for group in self.step.settings]
             try:
                 whole = self._first_run()
+                self._check_settings(settings)
                 parts = self._run(known.plan, self._parts)
                 state_survey.sort(
                     self.module, known, whole, parts, lambda: self._run(known.plan, [self._whole]), self.threads.alone
@@ -86,6 +88,8 @@ class Rehearsal:
                 verdict = self._best(whole, self._judge(known.plan, whole, parts))
             finally:
                 self._guard.restore()
+                for group, before in zip(self.step.settings, settings, strict=True):
+                    group.update(before)
         self._conclude(whole, verdict)
 
     def _run(self, plan: Plan, shards: Sequence[Any], seed: int = 0) -> Trial:
@@ -112,6 +116,17 @@ class Rehearsal:
         self._guard.restore()
         state_survey.expect_overwritten(self.module, self.known, tensors)
         return self._run(self.known.plan, [self._whole]) if tensors else whole
+
+    def _check_settings(self, before: list[dict]) -> None:
+        """A step may set its learning rate. Then a rank with no rows must run a stand-in, to set its own."""
+        once = [dict(group) for group in self.step.settings]
+        if gap(once, before, 1e-12):
+            self.known.plan = self.known.plan._replace(meets=True)
+            self._run(self.known.plan, [self._whole])
+            if gap([*self.step.settings], once, 1e-12):
+                problem = f"are changed by {self.step.hook}, and so once by each shard"
+                remedy = "Change them in on_train_batch_start, or use a scheduler."
+                self.findings.append(Finding("The optimizer's settings", problem, remedy, False))
 
     def _with_counts(self, whole: Trial, parts: Trial) -> Plan:
         """The plan, with what the trials showed about cross-entropy. The parts need not run again for it."""

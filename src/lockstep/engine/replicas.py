@@ -205,10 +205,12 @@ class ReplicaCopy(Replica):
         return self._copy(value, inner) if may_copy else value
 
     def _copy(self, value: Any, translate: Any) -> Any:
+        kind: Any = type(value)
+        holder: Any
         if isinstance(value, dict | list | deque | set):
             twin = holder = copy.copy(value)
-        elif attributes.is_helper(value) and type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__):
-            twin = type(value).__new__(type(value))
+        elif attributes.is_helper(value) and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__):
+            twin = kind.__new__(kind)
             holder = vars(twin)
             holder.update(vars(value))
         else:

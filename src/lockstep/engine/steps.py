@@ -1,6 +1,6 @@
 """Runs one shard's step on one replica, and records what it did."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -40,6 +40,7 @@ class Step:
     scale: Callable[[Tensor, Any], Tensor] = torch.mul  # a loss by a weight, for the backward pass
     backward: Callable[..., None] = lambda module, loss, *args, **kwargs: loss.backward(*args, **kwargs)
     manual: Any = None  # a `ManualOptimization`
+    settings: Sequence[dict] = ()  # the optimizers' parameter groups
     outputs_wanted: bool = True
     outputs_of_all_ranks: bool = False
     last: bool = True  # the optimizer steps after this batch

@@ -50,7 +50,7 @@ class _Sum(torch.autograd.Function):
         return context.meet(Meeting(name, value.detach(), _add)).to(value.device, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         return _Sum.apply(grad, ctx.context, f"the gradient of {ctx.name}"), None, None
 
 
@@ -64,7 +64,7 @@ class _Gather(torch.autograd.Function):
         return whole.to(rows.device, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         total = _Sum.apply(grad, ctx.context, f"the gradient of {ctx.name}")
         if ctx.start is None:  # A stand-in has no rows in it, but must come along to a second backward pass.
             return total.new_zeros(ctx.shape) + total[:0].sum(), None, None

@@ -115,16 +115,24 @@ def _sample(grad: Tensor | None, parameter: Tensor) -> Tensor:
 
 @contextmanager
 def holding_still(main: Any) -> Iterator[None]:
-    """Without dropout, TF32 or compilation for new shapes, and with the accumulated gradients put aside."""
+    """Without dropout, gradient hooks, TF32 or compilation for new shapes, and with the gradients put aside."""
     with ExitStack() as stack:
         stack.enter_context(modes.without_dropout(main.module))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(aside(main.parameters))
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+        for hooks in (hooks for parameter in main.parameters for hooks in gradient_hooks(parameter)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        cudnn: Any = torch.backends.cudnn
+        backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
         for backend in backends if main.device.type == "cuda" else ():
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         yield
+
+
+def gradient_hooks(parameter: Tensor) -> list[dict]:
+    return [hooks for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if hooks]
 
 
 @contextmanager

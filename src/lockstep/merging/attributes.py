@@ -43,7 +43,8 @@ _RESOURCES = (io.IOBase, socket.socket, threading.Thread, queue.Queue, type(thre
 
 def is_helper(value: Any) -> bool:
     """Whether this is a plain object, such as a meter, that can be copied and put back as it was."""
-    if not _may_be_helper(type(value)):
+    kind: Any = type(value)
+    if not _may_be_helper(kind):
         return False
     state = getattr(value, "__dict__", None)
     return type(state) is dict and not any(isinstance(part, _RESOURCES) for part in state.values())

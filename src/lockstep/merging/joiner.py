@@ -47,7 +47,7 @@ class Evidence:
 
 @dataclass
 class Joiner:
-    """Joins the values of one batch. Given the whole batch's value too, it first drops the rules that do not give it."""
+    """Joins one batch's values. Given the whole batch's value too, it first drops the rules that do not give it."""
 
     evidence: Evidence
     device: torch.device
@@ -209,11 +209,16 @@ class Joiner:
     def _learn(self, path: Path, parts: Parts, whole: Any, default: Rule | None) -> None:
         held, preferred = self.evidence.rules.get(path), default or rules.default(parts)
         if held is None:
-            held = tuple(sorted(rules.candidates(parts, whole), key=lambda rule: (rule != SAME, rule != preferred)))
+            held = tuple(
+                sorted(
+                    rules.candidates(parts, whole, path[:1] == ("state",)),
+                    key=lambda rule: (rule != SAME, rule != preferred),
+                )
+            )
         results = {
             variant: result
             for rule in held
-            for variant in rules.paddings(rule, parts, whole)
+            for variant in rules.refinements(rule, parts, whole)
             if (result := rules.apply(variant, parts, self.rounding)) is not None
         }
         gaps = {rule: gap(result, whole, self.rounding) for rule, result in results.items()}

@@ -73,4 +73,4 @@ def _call(joiner: Joiner, path: tuple, logs: Parts, whole: Any) -> Log:
     # Without evidence, unequal sizes are the weights that the step asked for.
     default = Rule("weighted" if key.reduction == "mean" and weights and len({*sizes}) > 1 else key.reduction)
     value = joiner.join(path, Parts([log.value for log in logs.values], logs.rows, None, weights), value, default)
-    return Log(key, value, weights and joiner.join((*path, "batch_size"), logs.of(sizes), size, SUM))
+    return Log(key, value, joiner.join((*path, "batch_size"), logs.of(sizes), size, SUM) if weights else None)

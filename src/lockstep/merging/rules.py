@@ -38,6 +38,7 @@ class Rule(NamedTuple):
     ndim: int = 1  # of the result, since `.squeeze()` takes the rows' dimension from a shard of one sample
     fill: Any = None  # for rows that each shard has padded to its own longest
     left: bool = False
+    most: int | None = None  # for the first few rows of a batch
 
 
 SAME, SUM, MEAN, MAX, MIN = map(Rule, ("same", "sum", "mean", "max", "min"))
@@ -58,7 +59,7 @@ def default(parts: Parts) -> Rule:
     return MEAN if all(map(_is_number, parts.values)) else SAME
 
 
-def candidates(parts: Parts, whole: Any) -> list[Rule]:
+def candidates(parts: Parts, whole: Any, is_state: bool) -> list[Rule]:
     """Every rule that values of this kind could follow."""
     if isinstance(whole, set | frozenset):
         return [SUM]
@@ -67,13 +68,25 @@ def candidates(parts: Parts, whole: Any) -> list[Rule]:
     ndim = getattr(whole, "ndim", 0)
     rows = [Rule(name, dim, ndim) for name in ("rows", "blocks") for dim in range(ndim)]
     given = [rule for rule, known in ((ADDED, parts.start), (WEIGHTED, parts.weights)) if known is not None]
-    return [*rows, SAME, *given, SUM, *([] if _is_whole(whole) else [MEAN]), MAX, MIN, *([LARGEST] if ndim else [])]
+    return [
+        *rows,
+        SAME,
+        *given,
+        SUM,
+        *([] if _is_whole(whole) else [MEAN]),
+        MAX,
+        MIN,
+        *([LARGEST] if ndim and is_state else []),
+    ]
 
 
-def paddings(rule: Rule, parts: Parts, whole: Any) -> list[Rule]:
-    """If the rows differ in length, the rule with each value that the whole batch has where they would be padded."""
-    if rule.name != "rows" or rule.fill is not None or apply(rule, parts) is not None:
+def refinements(rule: Rule, parts: Parts, whole: Any) -> list[Rule]:
+    """What a rule for rows must become to give this whole: limited to its length, or padded as it is."""
+    if rule.name != "rows" or getattr(whole, "ndim", 0) != rule.ndim:
         return [rule]
+    if (joined := apply(rule, parts)) is not None:
+        is_shorter = rule.most is None and 0 < whole.shape[rule.dim] < joined.shape[rule.dim]
+        return [rule._replace(most=whole.shape[rule.dim]) if is_shorter else rule]
     found = []
     masks = parts.of([torch.ones_like(torch.as_tensor(value), dtype=torch.bool) for value in parts.values])
     for left in (False, True):
@@ -156,7 +169,7 @@ def _rows(rule: Rule, parts: Parts) -> Tensor | None:
             return None
         values = _padded(values, rule)
     if rule.name == "rows":
-        return torch.cat(values, dim)
+        return torch.cat(values, dim)[(*[slice(None)] * dim, slice(rule.most))]
     # Several blocks of rows one after another, as when two views of a batch are concatenated.
     blocks = values[0].shape[dim] // parts.rows[0]
     if blocks < 2 or [value.shape[dim] for value in values] != [blocks * rows for rows in parts.rows]:

@@ -26,7 +26,8 @@ class Removed(Enum):
 
 def join(joiner: Joiner, module: nn.Module, shards: Parts, whole: Any = UNKNOWN) -> Changes:
     joined: Changes = {}
-    for key in dict.fromkeys(key for changes in (*shards.values, {} if whole is UNKNOWN else whole) for key in changes):
+    everyone: list[Changes] = [*shards.values] if whole is UNKNOWN else [*shards.values, whole]
+    for key in dict.fromkeys(key for changes in everyone for key in changes):
         kind, path = key
         holder, start = attributes.locate(module, path)
         # A shard that left a value alone has it as it was, and one that appended nothing has no say.
@@ -35,11 +36,16 @@ def join(joiner: Joiner, module: nn.Module, shards: Parts, whole: Any = UNKNOWN)
         wanted = UNKNOWN if whole is UNKNOWN else whole.get(key, unchanged)
         if kind == GROWN and any(isinstance(value, list) for value in (*parts.values, wanted)):
             parts, wanted = parts.of([value or [] for value in parts.values]), [] if wanted is None else wanted
-        name = ("state", "new" if start is None else kind, _with_any_key(module, path, holder))
-        joined[key] = joiner.join(
-            name, parts, wanted, ADDED if joiner.evidence.rules.get(name) != () else _fallback(module, path)
-        )
+        name = _name(joiner, "new" if start is None else kind, _with_any_key(module, path, holder))
+        default = _fallback(module, path) if joiner.evidence.rules.get(name) == () else ADDED
+        joined[key] = joiner.join(name, parts, wanted, default)
     return joined
+
+
+def _name(joiner: Joiner, kind: str, path: Path) -> tuple:
+    """A first value says nothing about later ones, where a sum becomes a running total. But rows stay rows."""
+    first = joiner.evidence.rules.get(("state", "new", path))
+    return "state", "new" if kind == SET and first and all(rule.name == "rows" for rule in first) else kind, path
 
 
 def _with_any_key(module: nn.Module, path: Path, holder: Any) -> Path:

@@ -107,6 +107,8 @@ def gap(found: Any, wanted: Any, rounding: float, depth: int = DEEPEST) -> float
 def _numeric_gap(found: Any, wanted: Any, rounding: float) -> float:
     if type(found) is type(wanted) is float and math.isfinite(found - wanted):
         return abs(found - wanted) / max(abs(wanted), _SMALL) / rounding
+    if isinstance(found, int) and isinstance(wanted, int):
+        return 0.0 if found == wanted else math.inf
     if any(isinstance(each, np.ndarray) and each.dtype.kind not in "biufc" for each in (found, wanted)):
         return gap(np.asarray(found).tolist(), np.asarray(wanted).tolist(), rounding)
     found, wanted = (

@@ -11,7 +11,7 @@ from lockstep.messages import notice
 from lockstep.verification.compare import compare
 from lockstep.verification.trials import Subject
 
-_SHAPE_THE_RESULT = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+_SHAPE_THE_RESULT = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "sync_batchnorm")
 
 
 def verify_experiment(unresolved: DictConfig) -> int:
@@ -25,7 +25,7 @@ def verify_experiment(unresolved: DictConfig) -> int:
             build.load_starting_weights(model, config)
         return model, {"datamodule": data}
 
-    shards = config["data"]["shards"]
+    shards = None if config["data"]["shards"] == "auto" else config["data"]["shards"]
     options = {key: value for key, value in config["trainer"].items() if key in _SHAPE_THE_RESULT}
     pinned = f", with {shards} pinned shards" if shards else ""
     notice(f"Training {config['name']} for a few steps in float64 on each layout, on the CPU{pinned}.")

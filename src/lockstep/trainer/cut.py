@@ -18,7 +18,6 @@ from lockstep.engine.manual import ManualOptimization
 from lockstep.engine.steps import Step
 from lockstep.lightning_api import is_overridden
 from lockstep.merging.logs import Log
-from lockstep.merging.state import GROWN
 from lockstep.trainer import internals
 from lockstep.trainer.cut_hooks import RankHooks
 from lockstep.trainer.results import step_log
@@ -32,16 +31,16 @@ class CutRunner(Runner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._strategy: Any = self.trainer.strategy
+        strategy: Any = self.trainer.strategy
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._result = Result(self.layout.shard_count)
-        strategy = self._strategy
+        self._strategy = strategy
         self.told = Findings(strategy.findings, strategy.strict, strategy.pinned_shards == self.layout.shard_count)
         options = Options(
             ordered=self.layout.ordered,
             rehearse=strategy.rehearse,
             whole_batch_norm=strategy.sync_batchnorm,
-            cuts_finer="auto" in (strategy.shards, strategy.shards or getattr(self.trainer.datamodule, "shards", None)),
+            cuts_finer=strategy.auto_shards,
             overlaps=not is_overridden("backward", self.module),
             expects_overflow=self._scaler is not None,
             not_finite=self.not_finite,
@@ -89,6 +88,7 @@ class CutRunner(Runner):
             precision=internals.precision_context(self.trainer, hook),
             make_log=partial(_step_log, hook),
             scale=self._scale,
+            settings=[group for optimizer in self.trainer.optimizers for group in optimizer.param_groups],
             backward=lambda module, loss, *args, **kwargs: module.backward(loss, *args, **kwargs),
             **options,
         )
@@ -161,17 +161,9 @@ class CutRunner(Runner):
                 self._add_logs(self._hooks.replay(reports))
 
     def state(self) -> dict[str, Any]:
-        known = self.engine.learner.known
-        changed = {
-            path[2][0]
-            for each in known.values()
-            for path in each.evidence.rules
-            if path[0] == "state" and path[1] != GROWN
-        }
-        counts_meet = {hook: each.plan.counts_meet for (hook, _), each in known.items()}
+        learner = self.engine.learner
         return {
-            "counters": sorted(changed & vars(self.module).keys()),
-            "counts_meet": self.engine.learner.stored | counts_meet,
+            "counts_meet": learner.stored | {hook: known.plan.counts_meet for (hook, _), known in learner.known.items()}
         }
 
     def load_state(self, state: dict[str, Any]) -> None:

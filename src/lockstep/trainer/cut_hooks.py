@@ -41,9 +41,10 @@ class RankHooks:
         report = self._report = self._report or Report(self._group.rank, len(indices))
         if (results := internals.results(self._trainer)) is not None:
             results.held = report.logs
+        shard, share = Shard(report.number, indices, None), len(indices) / batch.rows or 1
         context = CutContext(
-            Shard(report.number, indices, None), seed, replica=engine.main, plan=Plan(), share=len(indices) / batch.rows or 1,
-            report=report, scale=torch.mul, arrive=self._meet, in_hook=True,
+            shard, seed, replica=engine.main, plan=Plan(), share=share, report=report, scale=torch.mul,
+            arrive=self._meet, in_hook=True,
         )  # fmt: skip
         overrides = recording.Recorder(engine.state.metrics, None, {}).overrides(None, ("update", "forward", "reset"))
         self._calls[hook] += 1

@@ -15,8 +15,8 @@ import cloudpickle
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.verification import trials
-from lockstep.verification.diagnosis import likely_cause
-from lockstep.verification.report import Report, first_difference, gaps
+from lockstep.verification.report import Comparison, Report
+from lockstep.verification.tracing import Trace
 from lockstep.verification.trials import Subject, Variant
 
 
@@ -36,7 +36,8 @@ def verify(
     """
     data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
     packed = cloudpickle.dumps((model, {key: value for key, value in data.items() if value is not None}))
-    subject = Subject(partial(_unpack, packed), shards or getattr(datamodule, "shards", None), 0, trainer_options)
+    pinned = shards or getattr(datamodule, "shards", None)
+    subject = Subject(partial(_unpack, packed), None if pinned == "auto" else pinned, 0, trainer_options)
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
         path = Path(scratch, "subject")
         path.write_bytes(cloudpickle.dumps(subject))
@@ -52,7 +53,7 @@ def verify(
     return report
 
 
-def _unpack(packed: bytes, _place: Any) -> tuple[pl.LightningModule, dict[str, Any]]:
+def _unpack(packed: bytes, _spec: Any) -> tuple[pl.LightningModule, dict[str, Any]]:
     model, data = pickle.loads(packed)
     return model if isinstance(model, pl.LightningModule) else model(), data
 
@@ -76,12 +77,32 @@ def compare(subject: Subject) -> Report:
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
         run = partial(trials.run, subject, scratch=Path(scratch))
         reference = run(Variant())
+        if reference.error:
+            raise UsageError(f"The check could not finish on one device. {reference.error}")
         traces = {variant: run(variant) for variant in variants}
-        report = Report({str(variant): gaps(reference, trace) for variant, trace in traces.items()})
-        firsts = [
-            (first, variant) for variant, trace in traces.items() if (first := first_difference(reference, trace))
-        ]
-        if firsts:
-            first, variant = min(firsts, key=lambda found: found[0].step)
-            report.first, report.cause = f"{first.text}, under {variant}", likely_cause(run, reference, traces)
+        comparison = Comparison(reference, {name for trace in traces.values() for name in trace.scratch})
+        if any(map(comparison.first_difference, traces.values())):
+            comparison.ignore_what_differs_in(run(Variant()))
+    report = Report(
+        {str(variant): comparison.gaps(trace) for variant, trace in traces.items()}, coarse=reference.coarse
+    )
+    if firsts := [
+        (first, variant) for variant, trace in traces.items() if (first := comparison.first_difference(trace))
+    ]:
+        first, variant = min(firsts, key=lambda found: found[0].step)
+        report.first, report.cause = f"{first.text}, under {variant}", _likely_cause(comparison, traces, variant)
     return report
+
+
+def _likely_cause(comparison: Comparison, traces: dict[Variant, Trace], first: Variant) -> str:
+    """The engine's own findings, since it has rehearsed the steps."""
+    if findings := list(dict.fromkeys(text for trace in (traces[first], *traces.values()) for text in trace.findings)):
+        return "\n".join(findings[:3])
+    if traces[first].error:
+        return "a step that does not work on every number of rows. Its traceback is above."
+    if not comparison.repeats:
+        return "random numbers from a generator without a seed, since even two runs on one device differ."
+    return (
+        "state that Lockstep cannot see, such as a global variable, or a value that depends on the cut only in some "
+        "batches. Keep state in the module's attributes, and use lockstep.gather_rows or lockstep.batch_sum."
+    )

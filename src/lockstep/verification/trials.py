@@ -7,30 +7,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.batches.randomness import seed_host
-from lockstep.batches.shards import cut
-from lockstep.engine import modes
 from lockstep.launch import launcher
 from lockstep.launch.topology import WorkerSpec
-from lockstep.lightning_api import pl
-from lockstep.messages import UsageError, silence_notices
-from lockstep.run import stages
+from lockstep.lightning_api import LightningEnvironment, is_overridden, pl
+from lockstep.messages import silence_notices
+from lockstep.module import Module
 from lockstep.trainer import checks
 from lockstep.trainer.strategies import DDPStrategy, DPStrategy
+from lockstep.verification.tracing import Trace, Tracer
 
-GRADIENT_SAMPLE = 100_000
+BATCHES = 3
 
 
 @dataclass
 class Subject:
-    build: Callable[
-        [WorkerSpec], tuple[pl.LightningModule, dict[str, Any]]
-    ]  # the model, and the data for `Trainer.fit`
+    """What is verified. `build` gives the model, and the data as `Trainer.fit` takes it."""
+
+    build: Callable[[WorkerSpec], tuple[pl.LightningModule, dict[str, Any]]]
     shards: int | None  # if pinned
     seed: int = 0
     trainer_options: dict[str, Any] = field(default_factory=dict)
@@ -38,25 +37,14 @@ class Subject:
 
 @dataclass(frozen=True)
 class Variant:
+    """A layout."""
+
     strategy: str = "single"
     devices: int = 1
     shards: int | None = None
-    layers_in_eval: bool = False  # with dropout and BatchNorm in eval mode
-    part: tuple[int, int] | None = None  # train on this part, of so many, of the first batch and nothing else
 
     def __str__(self) -> str:
         return f"{self.shards} shards in turn" if self.shards else f"{self.strategy} on {self.devices}"
-
-
-@dataclass
-class Trace:
-    losses: list[float] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-    weight_gaps: list[dict[str, float]] = field(default_factory=list)  # from the first trial's, after each batch
-    first_gradient: Any = None
-    layers: list[str] = field(default_factory=list)
-    draws: bool = False
-    changed_attributes: dict[str, Any] = field(default_factory=dict)
 
 
 def run(subject: Subject, variant: Variant, scratch: Path) -> Trace:
@@ -64,86 +52,95 @@ def run(subject: Subject, variant: Variant, scratch: Path) -> Trace:
 
     def work(spec: WorkerSpec) -> None:
         silence_notices(True)
-        trace = _train(subject, variant, spec, scratch)
+        trace = _trial(subject, variant, spec, scratch)
         if spec.rank == 0:
             (scratch / "trace").write_bytes(pickle.dumps(trace))
 
     if launcher.launch(work, WorkerSpec(variant.strategy, (torch.device("cpu"),) * variant.devices), timeout=300):
-        raise UsageError(f"The check could not finish under {variant}. The error is above.")
+        return Trace(error="The error is above.")
     return pickle.loads((scratch / "trace").read_bytes())
 
 
-def _train(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) -> Trace:
+def _trial(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) -> Trace:
     pl.seed_everything(subject.seed, verbose=False)
     model, data = subject.build(spec)
     base: Any = DDPStrategy if variant.strategy == "ddp" else DPStrategy
-
-    class Uneven(base):
-        def process_dataloader(self, loader: Any) -> Any:
-            checks.check_loader(loader, self.group)
-            return super().process_dataloader(_shortened(loader, subject, variant, model))
-
-    tracer = _Tracer(variant, scratch)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    options: dict[str, Any] = quiet | {"precision": "64-true", "max_epochs": 2} | subject.trainer_options
+    options = {key: value for key, value in subject.trainer_options.items() if key not in _LAYOUT}
     given = options.pop("callbacks", None) or []
-    strategy = Uneven(
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+    tracer = Tracer(scratch, callbacks)
+
+    class Traced(base):
+        def process_dataloader(self, loader: Any) -> Any:
+            if isinstance(loader, list) and not loader:  # a split that the data does not have
+                return loader
+            checks.check_loader(loader, self.group)
+            return _shortened(loader, subject, model)
+
+        def validation_step(self, _batch: Any, *arguments: Any) -> Any:
+            output = self.executor.evaluate("validation_step", arguments, True, True)
+            tracer.note("outputs", "validation_step", self.executor.predictions)
+            return output
+
+    strategy = Traced(
         variant.shards or subject.shards,
         seed=subject.seed,
         parallel_devices=list(spec.devices),
-        cluster_environment=pl.plugins.environments.LightningEnvironment(),
+        cluster_environment=LightningEnvironment(),
     )
-    callbacks = [*given, tracer] if isinstance(given, list | tuple) else [given, tracer]
-    trainer: Any = pl.Trainer(strategy=strategy, callbacks=callbacks, **options)
-    trainer.fit(model, **data)
-    trace = tracer.trace
-    trace.metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-    if variant.part is None and data.keys() <= {"datamodule"}:
-        trace.metrics |= stages.measure("test", trainer, model, data.get("datamodule"))
-    return trace
+    quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    limits = {f"limit_{stage}_batches": BATCHES for stage in ("train", "val", "test", "predict")}
+    options = quiet | limits | {"precision": "64-true", "max_epochs": 2, "log_every_n_steps": 1} | options
+    trainer = pl.Trainer(
+        accelerator="cpu", strategy=strategy, callbacks=[*callbacks, tracer], logger=tracer.logger, **options
+    )
+    _run_stages(trainer, model, data, tracer)
+    tracer.trace.findings = strategy.findings
+    return tracer.trace
 
 
-def _shortened(loader: DataLoader, subject: Subject, variant: Variant, model: nn.Module) -> DataLoader:
+_LAYOUT = ("accelerator", "devices", "strategy", "num_nodes", "logger")  # the check chooses these
+
+
+def _run_stages(trainer: Any, model: Any, data: dict[str, Any], tracer: Tracer) -> None:
+    """Train, test and predict, as far as the model and the data allow."""
+    source, held_out = data.get("datamodule"), data.get("val_dataloaders") or data.get("train_dataloaders")
+    if is_overridden("training_step", model):
+        trainer.fit(model, **data)
+    elif is_overridden("validation_step", model):
+        trainer.validate(model, held_out, datamodule=source, verbose=False)
+    for stage in ("test", "predict"):
+        owner = source or model
+        has_own = is_overridden(f"{stage}_dataloader", owner)
+        step = "evaluation_step" if stage == "test" and isinstance(model, Module) else f"{stage}_step"
+        parent = Module if step == "evaluation_step" else None
+        if not is_overridden(step, model, parent) or not (has_own or isinstance(held_out, DataLoader)):
+            continue
+        loaders = {"datamodule": source} if has_own else {"dataloaders": held_out}
+        if stage == "test":
+            trainer.test(model, verbose=False, **loaders)
+            continue
+        try:
+            tracer.note("predictions", "predict_step", trainer.predict(model, **loaders))
+        except Exception:
+            if has_own or (trainer.strategy.shard_count > 1 and (tracer.scratch / "predicts").exists()):
+                raise  # else it expects batches of another kind than these
+        else:
+            (tracer.scratch / "predicts").touch()
+
+
+def _shortened(loader: DataLoader, subject: Subject, model: nn.Module) -> DataLoader:
     """Two batches that neither 2 nor 3 devices divide, then one with fewer samples than there are devices."""
     least = 2 * max(subject.shards or 0, 3) + 1
     sizes = [size for size in range(least, least + 12) if size % 2 and size % 3][:2]
-    if not any(isinstance(layer, nn.BatchNorm1d) for layer in model.modules()):  # it cannot take a single sample
-        sizes.append(2)
+    if isinstance(loader.dataset, IterableDataset):
+        return DataLoader(loader.dataset, min(sizes[0], loader.batch_size or 1), collate_fn=loader.collate_fn)
+    # BatchNorm cannot take a single value per channel, and with two it blows rounding up.
+    sizes.append(sizes[0] if any(isinstance(layer, _BatchNorm) for layer in model.modules()) else 2)
     seed_host(subject.seed)
-    own = [list(map(int, batch)) for batch in itertools.islice(loader.batch_sampler, len(sizes))]  # type: ignore[arg-type]
+    own = [list(map(int, batch)) for batch in itertools.islice(loader.batch_sampler, BATCHES)]  # type: ignore[arg-type]
     batches = [
         batch[: min(size, max(len(batch) - at % 2, 1))]
         for at, (batch, size) in enumerate(zip(own, sizes, strict=False))
     ]
-    if variant.part is not None:
-        batches = [cut(batches[0], variant.part[1])[variant.part[0]]]
     return DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)
-
-
-class _Tracer(pl.Callback):
-    def __init__(self, variant: Variant, scratch: Path) -> None:
-        self.variant, self.scratch, self.trace = variant, scratch, Trace()
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for layer in pl_module.modules():
-            if self.variant.layers_in_eval and not list(layer.children()) and modes.cut_dependent_layers(layer):
-                layer.eval()
-        self.trace.layers = modes.cut_dependent_layers(pl_module)
-
-    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self.variant.part is not None and self.trace.first_gradient is None:
-            grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in pl_module.parameters()]
-            flat = torch.cat([grad.flatten() for grad in grads])
-            self.trace.first_gradient = np.array(flat[:: 1 + len(flat) // GRADIENT_SAMPLE].numpy())
-
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, *_: Any) -> None:
-        if not trainer.is_global_zero or self.variant.part is not None:
-            return
-        path = self.scratch / f"weights {len(self.trace.losses)}"
-        self.trace.losses.append(float(outputs.get("loss", 0)))
-        weights = {name: value for name, value in pl_module.state_dict().items() if isinstance(value, torch.Tensor)}
-        if not path.exists():
-            torch.save(weights, path)
-        first = torch.load(path, weights_only=True, mmap=True)
-        gaps = {name: (value.double() - first[name].double()).abs() for name, value in weights.items() if value.numel()}
-        self.trace.weight_gaps.append({name: gap.max().item() for name, gap in gaps.items()})

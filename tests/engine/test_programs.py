@@ -1,0 +1,78 @@
+"""Other people's code either gives stock Lightning's result on one device, or is told why not."""
+
+import numpy as np
+import pytest
+import torch
+from harness import on, stock_trainer
+from programs import RIGHT, TOLD
+
+import lockstep
+
+
+def assert_alike(found, wanted, where="result"):
+    if isinstance(wanted, dict | list | tuple):
+        assert type(found) is type(wanted) and len(found) == len(wanted), where
+        for key in wanted if isinstance(wanted, dict) else range(len(wanted)):
+            assert_alike(found[key], wanted[key], f"{where}[{key!r}]")
+    elif isinstance(wanted, torch.Tensor | np.ndarray | float):
+        # Stock Lightning keeps metrics in float32, and what they compute is handed on in any precision.
+        tolerance = 1e-6 if "[0][0]" in where or getattr(wanted, "dtype", None) == torch.float32 else 1e-9
+        np.testing.assert_allclose(
+            found, wanted, tolerance, tolerance, err_msg=where, strict=isinstance(wanted, np.ndarray)
+        )
+        assert np.shape(found) == np.shape(wanted), where
+    else:
+        assert found == wanted, where
+
+
+def with_findings(program, make, **strategy_options):
+    trainers = []
+
+    def remembering(**options):
+        trainers.append(make(strategy_options=strategy_options, **options))
+        return trainers[-1]
+
+    return program(remembering), [text for trainer in trainers for text in trainer.strategy.findings]
+
+
+def each_program(make):
+    return {
+        name: with_findings(program, make) for name, program in (RIGHT | {k: v[0] for k, v in TOLD.items()}).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def on_three_ranks():
+    return on("ddp3", each_program)
+
+
+@pytest.mark.parametrize("layout", ["dp2", "dp3"])
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_program_gives_one_devices_result_without_a_warning(name, layout):
+    [(found, findings)] = on(layout, lambda make: with_findings(RIGHT[name], make))
+    assert findings == []
+    assert_alike(found, RIGHT[name](stock_trainer))
+
+
+@pytest.mark.parametrize("name", TOLD)
+def test_a_program_that_depends_on_the_cut_gets_one_warning_and_runs_on(name):
+    program, words = TOLD[name]
+    [(_, findings)] = on("dp2", lambda make: with_findings(program, make))
+    assert len(findings) == 1
+    assert all(word in findings[0] for word in words), findings
+
+
+@pytest.mark.parametrize("name", TOLD)
+def test_strict_makes_the_warning_an_error(name):
+    with pytest.raises(lockstep.UsageError, match=TOLD[name][1][0]):
+        on("dp3", lambda make: with_findings(TOLD[name][0], make, strict=True))
+
+
+def test_every_rank_gets_the_same_results_and_warnings(on_three_ranks):
+    for name, program in RIGHT.items():
+        wanted = program(stock_trainer)
+        for found, findings in (rank[name] for rank in on_three_ranks):
+            assert findings == [], name
+            assert_alike(found, wanted, name)
+    for name, (_, words) in TOLD.items():
+        assert all(words[0] in " ".join(rank[name][1]) for rank in on_three_ranks), name
