@@ -14,9 +14,10 @@ STUDY_NAME = "lockstep"
 def storage(path: str) -> Any:
     """A journal file, which unlike SQLite can be shared by the nodes of a cluster."""
     import optuna
+    from optuna.storages.journal import JournalFileBackend
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(path))
+    return optuna.storages.JournalStorage(JournalFileBackend(path))
 
 
 class Pruning(pl.Callback):

@@ -1,7 +1,7 @@
 """From a resolved config to the data, the model and the Trainer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import hydra
 import torch
@@ -163,7 +163,7 @@ def loggers(config: Config) -> list[Any]:
 
 
 def trainer(
-    config: Config, spec: WorkerSpec, callbacks: list[Any], loggers: list[Any], shards: int | str | None
+    config: Config, spec: WorkerSpec, callbacks: list[Any], loggers: list[Any], shards: int | Literal["auto"] | None
 ) -> pl.Trainer:
     strategy = (DDPStrategy if spec.strategy == "ddp" else DPStrategy)(
         shards,
