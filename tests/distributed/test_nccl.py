@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -18,12 +19,13 @@ import datetime, os, sys, time
 import pytorch_lightning as pl, torch
 import lockstep
 from harness import QUIET
-from lockstep.distributed import group, rendezvous
+from lockstep.distributed import gradients, group, rendezvous
 from oracle import Net, fit
 
 accelerator, strategy, case = sys.argv[1:]
 rank = int(os.environ["NODE_RANK"])
 rendezvous.BACKEND_START = datetime.timedelta(seconds=45)
+gradients.BUCKET_BYTES = dict.fromkeys(("cpu", "cuda"), 64)  # so that the sums overlap
 
 class Subject(Net):
     def __init__(self):
@@ -49,7 +51,8 @@ class Subject(Net):
             ones.tolist()
 
 def make_trainer(**options):
-    chosen = getattr(lockstep, strategy)(timeout=20 if "stall" in case else 300, seed=0)
+    blocks = {"blocks": ["Linear"]} if strategy == "FSDPStrategy" else {}
+    chosen = getattr(lockstep, strategy)(timeout=20 if "stall" in case else 300, seed=0, **blocks)
     placement = {"accelerator": accelerator, "devices": 1, "num_nodes": 2, "deterministic": case == "ordered"}
     return pl.Trainer(strategy=chosen, **placement, **QUIET, **options)
 
@@ -84,7 +87,8 @@ def nodes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "case"), [("DDPStrategy", "plain"), ("DDPStrategy", "ordered"), ("DDPStrategy", "sync points")]
+    ("strategy", "case"),
+    [("DDPStrategy", "ordered"), *product(("DDPStrategy", "FSDPStrategy"), ("plain", "sync points"))],
 )
 def test_two_ranks_match_a_plain_loop_and_nccl_warns_of_nothing(nodes, strategy, case, tmp_path):
     for rank, job in enumerate(nodes(strategy, case)):

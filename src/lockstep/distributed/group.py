@@ -163,11 +163,13 @@ class Group:
 
     def _gather(self, message: memoryview) -> list[Any]:
         """All ranks swap frames of one size: a length, and the message if it fits. Longer ones are then broadcast."""
+        if self.overdue is not None:
+            self.overdue()  # first, since it may have exchanges of its own, which change the frames' size
         room = max(SMALL_MESSAGE, max(self._lengths) * 5 // 4)  # every rank has seen the same lengths
         frame = len(message).to_bytes(8, "big") + (message if len(message) <= room else b"")
         sent = torch.frombuffer(bytearray(frame.ljust(8 + room) * self.size), dtype=torch.uint8)
         received = torch.empty_like(sent)
-        with self.collective(sent):
+        with self.sending(sent.nbytes), self.awaiting(sent.device):
             # One round, where all_gather takes one per rank. The works are kept: if gloo's thread held one last,
             # that thread would need the interpreter to free it, and abort a script that is just exiting.
             self._works = [dist.all_to_all_single(received, sent, group=self._control, async_op=True)]

@@ -35,8 +35,13 @@ class WorkerSpec:
     remark: str = ""
 
     @property
+    def has_ranks(self) -> bool:
+        """Whether each device has a process of its own."""
+        return self.strategy in ("ddp", "fsdp")
+
+    @property
     def processes_per_node(self) -> int:
-        return len(self.devices) if self.strategy == "ddp" else 1
+        return len(self.devices) if self.has_ranks else 1
 
     @property
     def rank(self) -> int:
@@ -48,7 +53,7 @@ class WorkerSpec:
 
     @property
     def own_devices(self) -> tuple[torch.device, ...]:
-        return (self.devices[self.local_rank],) if self.strategy == "ddp" else self.devices
+        return (self.devices[self.local_rank],) if self.has_ranks else self.devices
 
     def workers(self) -> list["WorkerSpec"]:
         ranks = [self.tasks.local] if self.tasks.per_node > 1 else range(self.processes_per_node)

@@ -1,0 +1,107 @@
+"""A parameter in the forms that it takes under fsdp."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from lockstep.messages import UsageError
+
+SAMPLE_LENGTH = 1024
+_DESCRIPTIVE = {"shape", "size", "numel", "dim", "ndim", "dtype", "device", "is_cuda", "requires_grad", "grad_fn"}
+
+
+class Weight:
+    """One parameter of the user's model, and the places where the model holds it."""
+
+    sharded: Any  # a DTensor, which the optimizer and all code outside the steps see
+    whole: nn.Parameter  # which a step computes with. FSDP2 frees its memory between uses.
+    memory: Tensor  # the same, in case something points `whole` elsewhere
+
+    def __init__(self, number: int, name: str, original: nn.Parameter, is_sliced: bool, device: torch.device) -> None:
+        self.number, self.name, self.original, self.is_sliced = number, name, original, is_sliced
+        self.places: list[tuple[nn.Module, str]] = []
+        self.shown: Tensor | None = original  # what those places hold
+        self.deliver: Callable[[int, Tensor], None] | None = None  # gets each gradient, unless they are thrown away
+        self.absent = torch.empty(0).as_subclass(_Absent)
+        self.absent.weight = self
+        # The engine wants a shard's own gradient before the sum: to see that it is finite, and to compare it in a
+        # rehearsal. It is given this in place of the parameter, and `.grad` gets a `sample_of` the real gradient.
+        self._spacing = original.numel() // SAMPLE_LENGTH | 1  # odd, or it would hit the same column again and again
+        length = len(range(0, original.numel(), self._spacing)) + 1
+        self.sample = torch.zeros(length, dtype=original.dtype, device=device)
+
+    def take_over(self, sharded: Any) -> None:
+        vars(sharded).update(vars(self.original))  # marks, such as one that configure_optimizers looks for
+        self.sharded, self._storage, self.original.grad = sharded, sharded.untyped_storage(), None
+        # This frees the memory. Code that has kept the old object computes NaN, which is better than stale values.
+        filler = self.original.new_full((), torch.nan if self.original.is_floating_point() else 0)
+        self.original.data = filler.expand(self.original.shape)
+
+    def compute_with(self, whole: nn.Parameter) -> None:
+        vars(whole).update(vars(self.original))
+        self.whole, self.memory = whole, whole.data
+        if whole.is_floating_point() or whole.is_complex():  # a frozen one too, since it may thaw
+            whole.requires_grad_().register_post_accumulate_grad_hook(self._take_gradient)
+
+    def give_back(self, values: Tensor) -> None:
+        self.original.data, self.original.requires_grad = values, self.sharded.requires_grad
+        self.show(self.original)
+
+    def show(self, tensor: Tensor | None) -> None:
+        self.shown = tensor
+        for module, name in self.places:
+            if type(module).__setattr__ is nn.Module.__setattr__:
+                module._parameters[name] = tensor  # type: ignore[assignment]
+            else:  # an RNN keeps a list of its weights
+                setattr(module, name, tensor)
+
+    def sample_of(self, grad: Tensor) -> Tensor:
+        """Evenly spaced entries, and the mean of all. It is linear, and finite only if the gradient is."""
+        if grad.is_sparse:
+            raise UsageError(f"fsdp cannot slice the sparse gradient of {self.name}. Set sparse=False, or use ddp.")
+        return torch.cat([grad.reshape(-1)[:: self._spacing], grad.mean().view(1)])
+
+    def _take_gradient(self, whole: Any) -> None:
+        grad, whole.grad = whole.grad, None
+        if grad is not None:
+            sample = self.sample_of(grad)
+            self.sample.grad = sample if self.sample.grad is None else self.sample.grad.add_(sample)
+            if self.deliver is not None:
+                self.deliver(self.number, grad)
+
+    def check(self) -> None:
+        """For what hooks may have done to the parameter, and a step would not see."""
+        if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in (self.sharded, self.original)):
+            raise UsageError(f"fsdp cannot run the gradient hook of {self.name}. Use on_after_backward, or ddp.")
+        if self.sharded.untyped_storage() is not self._storage:
+            raise UsageError(
+                f"Something assigned to {self.name}.data, which has no effect under fsdp. Write .data.copy_(...)."
+            )
+
+    def changed_in_step(self) -> UsageError:
+        return UsageError(
+            f"A step changes the parameter {self.name}, and under fsdp it has only a passing copy. "
+            "Change it in on_train_batch_end, or use ddp."
+        )
+
+
+class _Absent(Tensor):
+    """What a step finds in place of a block's parameter while the block is not running."""
+
+    weight: Weight
+    _is_param = True  # so that isinstance takes it for an nn.Parameter
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        weight = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)).weight
+        if name in _DESCRIPTIVE:
+            return function(weight.sharded, *args[1:], **kwargs or {})
+        raise UsageError(
+            f"A step uses {weight.name} outside the forward pass of its block, where fsdp holds only a slice of it. "
+            "Name blocks that leave it out, as in fsdp.blocks=[MyLayer] or FSDPStrategy(blocks=[MyLayer]). "
+            "An empty list keeps all weights whole during a step."
+        )

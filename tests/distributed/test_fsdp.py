@@ -1,0 +1,206 @@
+"""Sliced weights on three real ranks, with plain modules, against one device with the whole batch."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from harness import CPU, assert_same, on
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lockstep import UsageError
+from lockstep.distributed import group
+from lockstep.distributed.fsdp import wrapping
+from lockstep.distributed.fsdp.model import ShardedModel, ShardedReducer
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 7), nn.Linear(7, 4)
+        self.gain, self.spare = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.ones(2))
+
+    def forward(self, x, recompute=False):
+        def inner(x):
+            return self.second(self.first(x).tanh()) * self.gain
+
+        return (x + (checkpoint(inner, x, use_reentrant=False) if recompute else inner(x))).view(x.shape)
+
+
+class Net(nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layers = nn.ModuleList(Layer() for _ in range(4))
+        self.layers[1].first.requires_grad_(False)
+        self.rnn, self.start, self.end = nn.GRU(4, 4, batch_first=True), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.end.weight = self.start.weight
+        self.double()
+        self.narrow = nn.Parameter(torch.ones(4))
+        self.narrow.requires_grad = False
+
+    def forward(self, x, path=(0, 1, 2, 3), style=""):
+        x = self.rnn(self.start(x)[:, None])[0][:, 0] * self.narrow.to(next(self.layers.parameters()).dtype)
+        for at in path:
+            if style == "recompute blocks":
+                x = checkpoint(self.layers[at], x, use_reentrant=bool(at % 2))
+            else:
+                x = self.layers[at](x, style == "recompute inside")
+                x = x.relu_() if style == "in place" else x
+        return self.end(x).square().sum()
+
+
+ALL = (0, 1, 2, 3)
+# For each rank, the path of each of its shards through the layers.
+CASES = {
+    "alike": ([ALL], [ALL], [ALL]),
+    "different numbers of shards": ([ALL, ALL], [ALL], []),
+    "different paths": ([(0, 2)], [(1, 2)], [(2, 0, 0, 1)]),
+    **dict.fromkeys(("recompute blocks", "recompute inside", "in place"), ([ALL], [(0, 2, 3)], [ALL])),
+    "a failed first try": ([ALL], [ALL], [ALL]),
+}
+
+
+def rows(step, rank, shard):
+    generator = torch.Generator().manual_seed(100 * step + 10 * rank + shard)
+    return torch.randn(2 + rank, 4, generator=generator, dtype=torch.float64)
+
+
+def optimizer_for(net):
+    return torch.optim.AdamW([each for each in net.parameters() if each.requires_grad], 0.05, weight_decay=0.5)
+
+
+def one_device(case):
+    optimizer = optimizer_for(net := Net())
+    for step in range(3):
+        optimizer.zero_grad()
+        for rank, paths in enumerate(CASES[case]):
+            for shard, path in enumerate(paths):
+                (0.5 * net(rows(step, rank, shard), path, case)).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        optimizer.step()
+    return net.state_dict(), net(rows(0, 0, 0)).detach()
+
+
+def sliced(ranks):
+    net = Net(seed=ranks.rank)
+    return net, ShardedModel(net, wrapping.choose(net, ["Layer"]), ranks, CPU)
+
+
+def fail_on_the_way(net, ranks):
+    """One rank in a block's forward pass, and one in the backward pass."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    def fail_later(_layer, _inputs, output):
+        if ranks.rank == 1:
+            output.register_hook(fail)
+
+    with net.layers[2].second.register_forward_hook(fail if ranks.rank == 0 else fail_later):
+        net(rows(0, 0, 0)).backward()
+
+
+def trained(case, ranks):
+    net, model = sliced(ranks)
+    reducer, optimizer = ShardedReducer(model), optimizer_for(net)
+    for step in range(3):
+        if case == "a failed first try":
+            try:
+                model.run(partial(fail_on_the_way, net, ranks), True)
+            except torch.OutOfMemoryError:
+                assert ranks.rank < 2
+            reducer.abandon()
+        for shard, path in enumerate(CASES[case][ranks.rank]):
+            model.run(lambda: net(rows(step, ranks.rank, shard), path, case).backward(), True)  # noqa: B023
+        ranks.exchange("the reports")
+        for parameter, grad in zip(net.parameters(), reducer.reduce([], [], 1, 0.5, True), strict=True):
+            parameter.grad = grad
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        optimizer.step()
+    with torch.inference_mode():  # as Lightning evaluates on GPUs
+        in_step = model.run(lambda: net(rows(0, 0, 0)), False)
+    outside = net(rows(0, 0, 0)) if ranks.rank == 1 else in_step
+    held = sum(parameter.to_local().numel() for parameter in net.parameters())
+    model.close(gather=True)
+    return copy.deepcopy(net).state_dict(), in_step.clone(), outside.clone(), held
+
+
+def penalty(net):
+    x = rows(0, 0, 0).requires_grad_()
+    torch.autograd.grad(net(x), x, create_graph=True)[0].sum().backward()
+
+
+MISUSES = {
+    "uses layers.0.gain outside": lambda net: sum(each.square().sum() for each in net.parameters()),
+    "uses layers.2.first.weight outside": lambda net: net.layers[2].first(rows(0, 0, 0)),
+    "uses layers.0.spare outside": lambda net: net.layers[0].spare.requires_grad_(False),
+    "changes the parameter start.bias": lambda net: net.start.bias.data.add_(1),
+    "changes the parameter end.bias": lambda net: net.end.bias.detach().mul_(1),
+    "changes the parameter narrow": lambda net: setattr(net.narrow, "data", torch.zeros(4)),
+    "changes the parameter start.weight": lambda net: net.start.weight.requires_grad_(False),
+    "create_graph=True through the block of layers.3": penalty,
+}
+BETWEEN_STEPS = {
+    "assigned to start.bias.data": lambda net: setattr(net.start.bias, "data", net.start.bias.data * 2),
+    "gradient hook of end.bias": lambda net: net.end.bias.register_hook(abs),
+}
+
+
+def refusal(name, ranks):
+    net, model = sliced(ranks)
+    try:
+        BETWEEN_STEPS.get(name, id)(net)
+        model.run(partial(MISUSES.get(name, id), net), True)
+    except UsageError as error:
+        return str(error)
+    finally:
+        model.close(gather=True)
+    return ""
+
+
+@pytest.fixture(scope="module")
+def results():
+    def run(_make_trainer):
+        found = {case: trained(case, group.current) for case in CASES}
+        return found | {name: refusal(name, group.current) for name in MISUSES | BETWEEN_STEPS}
+
+    return on("ddp3", run)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_rank_ends_with_the_ordinary_model_that_one_device_trains(results, case):
+    weights, loss = one_device(case)
+    for rank in results:
+        assert_same(rank[case][:3], (weights, loss, loss), 1e-10)
+
+
+def test_each_value_is_held_once_but_for_scalars_and_other_dtypes(results):
+    whole = sum(parameter.numel() for parameter in Net().parameters())
+    assert sum(rank["alike"][3] for rank in results) == whole + 2 * (4 + 4)
+
+
+@pytest.mark.parametrize("words", MISUSES | BETWEEN_STEPS)
+def test_what_would_go_wrong_with_slices_is_refused_by_name(results, words):
+    assert words in results[0][words]
+
+
+def big(width=512):
+    return nn.Linear(width, width, device="meta")
+
+
+def test_the_default_blocks_are_the_repeated_layers():
+    layers = [nn.Sequential(big(), nn.GELU(), big()) for _ in range(6)]
+    model = nn.Sequential(nn.Linear(3, 512), nn.Sequential(*layers), head := big())
+    model.other = big()
+    model.other.weight = head.weight
+    assert wrapping.choose(model, None) == layers
+
+
+def test_blocks_are_named_by_class_or_by_name_and_a_wrong_name_is_refused():
+    net = Net()
+    assert wrapping.choose(net, [Layer]) == wrapping.choose(net, ["Layer"]) == list(net.layers)
+    assert wrapping.choose(net, None) == wrapping.choose(net, []) == []
+    with pytest.raises(UsageError, match=r"name Block, but .* GRU, Layer, Linear"):
+        wrapping.choose(net, ["Block"])

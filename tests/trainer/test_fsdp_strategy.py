@@ -1,0 +1,200 @@
+"""FSDPStrategy on three ranks against one device. One set of processes runs every case."""
+
+from functools import partial
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import CPU, QUIET, assert_same, on
+from oracle import fit, plain_loop
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lockstep
+from lockstep.trainer.fsdp import FSDPStrategy
+
+pytestmark = pytest.mark.slow
+
+
+def fsdp(shards=None, strategy_options=None, blocks=("Linear",), **options):
+    placement = {"parallel_devices": [CPU] * 3, "cluster_environment": LightningEnvironment()}
+    strategy = FSDPStrategy(shards, seed=0, blocks=blocks, **placement | (strategy_options or {}))
+    return pl.Trainer(strategy=strategy, **QUIET | {"precision": "64-true", "max_epochs": 2} | options)
+
+
+def loader(bad=False):
+    """The last batch has two rows, which leaves a rank without any."""
+    x = torch.randn(23, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    x[12, 0] = 0 if bad else x[12, 0]
+    return DataLoader(TensorDataset(x, torch.arange(23) * 7 % 3), 7)
+
+
+class Model(lockstep.Module):
+    def __init__(self, case=""):
+        super().__init__()
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(8) if case == "whole-batch BatchNorm" else nn.LayerNorm(8)
+        self.body = nn.Sequential(nn.Linear(4, 8, bias=False), norm, nn.Tanh())
+        self.rare, self.unused, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+        self.case, self.scale = case, nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, x):
+        hidden, chosen = self.body(x), x[:, 1] > 1.2
+        if chosen.any():
+            hidden = hidden + chosen[:, None] * self.rare(hidden)
+        if self.case == "memory for two rows" and len(x) > 2 and self.trainer.world_size > 1:
+            raise torch.OutOfMemoryError
+        return self.head(hidden) * self.scale
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        if self.case == "a skipped batch":
+            return self(x).square().mean() + (self.scale * x[:, 0].abs()).sqrt().mean()  # finite, unlike its gradient
+        if self.case == "sync points":
+            z = lockstep.gather_rows(self(x))
+            return nn.functional.cross_entropy(z @ z.T, torch.arange(len(z)))
+        if self.case == "a sum":
+            return self(x).square().sum() / 10
+        return nn.functional.cross_entropy(self(x), y, ignore_index=0 if self.case == "ignored labels" else -100)
+
+    def evaluation_step(self, batch, stage):
+        self.log(f"{stage}/loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+    def predict_step(self, batch, batch_idx):
+        return self(batch[0])
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.case != "a skipped batch":
+            weight, epoch = self.head.weight, {"on_step": False, "on_epoch": True, "batch_size": 1}
+            self.log("norm", weight.grad.norm(), **epoch)
+            self.log("reads", weight.norm().item() + float(weight.grad.abs().sum()) + bool(weight.max() > 0.3), **epoch)
+
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero and self.case != "whole-batch BatchNorm":
+            self.drawn = self(torch.ones(1, 4, dtype=torch.float64)).detach()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.02, weight_decay=0.3, fused=self.case != "a sum")
+
+
+CASES = {
+    "uneven shards, and layers that few ranks or none use": {},
+    "more shards than ranks": {"shards": 5, "accumulate_grad_batches": 3},
+    "memory for two rows": {"shards": "auto"},
+    "ignored labels": {"accumulate_grad_batches": 2},
+    "a sum": {"gradient_clip_algorithm": "value"},
+    "a skipped batch": {"strategy_options": {"nonfinite": "skip"}, "accumulate_grad_batches": 2},
+    "sync points": {},
+    "whole-batch BatchNorm": {"sync_batchnorm": True},
+}
+
+
+def lifetime(case, make_trainer, **changes):
+    model, trainer = Model(case), make_trainer(gradient_clip_val=0.5, **CASES[case] | changes)
+    kept = model.head.weight
+    trainer.fit(model, loader(case == "a skipped batch"), loader())
+    logged = {key: float(value) for key, value in trainer.callback_metrics.items()}
+    scores, predictions = trainer.test(model, loader(), verbose=False), trainer.predict(model, loader())
+    assert model.head.weight is kept and "forward" not in vars(model.head)
+    return model.state_dict(), logged, scores, predictions, getattr(model, "drawn", None)
+
+
+def relay(folder, name, make_trainer, start=None, epochs=1):
+    trainer = make_trainer(max_epochs=epochs)
+    trainer.fit(Model(), loader(), ckpt_path=start and folder / start)
+    trainer.save_checkpoint(folder / name)
+
+
+class Manual(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+
+class Early(Model):
+    def __init__(self):
+        super().__init__()
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+
+    def configure_optimizers(self):
+        return self.optimizer
+
+
+class Regularised(Model):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.head.weight.abs().sum()
+
+
+class Curious(Model):
+    def on_train_start(self):
+        if self.trainer.is_global_zero:
+            self.head.weight.norm().item()
+
+
+REFUSED = {
+    "under fsdp takes every rank": (Curious, {}),
+    "manual optimisation": (Manual, {}),
+    "equal bits across layouts": (Model, {"deterministic": True, "shards": 3}),
+    "sync points or whole-batch BatchNorm with several shards": (partial(Model, "sync points"), {"shards": 4}),
+    "the callback WeightAveraging": (Model, {"callbacks": [pl.callbacks.WeightAveraging()]}),
+    "inside configure_optimizers": (Early, {}),
+    "uses head.weight outside": (Regularised, {}),
+}
+
+
+def refusal(make_model, options):
+    trainer = fsdp(**options)
+    try:
+        trainer.fit(make_model(), loader())
+    except lockstep.UsageError as error:
+        return str(error), trainer.global_step
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return "", trainer.global_step
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    on("dp1", partial(relay, folder, "single"))
+
+    def run(ddp):
+        found = {case: lifetime(case, fsdp) for case in CASES}
+        found |= {precision: fit(precision, 2)(fsdp) for precision in ("64-true", "bf16-mixed", "16-mixed")}
+        relay(folder, "fsdp", fsdp, "single", 2)
+        relay(folder, "ddp", ddp, "fsdp", 3)
+        return found | {words: refusal(*case) for words, case in REFUSED.items()}
+
+    return on("ddp3", run)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_training_evaluation_and_hooks_give_what_one_device_gives(results, case):
+    expected = on("dp1", partial(lifetime, case, shards=None))[0]
+    assert_same(results[0][case], expected)
+    assert_same([rank[case][:4] for rank in results[1:]], [results[0][case][:4]] * 2, 0)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("64-true", 1e-12), ("bf16-mixed", 1e-6), ("16-mixed", 1e-6)])
+def test_clipping_and_accumulation_match_a_plain_loop_with_the_same_shards(results, precision, tolerance):
+    assert_same(results[2][precision], plain_loop(precision, 2, shards=3), tolerance)
+
+
+def test_a_run_moves_from_one_device_to_fsdp_to_ddp_through_ordinary_checkpoints(results, folder):
+    for name, epochs in (("fsdp", 2), ("ddp", 3)):
+        on("dp1", partial(relay, folder, "unbroken", epochs=epochs))
+        found, expected = (torch.load(folder / each, weights_only=True) for each in (name, "unbroken"))
+        assert_same(found["state_dict"], expected["state_dict"])
+        assert_same(found["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
+        assert {type(value) for value in found["state_dict"].values()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_what_fsdp_cannot_do_is_refused_by_name_before_the_first_optimizer_step(results, words):
+    message, steps = results[0][words]
+    assert words in message and steps == 0
