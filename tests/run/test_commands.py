@@ -124,6 +124,13 @@ def test_the_config_groups_combine(options, tmp_path):
     assert metrics(tmp_path)["test/loss"] < 2.6
 
 
+def test_fsdp_trains_what_one_device_does_and_is_given_its_blocks(run, tmp_path):
+    options = (*TOY, "monitor.mode=max", *layout("fsdp3"))
+    train(*options, "fsdp.blocks=[Linear]", f"output_dir={tmp_path}").succeeds()
+    assert_same(checkpoint(tmp_path)["state_dict"], checkpoint(run)["state_dict"])
+    train(*options, "fsdp.blocks=[Absent]").refuses("Absent")
+
+
 def test_a_plain_lightning_module_works_as_the_model(tmp_path):
     options = ("model._target_=faults.c_checkpoint_hang.Regressor", "data._target_=subjects.Lines", *layout("ddp2"))
     train(*options, "monitor.key=val_rmse", "monitor.mode=min", f"output_dir={tmp_path}").succeeds()

@@ -1,6 +1,7 @@
 """From a resolved config to the data, the model and the Trainer."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import hydra
@@ -162,10 +163,18 @@ def loggers(config: Config) -> list[Any]:
     return chosen if any(isinstance(one, History) for one in chosen) else [History(config["output_dir"]), *chosen]
 
 
+def _strategy_class(config: Config, spec: WorkerSpec) -> Any:
+    if spec.strategy == "fsdp":
+        from lockstep.trainer.fsdp import FSDPStrategy  # which takes a second to import
+
+        return partial(FSDPStrategy, blocks=(config.get("fsdp") or {}).get("blocks"))
+    return DDPStrategy if spec.has_ranks else DPStrategy
+
+
 def trainer(
     config: Config, spec: WorkerSpec, callbacks: list[Any], loggers: list[Any], shards: int | Literal["auto"] | None
 ) -> pl.Trainer:
-    strategy = (DDPStrategy if spec.strategy == "ddp" else DPStrategy)(
+    strategy = _strategy_class(config, spec)(
         shards,
         config["timeout"],
         config.get("nonfinite", "stop"),

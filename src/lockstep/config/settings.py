@@ -32,6 +32,10 @@ def _devices(value: Any) -> bool:
     return value == "auto" or _whole(-1)(value)
 
 
+def _names(value: Any) -> bool:
+    return all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
+
+
 def _one_of(*choices: Any) -> tuple[Callable[[Any], bool], str]:
     return choices.__contains__, f"one of {', '.join(str(choice) for choice in choices)}"
 
@@ -52,7 +56,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "rehearse": _FLAG,
     "timeout?": (_positive, "a number of seconds, or null to wait for ever"),
     "nonfinite": _one_of("stop", "skip"),
-    "strategy": _one_of("auto", "single", "dp", "ddp"),
+    "strategy": _one_of("auto", "single", "dp", "ddp", "fsdp"),
+    "fsdp.blocks?": (_names, "a list of class names, such as [Block]"),
     "monitor.mode": _one_of("min", "max"),
     "data.batch_size": _COUNT,
     "data.shards?": ((lambda value: value == "auto" or _whole(1)(value)), "a whole number from 1, or auto"),
