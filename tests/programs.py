@@ -32,6 +32,32 @@ def told(*words):
     return lambda program: TOLD.setdefault(program.__name__, (program, words))
 
 
+def assert_alike(found, wanted, where="result"):
+    if isinstance(wanted, dict | list | tuple):
+        assert type(found) is type(wanted) and len(found) == len(wanted), where
+        for key in wanted if isinstance(wanted, dict) else range(len(wanted)):
+            assert_alike(found[key], wanted[key], f"{where}[{key!r}]")
+    elif isinstance(wanted, torch.Tensor | np.ndarray | float):
+        # Stock Lightning keeps metrics in float32, and what they compute is handed on in any precision.
+        tolerance = 1e-6 if "[0][0]" in where or getattr(wanted, "dtype", None) == torch.float32 else 1e-9
+        np.testing.assert_allclose(
+            found, wanted, tolerance, tolerance, err_msg=where, strict=isinstance(wanted, np.ndarray)
+        )
+        assert np.shape(found) == np.shape(wanted), where
+    else:
+        assert found == wanted, where
+
+
+def with_findings(program, make, **strategy_options):
+    trainers = []
+
+    def remembering(**options):
+        trainers.append(make(strategy_options=strategy_options, **options))
+        return trainers[-1]
+
+    return program(remembering), [text for trainer in trainers for text in trainer.strategy.findings]
+
+
 def loader(count=29, batch_size=12, **options):
     """Four features, a real target, one of three classes, and the row's number."""
     generator = torch.Generator().manual_seed(count)

@@ -1,38 +1,10 @@
 """Other people's code either gives stock Lightning's result on one device, or is told why not."""
 
-import numpy as np
 import pytest
-import torch
 from harness import on, stock_trainer
-from programs import RIGHT, TOLD
+from programs import RIGHT, TOLD, assert_alike, with_findings
 
 import lockstep
-
-
-def assert_alike(found, wanted, where="result"):
-    if isinstance(wanted, dict | list | tuple):
-        assert type(found) is type(wanted) and len(found) == len(wanted), where
-        for key in wanted if isinstance(wanted, dict) else range(len(wanted)):
-            assert_alike(found[key], wanted[key], f"{where}[{key!r}]")
-    elif isinstance(wanted, torch.Tensor | np.ndarray | float):
-        # Stock Lightning keeps metrics in float32, and what they compute is handed on in any precision.
-        tolerance = 1e-6 if "[0][0]" in where or getattr(wanted, "dtype", None) == torch.float32 else 1e-9
-        np.testing.assert_allclose(
-            found, wanted, tolerance, tolerance, err_msg=where, strict=isinstance(wanted, np.ndarray)
-        )
-        assert np.shape(found) == np.shape(wanted), where
-    else:
-        assert found == wanted, where
-
-
-def with_findings(program, make, **strategy_options):
-    trainers = []
-
-    def remembering(**options):
-        trainers.append(make(strategy_options=strategy_options, **options))
-        return trainers[-1]
-
-    return program(remembering), [text for trainer in trainers for text in trainer.strategy.findings]
 
 
 def each_program(make):

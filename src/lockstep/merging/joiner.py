@@ -35,6 +35,7 @@ class Evidence:
     suspects: set[Path] = field(default_factory=set)  # off once, by a little more than rounding
     in_turn: set[str] = field(default_factory=set)  # metrics that are updated shard by shard
     additive: dict[str, bool] = field(default_factory=dict)  # whether a metric's states add up
+    as_rows: dict[Path, bool] = field(default_factory=dict)  # how lists without evidence were last joined
 
     def copy(self) -> "Evidence":
         return Evidence(dict(self.rules), set(self.suspects), set(self.in_turn), dict(self.additive))
@@ -162,7 +163,12 @@ class Joiner:
             self.doubts.append(key)
         if held is not None and len(held) == 1:
             return uneven or held == (END_TO_END,)
-        return uneven or (lengths == [*parts.rows] and isinstance(parts.values[0], list))
+        # Without evidence, a list with an item for each sample is rows. Shards of one sample cannot show that.
+        if uneven or max(parts.rows) > 1:
+            self.evidence.as_rows[key] = uneven or (lengths == [*parts.rows] and isinstance(parts.values[0], list))
+        return self.evidence.as_rows.get(
+            key, path[:1] != ("state",) and filled[0] == 1 and isinstance(parts.values[0], list)
+        )
 
     def _array(self, path: Path, parts: Parts, whole: Any, default: Rule | None) -> Any:
         numeric = all(value.dtype.kind in "biufc" for value in parts.values)

@@ -20,6 +20,7 @@ SMALL = 2**16  # bytes. A larger tensor is copied for a step only once a step is
 _HUGE = 2**30  # a data set in an attribute, most likely
 _FEW = 32  # a longer list holds outputs, not one list for each loader
 _DEEPEST = 24
+_NOT_OWN = {*BOOKKEEPING, *HOOKS, "_hparams", "log"}
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Snapshot:
     def __init__(
         self, root: Any, scope: Scope, deep: bool = False, tensors: str = "ignore", parameters: bool = True
     ) -> None:
+        self._is_plain = not deep and scope.followed <= scope.grown  # steps change nothing but lists
         self._scope, self._deep, self._tensors, self._parameters = scope, deep, tensors, parameters
         self._holders: list[tuple[Path, Any, Any, Any]] = []  # with its contents before and after the swaps
         self._swapped: list[tuple[Path, Any, Any, int]] = []  # the original, the copy and the copy's version
@@ -62,23 +64,28 @@ class Snapshot:
         pending, seen = deque([((), root)]), {id(root)}
         while pending:
             path, value = pending.popleft()
-            for holder in attributes.holders(value):
+            for holder in self._holders_of(path, value):
                 for inner in self._take(path, value, holder):
                     if id(inner[1]) not in seen and len(path) < _DEEPEST:
                         seen.add(id(inner[1]))
                         pending.append(inner)
         self._holders.reverse()
 
+    def _holders_of(self, path: Path, value: Any) -> list[Any]:
+        if path or not self._is_plain:
+            return attributes.holders(value)
+        return [vars(value), value._buffers] if value._buffers else [vars(value)]  # the usual case, made quick
+
     def _take(self, path: Path, owner: Any, holder: Any) -> list[tuple[Path, Any]]:
         """Note one holder's contents. Returns those of them that are to be looked into."""
-        if not holder and path and path[-1] in HOOKS:
-            return []
         before, inside, swaps = _copy(holder), [], {}
         for key, value in self._slots(path, owner, holder):
             inner = (*path, key)
-            if type(value) in SIMPLE or inner in self._scope.ignored:
+            if inner in self._scope.ignored:
                 continue
-            if isinstance(value, Tensor | np.ndarray):
+            if type(value) is list or type(value) is dict:
+                inside.append((inner, value))
+            elif isinstance(value, Tensor | np.ndarray):
                 if (copy := self._take_tensor(inner, value, owner, len(holder))) is not None:
                     swaps[key] = copy
             elif isinstance(value, GENERATORS):
@@ -96,12 +103,13 @@ class Snapshot:
 
     def _slots(self, path: Path, owner: Any, holder: Any) -> list[tuple[Any, Any]]:
         if isinstance(owner, nn.Module):
-            return [slot for slot in holder.items() if slot[0] not in BOOKKEEPING]
+            skipped = _NOT_OWN if self._is_plain else BOOKKEEPING
+            return [slot for slot in holder.items() if slot[0] not in skipped and type(slot[1]) not in SIMPLE]
         if path in self._scope.grown or isinstance(holder, set):
             return []
         if len(holder) > _FEW and {*map(type, holder.values() if isinstance(holder, dict) else holder)} <= SIMPLE:
             return []
-        return list(attributes.slots(holder))
+        return [slot for slot in attributes.slots(holder) if type(slot[1]) not in SIMPLE]
 
     def _looks_into(self, path: Path, value: Any) -> bool:
         if path in self._scope.followed:
