@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lockstep.engine.sync_points import batch_sum, gather_rows
     from lockstep.module import Module
     from lockstep.run.loading import load
+    from lockstep.trainer.fsdp import FSDPStrategy
     from lockstep.trainer.strategies import DDPStrategy, DPStrategy
     from lockstep.verification.compare import verify
 
@@ -29,6 +30,7 @@ _HOMES = {
     "randn_like": "batches.noise",
     "summed": "engine.losses",
     "DDPStrategy": "trainer.strategies",
+    "FSDPStrategy": "trainer.fsdp",
     "DPStrategy": "trainer.strategies",
     "load": "run.loading",
     "verify": "verification.compare",
@@ -38,6 +40,7 @@ __all__ = [
     "DDPStrategy",
     "DPStrategy",
     "DataModule",
+    "FSDPStrategy",
     "Module",
     "Rows",
     "TensorRows",

@@ -77,8 +77,8 @@ def _trial(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) 
             checks.check_loader(loader, self.group)
             return _shortened(loader, subject, model)
 
-        def validation_step(self, _batch: Any, *arguments: Any) -> Any:
-            output = self.executor.evaluate("validation_step", arguments, True, True)
+        def validation_step(self, *arguments: Any) -> Any:
+            output = self.executor.evaluate("validation_step", self._for_runner(arguments), True, True)
             tracer.note("outputs", "validation_step", self.executor.predictions)
             return output
 
