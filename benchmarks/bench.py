@@ -72,9 +72,20 @@ class Bench:
 
     def detector(self):
         ours = partial(run, sides.experiment, "train/loss", *sides.DETECTOR, clock="step_clock")
-        whole, pinned, bare = self.measure(partial(ours, "data.shards=1"), ours, partial(run, sides.bare_detector))
-        self.show("Faster R-CNN step with one shard, against a bare loop", whole, bare, "<= 1.05", 0.15)
-        self.show("Faster R-CNN step with its 4 pinned shards, against a bare loop", pinned, bare, "<= 1.05", 0.15)
+        pair = self.measure(ours, partial(run, sides.bare_detector))
+        self.show("Faster R-CNN step, against a bare loop", *pair, "<= 1.05", 0.15)
+        if TWO_DEVICES:
+            pair = self.measure(partial(ours, strategy="dp", devices=2, threads=1), partial(ours, threads=1))
+            self.show("Faster R-CNN step, dp on 2 against one device, one thread each", *pair, ">= 1.6", 0.15)
+
+    def sync_points(self):
+        for name in ("dp", "ddp") if TWO_DEVICES else ():
+            side = partial(run, sides.meeting, strategy=name, devices=2)
+            plain, gathering, normed, synced = self.measure(
+                side, partial(side, gathers=10), partial(side, norm=True), partial(side, norm=True, sync=True)
+            )
+            self.show(f"{name} on 2, a step with 10 differentiable gather_rows, against none", gathering, plain, "<=")
+            self.show(f"{name} on 2, a step with 3 whole-batch BatchNorms, against per shard", synced, normed, "<=")
 
     def ddp(self):
         for kind, batch, target in (("compute", 64, "<= 1"), ("weights", 16, "<= 1.1")) if TWO_DEVICES else ():

@@ -193,6 +193,28 @@ def synthetic(spec, kind, batch, stock=False):
         return {"seconds": typical(), "quality": cross_entropy(model.net(x[:batch]), y[:batch]).item()}
 
 
+def meeting(spec, gathers=0, norm=False, sync=False):
+    """The net that is bound by compute, with sync points after it or BatchNorm in it."""
+
+    class Meeting(Plain):
+        def training_step(self, batch, batch_idx):
+            logits = self.net(batch[0])
+            return (
+                cross_entropy(logits, batch[1]) + sum(lockstep.gather_rows(logits).mean() for _ in range(gathers)) / 1e3
+            )
+
+    layers = [
+        part
+        for layer in synthetic_net("compute")
+        for part in (layer, nn.BatchNorm2d(64))[: 1 + (norm and isinstance(layer, nn.ReLU))]
+    ]
+    strategy = (lockstep.DDPStrategy if spec.strategy == "ddp" else lockstep.DPStrategy)(shards=2)
+    options = {"accelerator": spec.devices[0].type, "devices": 2, "max_epochs": 1, "sync_batchnorm": sync, **QUIET}
+    loader = DataLoader(lockstep.TensorRows(*synthetic_rows(64 * SYNTHETIC_STEPS)), 64)
+    pl.Trainer(strategy=strategy, callbacks=[step_clock()], **options).fit(Meeting(nn.Sequential(*layers)), loader)
+    return {"seconds": typical()}
+
+
 def unconnected(spec, batch):
     """The best that this machine allows: each process runs its share of a batch, and only waits for the others."""
     device = spec.own_devices[0]

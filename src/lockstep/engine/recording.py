@@ -107,5 +107,7 @@ class Recorder:
 def _if_defined(metric: Metric, method: str, args: tuple, kwargs: dict) -> Any:
     try:
         return getattr(metric, method)(*args, **kwargs)
-    except ValueError:  # R² of a single sample, say. If the input is at fault, the whole batch raises this again.
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # R² of a single sample, say. If the input is at fault, the whole batch raises this again.
         return torch.full((), torch.nan, device=metric.device)

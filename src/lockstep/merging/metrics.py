@@ -152,7 +152,7 @@ def _result(metric: Metric, calls: Sequence[Call]) -> Any:
         )
         try:
             return scratch.compute()
-        except (ValueError, RuntimeError):  # too few samples for this metric
+        except (ValueError, RuntimeError, IndexError):  # too few samples for this metric
             return scratch.metric_state
 
 

@@ -18,6 +18,7 @@ from lockstep.engine.manual import ManualOptimization
 from lockstep.engine.steps import Step
 from lockstep.lightning_api import is_overridden
 from lockstep.merging.logs import Log
+from lockstep.messages import notice
 from lockstep.trainer import internals
 from lockstep.trainer.cut_hooks import RankHooks
 from lockstep.trainer.results import step_log
@@ -48,6 +49,13 @@ class CutRunner(Runner):
         )
         self.engine = self.engine_class(self.module, self.layout.devices, self.group, self.watchdog, self.told, options)
         self._hooks = RankHooks(self.trainer, self.engine)
+        devices = len(self.layout.devices) * self.group.size
+        if self.device.type == "cuda" and (strategy.pinned_shards or 0) > devices:
+            notice(
+                f"{strategy.pinned_shards} pinned shards run in turn on {devices} GPU(s), which can take several times "
+                "as long as one shard on each. Pin no more than the devices that you will use.",
+                once=True,
+            )
 
     @property
     def skipped(self) -> bool:  # type: ignore[override]
