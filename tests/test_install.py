@@ -40,7 +40,7 @@ def install(requirement, folder):
 def source(tmp_path):
     """A copy of the working tree, so that uncommitted changes are tested too."""
     folder = tmp_path / "source"
-    for name in ("src", "configs"):
+    for name in ("src", "configs", "scripts"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for path in filter(Path.is_file, ROOT.iterdir()):
         if path.name != ".git":  # a file, in a git worktree
