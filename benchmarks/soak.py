@@ -30,9 +30,10 @@ SUBJECTS = {
         ("experiment=language_model", "trainer.max_steps=30", "trainer.val_check_interval=8", *SHORT_EVALUATION),
         LAYOUTS,
     ),
+    "fsdp": (CLASSIFIER, [("fsdp", 2)]),  # its bits depend on the layout
 }
 COMMON = (
-    *("data.shards=3", "trainer.deterministic=true", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1"),
+    *("trainer.deterministic=true", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1"),
     *("callbacks.checkpoints.every_seconds=0.05", "resume=true"),
 )
 # "job" is every process, as SLURM signals them, and "group" is those that a terminal's Ctrl-C reaches.
@@ -48,6 +49,7 @@ def saving(folder):
 
 def start(subject, layout, folder, *options):
     placed = (f"strategy={layout[0]}", f"trainer.devices={layout[1]}", f"output_dir={folder}")
+    placed += ("data.shards=3",) if len(SUBJECTS[subject][1]) > 1 else ()
     return train(*SUBJECTS[subject][0], *COMMON, *placed, *options, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 

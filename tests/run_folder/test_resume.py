@@ -111,6 +111,16 @@ def test_an_unpinned_run_keeps_its_shards_and_more_devices_get_a_notice(tmp_path
     assert "pinned at 2. With 3" in train(*options, *layout("dp3"), f"output_dir={tmp_path}/more").succeeds().output
 
 
+@pytest.mark.slow
+def test_a_deterministic_fsdp_run_resumes_bit_for_bit_and_its_shards_do_not_count_as_pinned(tmp_path):
+    options = ("experiment=classifier", "trainer.max_steps=6", "trainer.deterministic=true", *layout("fsdp2"))
+    options += ("callbacks=none", "scheduler=none", "resume=true")
+    train(*options, f"output_dir={tmp_path}/whole").succeeds()
+    train(*options, "trainer.max_steps=3", f"output_dir={tmp_path}/run").succeeds()
+    train(*options, f"output_dir={tmp_path}/run").succeeds()
+    assert_same(checkpoint(tmp_path / "run")["state_dict"], checkpoint(tmp_path / "whole")["state_dict"], 0)
+
+
 def test_a_run_folder_of_format_1_still_evaluates_and_resumes(tmp_path):
     """Written by the first release. Never write it anew: add a folder for each new format."""
     folder = shutil.copytree(ROOT / "tests" / "data" / "format1", tmp_path / "run")

@@ -57,10 +57,9 @@ def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
     # Every run has checkpoints, whichever callbacks are chosen, or it could not resume.
     options = (config.get("callbacks") or {}).get("checkpoints") or {}
     checkpoints = Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"], **options)
-    shards = last["lockstep"]["shards"] if last else config["data"]["shards"]
     record = RunRecord(config, spec, history, from_data)
     callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, *callbacks]
-    trainer = build.trainer(config, spec, callbacks, loggers, shards)
+    trainer = build.trainer(config, spec, callbacks, loggers, _shards(config, spec, last))
     if not stages.can_measure("val", model, data):
         trainer.limit_val_batches = 0
     _announce(spec, model, data, last)
@@ -79,6 +78,14 @@ def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
         if spec.rank == 0:
             folder.write_metrics(path, values)
     return values
+
+
+def _shards(config: Config, spec: WorkerSpec, last: dict | None) -> Any:
+    """A resumed run keeps its number. That counts as pinning it only where the devices would give another."""
+    asked = config["data"]["shards"]
+    if last is None or (asked is None and last["lockstep"]["shards"] == len(spec.devices) * spec.tasks.nodes):
+        return asked
+    return last["lockstep"]["shards"]
 
 
 def _mend_checkpoints(config: Config, spec: WorkerSpec, resume_from: Path) -> dict[str, Any]:
