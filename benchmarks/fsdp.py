@@ -2,7 +2,7 @@
 
     python benchmarks/fsdp.py [--ranks 4] [--width 2048] [--depth 12]
 
-The defaults make 201 million parameters, for which ddp needs about 18 GB on CPUs.
+The defaults make 201 million parameters. On CPUs, allow 24 GB for them.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
+from lockstep.distributed.fsdp.model import give_back_freed_memory
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
@@ -76,6 +77,7 @@ def trainer_side(spec, options, strategy):
 
 def bare_side(spec, options):
     device, model = spec.own_devices[0], Stack(options)
+    give_back_freed_memory(model, device)  # as fsdp does; else this side's heap grows to several models
     mesh = init_device_mesh(device.type, (spec.size,))
     for part in (*model.blocks, model):
         fully_shard(part, mesh=mesh)

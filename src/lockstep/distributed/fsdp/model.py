@@ -1,5 +1,7 @@
 """Slices a model's weights over the ranks, runs steps on them, and gives them back."""
 
+import ctypes
+import platform
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,6 +23,8 @@ from lockstep.distributed.fsdp.weights import Weight
 from lockstep.distributed.gradients import Grads
 from lockstep.distributed.group import Group
 
+LARGE_MODEL_BYTES = 2**28
+
 
 class ShardedModel:
     """From its creation until `close`, the module's parameters are DTensors, with rank 0's values. Steps go by `run`.
@@ -31,6 +35,7 @@ class ShardedModel:
     def __init__(self, module: nn.Module, layers: list[nn.Module], group: Group, device: torch.device) -> None:
         self.module, self.group, self.device, self.traffic = module, group, device, Traffic(group, device)
         self.weights = _find_weights(module, device)
+        give_back_freed_memory(module, device)
         self._wrappers, self._between_steps, self._guards = ExitStack(), ExitStack(), ExitStack()
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         rest = {id(weight.original): weight for weight in self.weights}
@@ -182,6 +187,18 @@ class ShardedReducer:
             tensors.from_local(sums[weight.number], weight.sharded) if weight.number in sums else None
             for weight in self.weights
         ]
+
+
+def give_back_freed_memory(module: nn.Module, device: torch.device) -> None:
+    """In glibc's heap the gathers leave holes that add up to several models. So a large one's tensors stay out of it.
+
+    That costs time, since the system must clear each page again.
+    """
+    is_large = sum(parameter.nbytes for parameter in module.parameters()) > LARGE_MODEL_BYTES
+    if is_large and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        mmap_threshold, mmap_max = -3, -4
+        for setting, value in ((mmap_threshold, 2**20), (mmap_max, 2**16)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _find_weights(module: nn.Module, device: torch.device) -> list[Weight]:
