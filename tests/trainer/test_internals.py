@@ -74,7 +74,7 @@ OWNERS = {
     "_compiled_call_impl _current_fx_name _device _non_persistent_buffers_set": pl.LightningModule,
     "_param_requires_grad_state _hparams _hparams_initial": WithHyperparameters,
     "_step_supports_amp_scaling": lambda: torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), fused=True),
-    "_foreach_norm _dynamo.convert_frame.compile_lock": lambda: torch,
+    "_amp_foreach_non_finite_check_and_unscale_ _foreach_norm _dynamo.convert_frame.compile_lock": lambda: torch,
 }
 
 

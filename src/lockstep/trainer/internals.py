@@ -5,7 +5,7 @@ tests/trainer/test_internals.py fails when one of them goes, or a method that we
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import MethodType
 from typing import Any
@@ -72,6 +72,17 @@ def bind_compiled_steps(module: Any, undo: ExitStack) -> None:
         if isinstance(original := context.get(f"original_{name}"), MethodType):
             undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, MethodType(context["dynamo_ctx"](original.__func__), module))
+
+
+def clip_only_gradients_that_exist(plugin: Any, undo: ExitStack) -> None:
+    """torch fails to clip by value when there are no gradients, as in a batch that is skipped."""
+    vars(plugin)["clip_grad_by_value"] = partial(_clip_by_value, plugin)
+    undo.callback(vars(plugin).pop, "clip_grad_by_value", None)
+
+
+def _clip_by_value(plugin: Any, optimizer: Any, clip_val: float) -> None:
+    if any(parameter.grad is not None for parameter in plugin.main_params(optimizer)):
+        type(plugin).clip_grad_by_value(plugin, optimizer, clip_val)
 
 
 def precision_context(trainer: pl.Trainer, hook: str) -> Callable[[], AbstractContextManager]:

@@ -176,6 +176,8 @@ class ShardedStrategy(Collectives):
         for optimizer in self.optimizers:
             # Lightning cannot clip for a fused optimizer that unscales by itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        if self.nonfinite == "skip":
+            internals.clip_only_gradients_that_exist(self.precision_plugin, self._undo)
         layout = Layout(self.group, self.devices, self.shard_count, self.seed or 0, prediction_seed, ordered)
         if self.may_cut:
             internals.bind_compiled_steps(module, self._undo)

@@ -2,7 +2,8 @@
 
 import math
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ MOST_UNREAD = 100  # backward passes, so that a run that has diverged ends soon 
 class _Probe(NamedTuple):
     """The evidence of one backward pass, still on the device."""
 
-    values: Tensor  # the loss, and a sum over the gradients
+    values: Tensor  # the loss, and then a number for each gradient
     step: int
     indices: list[int]
 
@@ -51,13 +52,12 @@ class UncutRunner(Runner):
     bad gradient on, and the host reads it only before something is logged, validated or saved.
     """
 
-    crew, changed_attributes = SimpleNamespace(draws={}), dict[str, Any]()  # `verify` reads these
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._unread: list[_Probe] = []
         self._latching: Any = None  # the optimizer that has our `found_inf`
+        self._one = torch.ones((), dtype=torch.float32).to(self.module.device)
         self._before_step: tuple | None = None  # what a skipped step is taken back to
         self._statistics: _Statistics | None = None
         self._stock_transfer = hooks.transfers_plainly(self.trainer)
@@ -98,9 +98,17 @@ class UncutRunner(Runner):
         return self.predictions
 
     def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
-        # The samples of an iterable that we cannot cut have no true indices to draw their noise by.
-        with uncut_step(self.batch.shards[0], noise_seed) if self.batch.load else nullcontext():
-            return getattr(pl.strategies.Strategy, hook)(self.trainer.strategy, *arguments)
+        state, results = vars(self.module), internals.results(self.trainer)
+        quick_log = results is not None and "log" not in state and not hooks.overrides(self.module, "log")
+        if quick_log:
+            state["log"] = partial(results.log_in_step, self.module)
+        try:
+            # The samples of an iterable that we cannot cut have no true indices to draw their noise by.
+            with uncut_step(self.batch.shards[0], noise_seed) if self.batch.load else nullcontext():
+                return getattr(pl.strategies.Strategy, hook)(self.trainer.strategy, *arguments)
+        finally:
+            if quick_log:
+                del state["log"]
 
     def backward(self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         parameters = [p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]]
@@ -127,7 +135,8 @@ class UncutRunner(Runner):
             self._release()
             self._latching = optimizer
             self._latching.found_inf = torch.zeros((), dtype=torch.float32, device=self.device)
-        self._latching.found_inf.masked_fill_(values.mul(0).sum().isnan(), 1)
+        # GradScaler's kernel, which sets the flag and never clears it.
+        torch._amp_foreach_non_finite_check_and_unscale_([values], optimizer.found_inf, self._one)
         if len(self._unread) >= MOST_UNREAD:
             self.check_finite()
 
@@ -135,8 +144,10 @@ class UncutRunner(Runner):
         unread, self._unread = self._unread, []
         if not unread:
             return
-        for probe, (loss, checksum) in zip(unread, torch.stack([each.values for each in unread]).tolist(), strict=True):
-            if not math.isfinite(loss + checksum):
+        numbers = iter(torch.cat([probe.values for probe in unread]).tolist())
+        for probe in unread:
+            loss, *sums = islice(numbers, len(probe.values))
+            if not math.isfinite(loss + sum(sums)):
                 self.not_finite("gradient" if math.isfinite(loss) else "loss", [0], probe.step, probe.indices)
                 self.skipped = True
 
@@ -160,13 +171,13 @@ class UncutRunner(Runner):
 
 
 def _probe_values(loss: Tensor, grads: list[Tensor]) -> Tensor:
-    """The loss, and a number that is finite if and only if the gradients are, short of overflow."""
+    """The loss, and for each gradient a number that is finite if and only if that is, short of overflow."""
     grads = [grad._values() if grad.is_sparse else grad for grad in grads]
-    with torch.no_grad():
-        # On a CPU a sum is several times faster than a norm. On a GPU one kernel takes all the norms.
-        sums = torch._foreach_norm(grads) if grads and not grads[0].is_cpu else [grad.sum() for grad in grads]
-        checksum = torch.stack(sums).sum().real if sums else loss.new_zeros(())
-        return torch.stack([loss.sum(), checksum])
+    grads = [grad.detach() if grad.requires_grad else grad for grad in grads]
+    # On a CPU a sum is several times faster than a norm. On a GPU one kernel takes all the norms.
+    sums = torch._foreach_norm(grads) if grads and not grads[0].is_cpu else [grad.sum() for grad in grads]
+    values = torch.stack([loss.sum() if loss.ndim else loss, *sums])
+    return values.abs() if values.is_complex() else values
 
 
 def _takes_found_inf(optimizer: Any) -> bool:
