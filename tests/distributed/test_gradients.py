@@ -3,12 +3,14 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
 import pytest
 import torch
 from harness import CPU, assert_same, on
+from oracle import Net as Regressor
+from oracle import fit, plain_loop
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -157,15 +159,33 @@ def plain(steps):
     return [[None if grad is None else (grad.is_sparse, grad.to_dense()) for grad in step] for step in steps]
 
 
+class Watched(Regressor):
+    """Notes how many collectives start during a step's backward pass."""
+
+    def __init__(self, started):
+        super().__init__()
+        self.note = started.append
+
+    def loss(self, x, y):
+        def count():
+            return group.current.traffic["collectives"]
+
+        x, before = x.detach().requires_grad_(), count()
+        x.register_hook(lambda _: self.note(count() - before))
+        return super().loss(x, y)
+
+
 @pytest.fixture(scope="module")
 def results():
-    def run(_make_trainer):
+    def run(make_trainer):
         gradients.BUCKET_BYTES["cpu"] = 1000  # a layer each
         found = {}
         for name, batches in CASES.items():
             for ordered in (False, True):
                 steps, early = reduced(copy.deepcopy(batches), group.current, ordered)
                 found[name, ordered] = plain(steps), early
+        gradients.BUCKET_BYTES["cpu"], started = 1, []
+        found["trainer"] = fit("64-true", 2, partial(Watched, started))(make_trainer), started
         return found
 
     return on("ddp3", run)
@@ -187,6 +207,12 @@ def test_ordered_sums_equal_those_of_one_process_bit_for_bit(results, case):
 def test_sums_start_during_the_backward_pass_in_the_order_that_it_showed(results):
     assert results[0]["uneven shards", False][1] == [0, 0, 4]
     assert results[0]["accumulation", False][1][-1] == 4
+
+
+def test_a_trainer_overlaps_the_sums_and_matches_a_plain_loop(results):
+    weights, started = results[0]["trainer"]
+    assert_same(weights, plain_loop("64-true", 2), 1e-12)
+    assert started[-1] >= 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
