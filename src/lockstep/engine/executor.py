@@ -1,10 +1,7 @@
 """The life of a batch that is cut: rehearse, run the shards, exchange their reports, join them, apply the result."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +13,10 @@ from lockstep.distributed.gradients import Grads, Reducer
 from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.engine import recording, trials
-from lockstep.engine.context import Arrival, MustMeet
+from lockstep.engine.backward import Backward, BackwardPolicy
+from lockstep.engine.context import MustMeet
 from lockstep.engine.device_threads import DeviceThreads, DrewTogether
-from lockstep.engine.findings import Finding, Findings, of_misfit
+from lockstep.engine.findings import Findings, of_misfit
 from lockstep.engine.learning import Learner
 from lockstep.engine.model_state import ModelState
 from lockstep.engine.plan import Knowledge
@@ -27,12 +25,8 @@ from lockstep.engine.steps import Attempt, Outcome, Step
 from lockstep.merging import metrics, reports
 from lockstep.merging.joiner import Joiner
 from lockstep.merging.logs import Log
-from lockstep.merging.reports import Effects, Loss, Report
+from lockstep.merging.reports import Effects, Report
 from lockstep.messages import UsageError, notice
-
-
-def _refuse(what: str, shards: list[int]) -> None:
-    raise FloatingPointError(f"The {what} of shard {shards[0]} is not finite.")
 
 
 @dataclass
@@ -44,9 +38,7 @@ class Options:
     whole_batch_norm: bool = False
     cuts_finer: bool = False  # when memory runs out
     overlaps: bool = True  # the sum of the gradients with the backward pass
-    expects_overflow: bool = False  # a gradient scaler skips such steps by itself
-    not_finite: Callable[[str, list[int]], None] = _refuse  # raises, or returns to have the batch skipped
-    around_backward: Callable[[Tensor, Callable[[], None]], None] = lambda loss, assign: assign()  # a manual one
+    backward: BackwardPolicy = field(default_factory=BackwardPolicy)
 
 
 @dataclass
@@ -87,7 +79,7 @@ class Executor:
         self.device, self.told, self.options = devices[0], told, options
         self.reducer: Any = Reducer(group, self.device, options.ordered)
         self.learner = Learner(group, told, options.rehearse, options.whole_batch_norm, watchdog.progress)
-        self.skipping = False
+        self.backward: Backward | None = None  # of the batch under way
         self._build_replicas()
 
     def _build_replicas(self) -> None:
@@ -105,76 +97,57 @@ class Executor:
         self.threads.close()
 
     def run(self, step: Step, batch: Batch) -> Result:
+        """The life of a batch. Nothing has an effect before its last stage, so until then it can start again."""
         if self.main.outdated():
             self.close()
             self._build_replicas()
         known = self.learner.before(step, batch)
-        plan = known.plan
+        backward = self.backward = Backward(self.main, self.reducer, self.options.backward, batch.rows, known.plan.unit)
 
-        outcomes, own = self._run_shards(step, batch, known)
-        local = self._joiner(known)
-        output = self._join_outputs(local, step, outcomes)
-        messages: list[_Message] = self.group.exchange(step.hook, own._replace(doubts=local.doubts))
+        outcomes, own = self._run_shards(step, batch, known, backward)
+        output, joiner = self._join_own_outputs(step, known, outcomes)
+        messages: list[_Message] = self.group.exchange(step.hook, own._replace(doubts=joiner.doubts))
         if trouble := {message.trouble for message in messages if message.trouble}:
             return self._again(step, self._get_around(trouble, batch, known))
 
         shards = [report for message in messages for report in message.reports]
-        joiner = self._joiner(known)
-        effects, everyone = self._join(joiner, step, shards)
-        if self.learner.after(
-            step, batch, shards, [*joiner.doubts, *(path for each in messages for path in each.doubts)]
-        ):
-            known = self.learner.known[step.hook, step.loader]
-            if known.plan._replace(intercepts=plan.intercepts) != plan or (
-                known.plan.intercepts > plan.intercepts and known.may_rehearse
-            ):
-                if step.manual is None:
-                    return self._again(step, batch)
-                problem = "changed its loss, and one batch was trained on before a rehearsal found how to weigh it"
-                self.told.tell(
-                    Finding(f"The step {step.hook}", problem, "Declare it with lockstep.summed or lockstep.mean_over.")
-                )
-            joiner = self._joiner(known)
-            output = self._join_outputs(joiner if self.group.size == 1 else self._joiner(known), step, outcomes)
-            effects, everyone = self._join(joiner, step, shards)
-        for misfit in (*joiner.misfits, *(local.misfits if self.group.size == 1 and known.cannot_rehearse else ())):
+        effects, joiner = self._join(known, shards, joiner)
+        doubts = [*joiner.doubts, *(path for message in messages for path in message.doubts)]
+        if learned := self.learner.after(step, batch, shards, doubts):
+            if learned.needs_redo:
+                return self._again(step, batch)
+            known = learned.known
+            output, joiner = self._join_own_outputs(step, known, outcomes)
+            effects, joiner = self._join(known, shards, joiner)
+        for misfit in joiner.misfits:
             self.told.tell(of_misfit(misfit, self.module, step.hook))
+        self.state.note_unseen(step, known, [change for message in messages for change in message.unseen])
 
         result = Result(len(batch.indices))
         if step.trains and step.manual is None:
-            result.loss, result.gradients = self._sum_gradients(
-                [report for report in shards if report.losses],
-                [outcome.gradients for outcome in outcomes if outcome.gradients],
-                reduce(or_, (message.used for message in messages)),
-                batch.rows,
-                plan.unit,
-                step.last,
-            )
-        self.state.note_unseen(step, known, [change for message in messages for change in message.unseen])
-        returned: dict = {}
-        if not self.skipping:
-            returned = self.state.apply(effects)
+            parts, used = _gradients(outcomes), [message.used for message in messages]
+            result.loss, result.gradients = backward.add(shards, parts, used, step.last)
+        if backward.skipped:
+            effects = Effects([], {}, {})
+        returned = self.state.apply(effects)
+        if not backward.skipped:
             self.state.keep(step, known, outcomes, effects)
-        result.logs = [
-            Log(log.key, metrics.resolved(log.value, returned), log.batch_size)
-            for log in effects.logs
-            if not self.skipping
-        ]
-        result.output, result.outputs_of_all_ranks = (
-            metrics.resolved((output, everyone), returned)
-            if shards and any(report.calls for report in shards)
-            else (output, everyone)
-        )
+        result.logs = [Log(log.key, metrics.resolved(log.value, returned), log.batch_size) for log in effects.logs]
+        outputs = output, effects.output
+        has_calls = any(report.calls for report in shards)
+        result.output, result.outputs_of_all_ranks = metrics.resolved(outputs, returned) if has_calls else outputs
         return result
 
-    def _run_shards(self, step: Step, batch: Batch, known: Knowledge) -> tuple[list[Outcome], _Message]:
-        shards, meets, self.skipping = batch.shards, known.plan.meets, False
-        if meets and not shards:
+    def _run_shards(
+        self, step: Step, batch: Batch, known: Knowledge, backward: Backward
+    ) -> tuple[list[Outcome], _Message]:
+        shards, meets = batch.shards, known.plan.meets
+        if meets and not shards:  # a stand-in
             shards = [each._replace(number=len(batch.indices)) for each in _load(batch, [range(min(2, batch.rows))])]
         attempt = Attempt(step, batch.rows, known, self.options.whole_batch_norm)
         self.state.prepare(attempt)
         if step.manual is not None:
-            step.manual.add_gradients = partial(self._add_manually, batch.rows, known.plan.unit)
+            step.manual.add_gradients = backward.add_manually
         elif step.trains:
             self.reducer.start(self.main.parameters, self.options.overlaps and step.last and not meets)
             attempt.last_backward = self.reducer.last_backward
@@ -202,22 +175,20 @@ class Executor:
         reports.fetch_numbers(own, self.device)
         for outcome in outcomes if step.outputs_of_all_ranks and self.group.size > 1 else ():
             outcome.report.output = outcome.output
-        parts = [outcome.gradients for outcome in outcomes if outcome.gradients]
-        return outcomes, _Message(own, None, gradients.used(parts) if self.group.size > 1 else 0, (), changes)
+        used = gradients.used(_gradients(outcomes)) if self.group.size > 1 else 0
+        return outcomes, _Message(own, used=used, unseen=changes)
 
-    def _joiner(self, known: Knowledge) -> Joiner:
-        return Joiner(known.evidence, self.device, self.learner.rounding)
+    def _join_own_outputs(self, step: Step, known: Knowledge, outcomes: list[Outcome]) -> tuple[Any, Joiner]:
+        joiner = Joiner(known.evidence, self.device, self.learner.rounding)
+        outputs = [step.without_loss(outcome.output) if step.outputs_wanted else None for outcome in outcomes]
+        return reports.join_outputs(joiner, outputs, [outcome.report for outcome in outcomes]), joiner
 
-    def _join_outputs(self, joiner: Joiner, step: Step, outcomes: list[Outcome]) -> Any:
-        if not step.outputs_wanted:
-            return None
-        return reports.join_outputs(
-            joiner, [step.without_loss(each.output) for each in outcomes], [each.report for each in outcomes]
-        )
-
-    def _join(self, joiner: Joiner, step: Step, shards: list[Report]) -> tuple[Effects, Any]:
-        everyone = reports.join_outputs(joiner, [report.output for report in shards], shards)
-        return reports.join(joiner, self.module, self.state.metrics, shards), everyone
+    def _join(self, known: Knowledge, shards: list[Report], own: Joiner) -> tuple[Effects, Joiner]:
+        """All ranks must come to the same findings, so one about this rank's own outputs counts only if it is alone."""
+        joiner = Joiner(known.evidence, self.device, self.learner.rounding)
+        joiner.misfits += own.misfits if self.group.size == 1 else []
+        effects = reports.join(joiner, self.module, self.state.metrics, shards)
+        return effects._replace(output=reports.join_outputs(joiner, [each.output for each in shards], shards)), joiner
 
     def _again(self, step: Step, batch: Batch) -> Result:
         """On fresh rows, since the step may have changed them in place. Nothing of the first try has been applied."""
@@ -229,6 +200,7 @@ class Executor:
         return self.run(step, batch._replace(shards=shards))
 
     def _get_around(self, trouble: set[str], batch: Batch, known: Knowledge) -> Batch:
+        """The batch as it is to be tried again."""
         if MustMeet.__name__ in trouble:
             known.plan = known.plan._replace(meets=True)
         if "memory" not in trouble:
@@ -242,45 +214,9 @@ class Executor:
         torch.cuda.empty_cache()
         return batch._replace(indices=indices, shards=[Shard(at, indices[at], None) for at in numbers if indices[at]])
 
-    def _sum_gradients(
-        self,
-        shards: Sequence[Any],
-        parts: list[Grads],
-        used: int,
-        rows: int,
-        unit: float,
-        last: bool,
-        losses: Sequence[Loss] = (),
-    ) -> tuple[Tensor | None, Grads]:
-        """`shards` are those that had a loss, on any rank. `parts` are this rank's gradients."""
-        losses = losses or [report.losses[0] for report in shards]
-        self.skipping = self.skipping or not self._is_finite([each.number for each in shards], losses)
-        if self.skipping or not losses:
-            return None, self.reducer.reduce(self.main.parameters, [], 0, 1, last)
-        value, factor = reports.batch_loss(losses, [each.rows for each in shards], rows, unit)
-        dtype = torch.promote_types(self.main.parameters[0].dtype, torch.float32)
-        loss = torch.full((), value, dtype=dtype, device=self.device)
-        return loss, self.reducer.reduce(self.main.parameters, parts, used, factor, last)
 
-    def _add_manually(self, rows: int, unit: float, arrivals: list[Arrival], parts: list[Grads]) -> None:
-        losses, masks = zip(*(arrival.value for arrival in arrivals), strict=True)
-        reports.fetch_numbers([Report(0, rows, losses=list(losses))], self.device)
-        loss, grads = self._sum_gradients(arrivals, parts, reduce(or_, masks), rows, unit, True, losses)
-        if loss is not None:
-            self.options.around_backward(loss, partial(trials.assign, self.main.parameters, grads))
-
-    def _is_finite(self, numbers: list[int], losses: Sequence[Loss]) -> bool:
-        pairs, nothing_counted = list(zip(numbers, losses, strict=True)), all(loss.count == 0 for loss in losses)
-        what, bad = (
-            "loss",
-            [at for at, loss in pairs if not math.isfinite(loss.value) and (loss.count != 0 or nothing_counted)],
-        )
-        if not bad and not self.options.expects_overflow:
-            # A device adds its shards' gradients as it goes, so only the first is known to be at fault.
-            what, bad = "gradient", [at for at, loss in pairs if not math.isfinite(loss.checksum)][:1]
-        if bad:
-            self.options.not_finite(what, bad)
-        return not bad
+def _gradients(outcomes: list[Outcome]) -> list[Grads]:
+    return [outcome.gradients for outcome in outcomes if outcome.gradients]
 
 
 def _load(batch: Batch, ranges: list[range]) -> list[Shard]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torchmetrics import Metric
@@ -22,6 +23,13 @@ from lockstep.merging.reports import Report
 from lockstep.merging.state import GROWN
 from lockstep.merging.trees import ROUNDING
 from lockstep.messages import notice
+
+
+class Learned(NamedTuple):
+    """The knowledge after a batch that brought something new."""
+
+    known: Knowledge
+    needs_redo: bool  # the shards ran under a plan that does not hold for it
 
 
 class Learner:
@@ -129,19 +137,20 @@ class Learner:
             self.told.tell(finding)
         return failure
 
-    def after(self, step: Step, batch: Batch, shards: list[Report], doubts: list[Path]) -> bool:
-        """Rehearse this batch if it brought something new. Returns whether the knowledge may have changed."""
+    def after(self, step: Step, batch: Batch, shards: list[Report], doubts: list[Path]) -> Learned | None:
+        """Rehearse this batch if it brought something new."""
         known = self.known[step.hook, step.loader]
+        plan = known.plan
         if self._failure is not None:
             failure, self._failure = self._failure, None
             self.told.tell(failure)
         if len(shards) < 2:
-            return False
+            return None
         forms = {loss.form for report in shards for loss in report.losses} - known.forms
         uneven = not (known.saw_uneven_counts or known.plan.counts_meet or reports.counts_are_even(shards))
         doubts = [path for path in doubts if path not in known.asked]
         if not (forms or uneven or doubts):
-            return False
+            return None
         exhausted, failed = not (known.may_rehearse or known.cannot_rehearse), not known.may_rehearse
         if forms and (known.looks < MOST_LOOKS or known.plan.summed):
             self._look(step, batch)
@@ -156,7 +165,13 @@ class Learner:
         if failed and any(loss.has_counted_term for report in shards for loss in report.losses):
             self._weigh_terms_unchecked(step, known, shards, uneven)
         known.saw_uneven_counts |= uneven
-        return True
+        changed = known.plan._replace(intercepts=plan.intercepts) != plan
+        changed |= known.plan.intercepts > plan.intercepts and known.may_rehearse
+        if changed and step.manual is not None:  # its optimizers have stepped
+            problem = "changed its loss, and one batch was trained on before a rehearsal found how to weigh it"
+            remedy = "Declare it with lockstep.summed or lockstep.mean_over."
+            self.told.tell(Finding(f"The step {step.hook}", problem, remedy))
+        return Learned(known, changed and step.manual is None)
 
     def _do_without(
         self, step: Step, known: Knowledge, shards: list[Report], doubts: list[Path], exhausted: bool

@@ -48,6 +48,7 @@ class Effects(NamedTuple):
     logs: list[Log]
     calls: dict[str, list[Call]]
     changes: Changes
+    output: Any = None  # of all ranks, if they sent theirs
 
 
 def join(

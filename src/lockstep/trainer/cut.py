@@ -11,6 +11,7 @@ from torch import Tensor
 from lockstep.batches.randomness import derive
 from lockstep.batches.shards import Batch
 from lockstep.engine import sync_points, trials
+from lockstep.engine.backward import BackwardPolicy
 from lockstep.engine.context import current
 from lockstep.engine.executor import Executor, Options, Result
 from lockstep.engine.findings import Finding, Findings
@@ -43,9 +44,7 @@ class CutRunner(Runner):
             whole_batch_norm=strategy.sync_batchnorm,
             cuts_finer=strategy.auto_shards,
             overlaps=not is_overridden("backward", self.module),
-            expects_overflow=self._scaler is not None,
-            not_finite=self.not_finite,
-            around_backward=self._around_backward,
+            backward=BackwardPolicy(self.not_finite, self._scaler is not None, self._around_backward),
         )
         self.engine = self.engine_class(self.module, self.layout.devices, self.group, self.watchdog, self.told, options)
         self._hooks = RankHooks(self.trainer, self.engine)
@@ -59,7 +58,7 @@ class CutRunner(Runner):
 
     @property
     def skipped(self) -> bool:  # type: ignore[override]
-        return self.engine.skipping
+        return self.engine.backward is not None and self.engine.backward.skipped
 
     def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
         self.batch, self._key, self._loader, self._seed = batch, key, loader, self.reseed(key)

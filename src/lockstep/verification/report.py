@@ -106,7 +106,7 @@ class Comparison:
             return Difference(0, "the run fails")
         coarse = self.reference.coarse
         for step, ((one, other), by_tensor) in enumerate(
-            zip_longest(self._losses(trace), self._weights(trace), fillvalue={})
+            zip(self._losses(trace), [*self._weights(trace), {}], strict=False)
         ):
             parts = (
                 [f"the loss ({one or 0:.9g} against {other or 0:.9g})"]

@@ -90,9 +90,11 @@ def _trial(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) 
     )
     quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     limits = {f"limit_{stage}_batches": BATCHES for stage in ("train", "val", "test", "predict")}
-    options = quiet | limits | {"precision": "64-true", "max_epochs": 2, "log_every_n_steps": 1} | options
-    trainer = pl.Trainer(
-        accelerator="cpu", strategy=strategy, callbacks=[*callbacks, tracer], logger=tracer.logger, **options
+    chosen: dict[str, Any] = (
+        quiet | limits | {"precision": "64-true", "max_epochs": 2, "log_every_n_steps": 1} | options
+    )
+    trainer: Any = pl.Trainer(
+        accelerator="cpu", strategy=strategy, callbacks=[*callbacks, tracer], logger=tracer.logger, **chosen
     )
     _run_stages(trainer, model, data, tracer)
     tracer.trace.findings = strategy.findings
