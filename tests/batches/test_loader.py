@@ -5,6 +5,7 @@ import os
 import pytest
 import pytorch_lightning as pl
 import torch
+from fitting import EveryBoundary, Recorder, plain_loop
 from harness import assert_same, on
 from torch.utils.data import DataLoader, Dataset
 
@@ -52,3 +53,27 @@ def test_any_rank_can_load_any_rows_of_the_batch_again(layout, kind):
 
     for predicted, again in on(layout, run):
         assert_same(again, predicted, 0)
+
+
+def test_once_the_shards_have_grown_the_loader_and_a_resumed_run_use_their_number(tmp_path):
+    failures = []
+
+    class Hungry(Recorder):
+        def loss(self, batch):
+            if len(batch) > 2:
+                failures.append((self.global_step, len(batch)))
+                raise torch.OutOfMemoryError
+            return super().loss(batch)
+
+    def loader():
+        return DataLoader(torch.arange(15), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+    def run(make_trainer):
+        saver, options = EveryBoundary(tmp_path), {"shards": "auto", "limit_val_batches": 0}
+        make_trainer(callbacks=[saver], enable_checkpointing=True, **options).fit(unbroken := Hungry(), loader())
+        make_trainer(**options).fit(resumed := Hungry(), loader(), ckpt_path=saver.paths[1])
+        return unbroken.result(), resumed.result()
+
+    shared = loader()
+    assert_same(on("dp1", run)[0], (plain_loop(lambda: shared),) * 2)
+    assert {step for step, rows in failures if rows == 4} == {0}  # a rehearsal tries three rows

@@ -1,6 +1,7 @@
 """Refuses at the start what cannot give one device's result, and says what to do instead."""
 
 import hashlib
+import sys
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,12 @@ _STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called.
         return self.loss(predictions, batch[1])
 
 Code that must see the outputs belongs in on_{hook}_batch_end(self, outputs, batch, batch_idx)."""
+
+
+def admit_to_other_spelling(kind: type) -> None:
+    """The other spelling's Trainer would speak of an invalid strategy name. Let it go on to our own refusal."""
+    for name in {spelling.DEFAULT, spelling.UNIFIED} & sys.modules.keys() - {spelling.chosen()}:
+        sys.modules[name].strategies.Strategy.register(kind)
 
 
 def check_spelling(trainer: Any) -> None:

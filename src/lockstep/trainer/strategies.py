@@ -60,7 +60,7 @@ class ShardedStrategy(Collectives):
             raise UsageError(
                 f"Expected shards >= 1 or 'auto', and nonfinite 'stop' or 'skip', not {shards!r} and {nonfinite!r}."
             )
-        _admit_to_other_spelling(type(self))
+        checks.admit_to_other_spelling(type(self))
         self.shards, self.timeout, self.nonfinite, self.seed = shards, timeout, nonfinite, seed
         self.strict, self.rehearse = strict, rehearse
         self.findings: list[str] = []  # the warnings about values that depend on how a batch is cut
@@ -243,12 +243,6 @@ class ShardedStrategy(Collectives):
 
 # Lightning accepts a compiled module only under strategies of certain classes.
 pl.strategies.SingleDeviceStrategy.register(ShardedStrategy)
-
-
-def _admit_to_other_spelling(kind: type) -> None:
-    """The other spelling's Trainer would speak of an invalid strategy name. Let it go on to our own refusal."""
-    for name in {spelling.DEFAULT, spelling.UNIFIED} & sys.modules.keys() - {spelling.chosen()}:
-        sys.modules[name].strategies.Strategy.register(kind)
 
 
 class DPStrategy(ShardedStrategy):
