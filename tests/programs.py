@@ -7,6 +7,8 @@ Each takes a maker of Trainers and returns what it computed. `RIGHT` must give o
 from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytorch_lightning as pl
@@ -525,7 +527,77 @@ def losses_that_a_callback_keeps(make):
     return trained(make, Base.loss, options={"callbacks": [keeper]}), keeper.losses
 
 
+@right
+def a_summed_term_that_warms_up_from_zero(make):
+    return trained(make, lambda self, batch: self.loss(batch) + self.current_epoch / 50 * self.errors(batch).sum())
+
+
+@right
+def a_squeezed_output_and_a_last_batch_of_two(make):
+    def step(self, batch):
+        return F.binary_cross_entropy_with_logits(self(batch[0])[:, :1].squeeze(), batch[1].abs())
+
+    return trained(make, step, loader(26))
+
+
+@right
+def an_embedding_that_renormalises_itself(make):
+    torch.manual_seed(1)
+    table = nn.Embedding(12, 3, max_norm=1.0)
+    return trained(make, lambda self, batch: F.cross_entropy(self.table(batch[3] % 7), batch[2]), table=table)
+
+
+@right
+def metrics_made_anew_in_each_epoch(make):
+    def start(self):
+        self.metrics = {"rows": tm.SumMetric()}
+
+    def step(self, batch):
+        self.metrics["rows"].update(len(batch[0]))
+        return self.loss(batch)
+
+    hooks = {
+        "on_train_epoch_start": start,
+        "on_train_epoch_end": lambda self: self.log("rows", self.metrics["rows"].compute()),
+    }
+    return trained(make, step, hooks=hooks)
+
+
+@right
+def a_penalty_on_flagged_parameters(make):
+    def start(self):
+        self.net[0].weight.decays = True
+
+    def step(self, batch):
+        return self.loss(batch) + sum(each.square().sum() for each in self.parameters() if hasattr(each, "decays"))
+
+    return trained(make, step, hooks={"on_train_start": start})
+
+
 # What depends on the cut
+
+
+@told("The loss of training_step")
+def a_mask_that_begins_in_the_third_batch(make):
+    return trained(
+        make, lambda self, batch: self.errors(batch)[(batch[3] < 24) | (batch[3] % 5 > 1)].mean(), loader(36)
+    )
+
+
+@told("self.teacher.weight")
+def a_teacher_that_follows_in_every_fifth_step(make):
+    def step(self, batch):
+        if self.global_step % 5 == 4:
+            self.teacher.weight.mul_(0.5)
+        return self.loss(batch)
+
+    return trained(make, step, teacher=nn.Linear(2, 2, bias=False).requires_grad_(False))
+
+
+@told("rows.csv", "rehearse=false")
+def a_step_that_writes_a_file(make):
+    with TemporaryDirectory() as folder:
+        return validated(make, lambda self, batch: Path(folder, "rows.csv").write_text(str(batch[3])))
 
 
 @told("The loss of training_step", "lockstep.batch_sum")

@@ -102,6 +102,16 @@ def fit(kind, data=None, **options):
     return run
 
 
+def test_gradients_that_a_step_sets_by_itself_are_named():
+    class Assigning(Manual):
+        def training_step(self, batch, batch_idx):
+            (self.net[0].weight.grad,) = torch.autograd.grad(self.loss(batch), self.net[0].weight)
+            self.optimizers()[0].step()
+
+    with pytest.raises(lockstep.UsageError, match="The gradient that training_step leaves"):
+        on("dp2", lambda make: make(sync_batchnorm=True, strategy_options={"strict": True}).fit(Assigning(), loader()))
+
+
 KINDS = [GradientPenalty, ByHand, Closure, Padded]
 
 

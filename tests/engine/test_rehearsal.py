@@ -133,6 +133,18 @@ def test_it_changes_no_bit_of_a_run():
     assert_same(run(True), run(False), 0)
 
 
+def test_a_summed_loss_is_found_among_uniform_draws():
+    class Diffusion(Base):
+        def training_step(self, batch, batch_idx):
+            steps = torch.randint(1, 9, (len(batch[0]), 1))
+            return self.declare((self(batch[0] * steps / 9 + torch.rand_like(batch[0])).square()).sum()) / 100
+
+    models = Diffusion(declare=lambda loss: loss), Diffusion(declare=lockstep.summed)
+    for model in models:
+        on("dp2", lambda make, model=model: make(shards=3, strategy_options={"strict": True}).fit(model, loader()))
+    assert_same(*(model.state_dict() for model in models))
+
+
 def test_without_it_a_changed_attribute_is_named():
     [(_, findings)] = on("dp2", lambda make: with_findings(RIGHT["a_window_of_recent_losses"], make, rehearse=False))
     assert "self.recent" in findings[0]

@@ -44,8 +44,8 @@ class Flawed(pl.LightningModule):
             return errors.mean() / len(CALLS)
         if self.flaw == "generator":
             return errors.mean() * self.rng.random()
-        if self.flaw == "choosy" and len(output) == 1:
-            raise ValueError("a single row")
+        if self.flaw == "choosy" and len(output) == 3:
+            raise ValueError("three rows")
         if self.flaw == "rmse":
             self.log("rmse", errors.mean().sqrt(), on_epoch=True)
         self.log("seconds", time.time() % 1)

@@ -49,6 +49,8 @@ class Observations:
 
     sums: dict[str, Tensor] = field(default_factory=dict)  # scalar sums, by call
     held_draws: bool = False  # it asked for random numbers, and got constants
+    uniform_draws: int = 0  # their constants differ from call to call, so a loop over the samples gets other ones
+    written: str | None = None  # a file's name
     talked: bool = False  # to the other ranks, by itself
 
 
@@ -66,7 +68,7 @@ class CutContext(ShardContext):
     in_backward: bool = False
     in_hook: bool = False  # a batch hook under ddp, which has this rank's rows as one shard
     observations: Observations | None = None
-    marks: list[tuple[Tensor, Mark]] = field(default_factory=list)  # scalars that are not plain means over samples
+    marks: list[tuple[Tensor, int, Mark]] = field(default_factory=list)  # scalars that are not plain means
     met: list[Tensor] = field(default_factory=list)  # means that are already the whole batch's
     logged: list[Any] = field(default_factory=list)  # the value of each of the report's logs
     calls: Counter[str] = field(default_factory=Counter)
@@ -85,6 +87,9 @@ class CutContext(ShardContext):
         self.calls[site] += 1
         return f"{site} #{self.calls[site]}"
 
+    def mark(self, scalar: Tensor, mark: Mark) -> None:
+        self.marks.append((scalar, _version(scalar), mark))
+
     def marked(self, value: Any) -> Any:
         """The value without its graph, inside its mark if it has one. A mark survives `.detach()` and `.item()`."""
         plain = value.detach() if isinstance(value, Tensor) else value
@@ -92,7 +97,9 @@ class CutContext(ShardContext):
         return plain if mark is None else replace(mark, value=plain)
 
     def mark_of(self, value: Any) -> Mark | None:
-        for scalar, mark in reversed(self.marks):
+        for scalar, version, mark in reversed(self.marks):
+            if version != _version(scalar):  # `loss += term`
+                continue
             if isinstance(value, Tensor):
                 if value.numel() == 1 and value.data_ptr() == scalar.data_ptr():
                     return mark
@@ -101,6 +108,10 @@ class CutContext(ShardContext):
             ):
                 return mark
         return None
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def current() -> CutContext | None:

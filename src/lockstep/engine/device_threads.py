@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lockstep.batches.randomness import derive, host_state, seed_device, seed_host
+from lockstep.batches.randomness import host_state, seed_device, seed_host
 from lockstep.batches.shards import Shard, cut
 from lockstep.distributed import copies, gradients
 from lockstep.distributed.group import Group
@@ -81,7 +81,7 @@ class DeviceThreads:
             self.draws[hook] = True
             raise DrewTogether
         if devices > 1 and not together:
-            self.draws[hook] = self.draws.get(hook, False) or any(outcome.drew for outcome in outcomes)
+            self.draws[hook] = self.draws.get(hook, False) or any(outcome.drew_on_host for outcome in outcomes)
         return outcomes
 
     def _follow(self, place: tuple[int, int], attempt: Attempt) -> Replica:
@@ -121,7 +121,7 @@ class DeviceThreads:
         replica, outcomes = self._replicas[at, 0], []
         with self._working(at, modes):
             for shard in shards:
-                seed_device(replica.device, seed := derive(attempt.step.seed, shard.number))
+                seed_device(replica.device, seed := attempt.seed_of(shard))
                 if not together:
                     seed_host(seed)
                 is_last = shard is shards[-1]
@@ -149,9 +149,7 @@ class DeviceThreads:
 
         tasks = []
         for place, shard in shards.items():
-            tasks.append(
-                Task(shard, self._replicas[place], place[0], derive(attempt.step.seed, shard.number), stand_in)
-            )
+            tasks.append(Task(shard, self._replicas[place], place[0], attempt.seed_of(shard), stand_in))
             tasks[-1].start(self._thread(place), work)
         meetings = Meetings(tasks, group, in_turn=not together)
         with manual.during(meetings, attempt) if manual else ExitStack():
@@ -164,12 +162,13 @@ class DeviceThreads:
     def _watching_draws(
         self, attempt: Attempt, replica: Replica, together: bool, run: Callable[[], Outcome]
     ) -> Outcome:
-        if together or not (attempt.is_rehearsal or len(self.devices) > 1):
+        if together or not (attempt.watches_draws or len(self.devices) > 1):
             return run()
-        on_gpu = attempt.is_rehearsal and replica.device.type == "cuda"
+        on_gpu = attempt.watches_draws and replica.device.type == "cuda"
         before = host_state()
         outcome = run()
-        outcome.drew = host_state() != before or (
+        outcome.drew_on_host = host_state() != before
+        outcome.drew = outcome.drew_on_host or (
             on_gpu and torch.cuda.default_generators[replica.device.index].get_offset() > 0
         )
         return outcome

@@ -61,6 +61,7 @@ class _Message(NamedTuple):
     used: int = 0  # the parameters that have gradients
     doubts: Sequence[tuple] = ()  # about its own outputs
     unseen: Sequence[tuple] = ()  # changes to the model that no rehearsal saw
+    drew: bool = False
 
 
 class Executor:
@@ -101,6 +102,7 @@ class Executor:
         if self.main.outdated():
             self.close()
             self._build_replicas()
+        self.state.find_metrics(step.others)
         known = self.learner.before(step, batch)
         backward = self.backward = Backward(self.main, self.reducer, self.options.backward, batch.rows, known.plan.unit)
 
@@ -121,6 +123,7 @@ class Executor:
             effects, joiner = self._join(known, shards, joiner)
         for misfit in joiner.misfits:
             self.told.tell(of_misfit(misfit, self.module, step.hook))
+        self.learner.note_draws(step, len(batch.indices) > 1 and any(message.drew for message in messages))
         self.state.note_unseen(step, known, [change for message in messages for change in message.unseen])
 
         result = Result(len(batch.indices))
@@ -144,7 +147,7 @@ class Executor:
         shards, meets = batch.shards, known.plan.meets
         if meets and not shards:  # a stand-in
             shards = [each._replace(number=len(batch.indices)) for each in _load(batch, [range(min(2, batch.rows))])]
-        attempt = Attempt(step, batch.rows, known, self.options.whole_batch_norm)
+        attempt = Attempt(step, batch.rows, known, self.options.whole_batch_norm, watches_draws=known.is_audit_due)
         self.state.prepare(attempt)
         if step.manual is not None:
             step.manual.add_gradients = backward.add_manually
@@ -159,7 +162,7 @@ class Executor:
             ):
                 unseen = self.state.watch(attempt)
                 outcomes = self.threads.run(attempt, shards, len(batch.indices), self.group, not batch.shards)
-                changes = unseen(outcomes)
+                changes = unseen()
         except (MustMeet, DrewTogether) as signal:
             return [], _Message([], type(signal).__name__)
         except torch.OutOfMemoryError as error:
@@ -171,12 +174,19 @@ class Executor:
                     "are in memory at once. Use more devices, a smaller batch or activation checkpointing."
                 ) from error
             return [], _Message([], "memory")
+        except Exception as error:
+            # `.squeeze()` and BatchNorm fail on a single sample, which one device would not have met with.
+            can_agree = not meets or (self.group.size == 1 and step.manual is None)
+            has_single = batch.rows > 1 and any(len(shard.indices) == 1 for shard in batch.shards)
+            if not (has_single and can_agree) or step.keeps_own_rows or isinstance(error, UsageError):
+                raise
+            return [], _Message([], "a single sample")
         own = [outcome.report for outcome in outcomes]
         reports.fetch_numbers(own, self.device)
         for outcome in outcomes if step.outputs_of_all_ranks and self.group.size > 1 else ():
             outcome.report.output = outcome.output
         used = gradients.used(_gradients(outcomes)) if self.group.size > 1 else 0
-        return outcomes, _Message(own, used=used, unseen=changes)
+        return outcomes, _Message(own, used=used, unseen=changes, drew=any(outcome.drew for outcome in outcomes))
 
     def _join_own_outputs(self, step: Step, known: Knowledge, outcomes: list[Outcome]) -> tuple[Any, Joiner]:
         joiner = Joiner(known.evidence, self.device, self.learner.rounding)
@@ -203,6 +213,11 @@ class Executor:
         """The batch as it is to be tried again."""
         if MustMeet.__name__ in trouble:
             known.plan = known.plan._replace(meets=True)
+        if "a single sample" in trouble:
+            indices = cut([index for own in batch.indices for index in own], batch.rows // 2)
+            indices += [[]] * (len(batch.indices) - len(indices))
+            own = cut(range(len(indices)), self.group.size)[self.group.rank]
+            return batch._replace(indices=indices, shards=[Shard(at, indices[at], None) for at in own if indices[at]])
         if "memory" not in trouble:
             return batch
         if max(map(len, batch.indices)) == 1:

@@ -55,6 +55,8 @@ def of_misfit(misfit: Misfit, module: nn.Module, hook: str) -> Finding:
             ": the shards' values differ in shape or kind, so tensors are padded with zeros and others are listed"
         )
         remedy = "Return tensors of one width, in a dict, tuple or dataclass."
+    elif path[0] == "gradient":
+        remedy = "Get it from self.manual_backward, and change it through self.parameters()."
     elif path[0] == "log":
         remedy += " For an epoch's score, use a torchmetrics object."
     elif path[0] == "state":
@@ -75,10 +77,66 @@ def unseen_change(name: str, hook: str) -> Finding:
     return Finding(name, problem, remedy, pinning_helps=False)
 
 
+def unpinned_layers(kinds: list[str]) -> Finding:
+    remedy = f"{PIN} For BatchNorm, trainer.sync_batchnorm=true does too." if "BatchNorm" in kinds else PIN
+    return Finding(f"With {' and '.join(kinds)}", "the result depends on the number of devices", remedy)
+
+
+def random_draws(hook: str) -> Finding:
+    problem = "draws random numbers, which depend on the number of devices"
+    return Finding(f"A shard's {hook}", problem, f"{PIN} Noise from lockstep.randn_like needs no pinning.")
+
+
+def gradient_hook(name: str) -> Finding:
+    problem = f"gets each shard's part of the gradient, not the batch's (the first is on self.{name})"
+    return Finding("A gradient hook", problem, "Unless it is linear, use parameter.grad in on_after_backward instead.")
+
+
+def own_collective(hook: str) -> Finding:
+    problem = "may count samples twice, and keeps a rehearsal from checking the step's values"
+    return Finding(
+        f"A torch.distributed call in {hook}", problem, "Use lockstep.batch_sum or lockstep.gather_rows.", False
+    )
+
+
+def logged_by_some_ranks(name: str) -> Finding:
+    problem = "is logged on some ranks only, so it leaves out the others' rows"
+    return Finding(f"The logged value {name}", problem, "Log it on every rank.", False)
+
+
+def written_file(hook: str, name: str) -> Finding:
+    problem = f"({name}) is written by each shard, and in rehearsals too"
+    remedy = "Return the rows and write them in a hook or a BasePredictionWriter, or set rehearse=false."
+    return Finding(f"A file that {hook} opens", problem, remedy, False)
+
+
+def changed_settings(hook: str) -> Finding:
+    remedy = "Change them in on_train_batch_start, or use a scheduler."
+    return Finding("The optimizer's settings", f"are changed by {hook}, and so once by each shard", remedy, False)
+
+
+def failed_rehearsal(hook: str, error: Exception) -> Finding:
+    problem = f"failed on a few rows ({error}), so nothing has checked how the shards' results combine"
+    remedy = "Make the step work on any number of rows, or set rehearse=false and check it with lockstep.verify."
+    return Finding(f"The rehearsal of {hook}", problem, remedy)
+
+
+def unchecked_term(hook: str) -> Finding:
+    problem = "has a cross-entropy with class weights or ignored labels among its terms, and was not rehearsed"
+    return Finding(f"The loss of {hook}", problem, "Write lockstep.mean_over(term, count).")
+
+
+def late_plan(hook: str) -> Finding:
+    problem = "was trained on for one batch before a rehearsal found how to weigh it"
+    return Finding(f"A new loss in {hook}", problem, "Declare it with lockstep.summed or lockstep.mean_over.")
+
+
 def subject(path: Path, module: nn.Module, hook: str) -> str:
     kind, inner = path[0], ""
     if kind == "loss":
         return f"The loss of {hook}" + (f" (backward pass {path[1] + 1})" if path[1] else "")
+    if kind == "gradient":
+        return f"The gradient that {hook} leaves for the optimizer"
     if kind == "log":
         return f"The logged value {path[1].name}"
     if kind == "metric":

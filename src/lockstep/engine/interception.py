@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from lockstep.batches.randomness import seed_device
 from lockstep.engine import losses
 from lockstep.engine.context import CutContext, call_site, current
 
@@ -32,7 +33,9 @@ class Interceptor(TorchFunctionMode):
 @torch.compiler.disable
 def _handle(handler: Callable, func: Callable, args: tuple, kwargs: dict) -> Any:
     context = current()
-    return func(*args, **kwargs) if context is None else handler(context, func, *args, **kwargs)
+    if context is None or torch._C._are_functorch_transforms_active():  # under vmap, a scalar is one for each row
+        return func(*args, **kwargs)
+    return handler(context, func, *args, **kwargs)
 
 
 def _sum(context: CutContext, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
@@ -75,6 +78,22 @@ def _normal(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
     return func(*args, **kwargs)
 
 
+def _uniform(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    """One real draw for all elements. It differs from call to call, or drawing until two differ would not end."""
+    if kwargs.get("generator") is not None:
+        return func(*args, **kwargs)
+    observations, device = context.observations, context.replica.device
+    observations.held_draws, observations.uniform_draws = True, observations.uniform_draws + 1
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+        torch.default_generator.manual_seed(observations.uniform_draws)
+        seed_device(device, observations.uniform_draws)
+        if func is torch.bernoulli and len(args) == 1:
+            return (args[0] > torch.rand(()).item()).to(args[0].dtype)
+        drawn = func(*args, **kwargs)
+    drawn.detach().copy_(drawn.detach().flatten()[:1].clone().view([1] * drawn.ndim) if drawn.numel() else drawn)
+    return drawn
+
+
 def _dropout(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
     context.observations.held_draws |= bool(kwargs.get("p") and kwargs.get("training"))
     return func(*args, **kwargs | {"training": False})
@@ -97,6 +116,7 @@ def _table(*rows: tuple[Callable, Sequence[Any]]) -> dict[Callable, Callable]:
 IN_STEPS = _table((_loss, _LOSSES), (_sum, [torch.sum, Tensor.sum]))
 IN_REHEARSALS = IN_STEPS | _table(
     (_normal, [torch.randn, torch.randn_like, Tensor.normal_]),
+    (_uniform, [torch.rand, torch.rand_like, torch.randint, torch.randint_like, torch.bernoulli, Tensor.uniform_]),
     (_dropout, [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout]),
     (_attention, [F.scaled_dot_product_attention]),
     (_collective, [dist.all_reduce, dist.all_gather, dist.broadcast]),

@@ -12,17 +12,20 @@ from lockstep.batches.shards import Batch
 from lockstep.distributed.group import Group
 from lockstep.engine import findings, modes
 from lockstep.engine.device_threads import DeviceThreads
-from lockstep.engine.findings import PIN, Finding, Findings
+from lockstep.engine.findings import Finding, Findings
 from lockstep.engine.plan import MOST_LOOKS, Knowledge, Plan
-from lockstep.engine.rehearsal import Rehearsal, few_rows
+from lockstep.engine.rehearsal import Rehearsal
 from lockstep.engine.steps import Step, synchronised
 from lockstep.engine.trials import gradient_hooks
 from lockstep.merging import reports
 from lockstep.merging.joiner import Path
 from lockstep.merging.reports import Report
+from lockstep.merging.rules import SAME
 from lockstep.merging.state import GROWN
 from lockstep.merging.trees import ROUNDING
 from lockstep.messages import notice
+
+ROWS_WITHOUT_GRAPH = 32  # an evaluation step is rehearsed on at least these, since fewer can hide `x[:8]`
 
 
 class Learned(NamedTuple):
@@ -51,12 +54,10 @@ class Learner:
 
     def before(self, step: Step, batch: Batch) -> Knowledge:
         """What is known about this step, after a rehearsal if one is due."""
-        kind = step.hook, step.loader
+        kind, manual = (step.hook, step.loader), step.manual is not None
         if kind not in self.known:
-            counts_meet = self.stored.get(step.hook, step.manual is not None)
-            plan = Plan(
-                counts_meet or step.manual is not None, step.manual is not None or not self.rehearse, counts_meet
-            )
+            counts_meet = self.stored.get(step.hook, manual)  # a manual step cannot be run again to find out
+            plan = Plan(meets=counts_meet or manual, intercepts=manual or not self.rehearse, counts_meet=counts_meet)
             self.known[kind] = Knowledge(plan, cannot_rehearse=not self.rehearse)
         known = self.known[kind]
         known.steps += 1
@@ -72,126 +73,126 @@ class Learner:
 
     def _check_layers(self, step: Step) -> None:
         if (layers := modes.cut_dependent_layers(self._module, self.whole_batch_norm)) and not self.told.pinned:
-            remedy = f"{PIN} For BatchNorm, trainer.sync_batchnorm=true does too." if "BatchNorm" in layers else PIN
-            self.told.tell(
-                Finding(f"With {' and '.join(layers)}", "the result depends on the number of devices", remedy)
-            )
+            self.told.tell(findings.unpinned_layers(layers))
         for name, parameter in self._module.named_parameters() if step.trains else ():
             hooks = [getattr(hook, "func", hook) for each in gradient_hooks(parameter) for hook in each.values()]
             if not all(str(getattr(hook, "__module__", "")).startswith(("lockstep.", "torch.")) for hook in hooks):
-                problem = f"gets each shard's part of the gradient, not the batch's (the first is on self.{name})"
-                remedy = "Unless it is linear, read or change parameter.grad in on_after_backward instead."
-                self.told.tell(Finding("A gradient hook", problem, remedy))
-                return
+                self.told.tell(findings.gradient_hook(name))
 
     def _look(self, step: Step, batch: Batch) -> None:
-        """On a shard's worth of rows, or on fewer if memory is short. Else on two shards, for a step that is choosy."""
-        known, real = self.known[step.hook, step.loader], _real_cut(batch)
+        """Rehearse on a few rows. If that fails, on fewer, on two real shards, or under autocast."""
+        kind, real = (step.hook, step.loader), _real_cut(batch)
+        known = self.known[kind]
         if len(real) < 2 or not known.may_rehearse:
             return
-        most = math.ceil(batch.rows / len(batch.indices))
-        error = self._hold(step, batch, real if batch.several else few_rows(batch.rows, most, known.looks), True)
-        while isinstance(error, torch.OutOfMemoryError) and most > 3 and not batch.several:
-            error = self._hold(step, batch, few_rows(batch.rows, most := most // 2, known.looks), True)
-        if error is not None and not isinstance(error, torch.OutOfMemoryError):
-            error = self._hold(step, batch, real[:2], True)
-        known = self.known[step.hook, step.loader]
+        rows = max(math.ceil(batch.rows / len(batch.indices)), 3 if step.trains else ROWS_WITHOUT_GRAPH)
+        error = self._hold(step, batch, real if batch.several else _few_rows(batch.rows, rows, known.looks))
+        while isinstance(error, torch.OutOfMemoryError) and rows > 3 and not batch.several:
+            rows = max(3, min(rows, batch.rows) // 2)
+            error = self._hold(step, batch, _few_rows(batch.rows, rows, known.looks))
+        for needs_autocast in (False, True):
+            if error is not None and not isinstance(error, torch.OutOfMemoryError):
+                self.known[kind].needs_autocast = needs_autocast
+                error = self._hold(step, batch, real[:2])
+        known = self.known[kind]
         known.looks += 1
+        if error is None:
+            return
+        known.cannot_rehearse, known.plan = True, known.plan._replace(intercepts=True)
         if isinstance(error, torch.OutOfMemoryError):
-            known.cannot_rehearse = True
             notice(
                 f"There is not enough memory to rehearse {step.hook}, so its results are joined by the default rules."
             )
-        elif error is not None:
-            known.cannot_rehearse = True
-            problem = f"failed on a few rows ({error}), so nothing has checked how the shards' results combine"
-            remedy = (
-                "Make the step work on any number of rows, and check it with lockstep.verify, or set rehearse=false."
-            )
-            self._failure = Finding(f"The rehearsal of {step.hook}", problem, remedy)
-        if known.cannot_rehearse:
-            known.plan = known.plan._replace(intercepts=True)
+        else:  # If the step itself is at fault, the real one raises this again. So it waits until that has run.
+            self._failure = findings.failed_rehearsal(step.hook, error)
 
-    def _hold(self, step: Step, batch: Batch, ranges: Sequence[range], backward: bool) -> Exception | None:
-        """Returns rank 0's error, in short. If the step itself is at fault, the real one raises it again."""
-        kind = step.hook, step.loader
+    def _hold(self, step: Step, batch: Batch, ranges: Sequence[range], backward: bool = True) -> Exception | None:
+        """Returns rank 0's error, in short."""
+        known = self.known[step.hook, step.loader]
         self._progress(f"the rehearsal of {step.hook}")
-        rehearsal = Rehearsal(self._threads, self._named, step, self.known[kind], self.rounding)
+        rounding = ROUNDING[torch.bfloat16] if known.needs_autocast else self.rounding
+        rehearsal = Rehearsal(self._threads, self._named, step, known, rounding)
+        error: Exception | None = None
         try:
             rehearsal.hold(batch, ranges, backward)
-            result: tuple = rehearsal.known, rehearsal.findings, rehearsal.is_random, None
         except (torch.OutOfMemoryError, MemoryError):
-            result = None, [], False, torch.OutOfMemoryError()
-        except Exception as error:
-            result = None, [], False, RuntimeError(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
-        known, found, is_random, failure = self.group.broadcast("the end of a rehearsal", result)
+            error = torch.OutOfMemoryError()
+        except Exception as cause:
+            error = RuntimeError(f"{type(cause).__name__}: {str(cause).partition(chr(10))[0][:200]}")
+        own = (known, [], error) if error else (rehearsal.known, rehearsal.findings, None)
+        known, found, error = self.group.broadcast("the end of a rehearsal", own)
         self._progress(f"{step.hook}, after its rehearsal")
-        self.known[kind] = known or self.known[kind]
-        self.known[kind].rehearsals += 1
-        if is_random and not self.told.pinned:
-            problem = "draws random numbers, which depend on the number of devices"
-            self.told.tell(
-                Finding(f"The step {step.hook}", problem, f"{PIN} Noise from lockstep.randn_like needs no pinning.")
-            )
-        for finding in found:
+        self.known[step.hook, step.loader] = known
+        known.rehearsals += 1
+        for finding in (*found, *self._logged_by_some_ranks(rehearsal.known)):
             self.told.tell(finding)
-        return failure
+        self.note_draws(step, known.draws)
+        return error
+
+    def _logged_by_some_ranks(self, own: Knowledge) -> list[Finding]:
+        """All ranks rehearsed the same rows, so this is a step that asks for its rank."""
+        logs = [(path[1].name, held) for path, held in own.evidence.rules.items() if path[0] == "log"]
+        names = {name for name, _ in logs}
+        own_names = names, names - {name for name, held in logs if SAME in held}
+        logged, varying = zip(*self.group.exchange("a rehearsal's logs", own_names), strict=True)
+        return [
+            findings.logged_by_some_ranks(name) for name in sorted(set().union(*varying) - set.intersection(*logged))
+        ]
+
+    def note_draws(self, step: Step, drew: bool) -> None:
+        if drew and not self.told.pinned and not modes.dropout_rates(self._module):
+            self.told.tell(findings.random_draws(step.hook))
 
     def after(self, step: Step, batch: Batch, shards: list[Report], doubts: list[Path]) -> Learned | None:
         """Rehearse this batch if it brought something new."""
-        known = self.known[step.hook, step.loader]
-        plan = known.plan
+        kind = step.hook, step.loader
+        known, plan = self.known[kind], self.known[kind].plan
         if self._failure is not None:
             failure, self._failure = self._failure, None
             self.told.tell(failure)
         if len(shards) < 2:
             return None
-        forms = {loss.form for report in shards for loss in report.losses} - known.forms
-        uneven = not (known.saw_uneven_counts or known.plan.counts_meet or reports.counts_are_even(shards))
-        doubts = [path for path in doubts if path not in known.asked]
-        if not (forms or uneven or doubts):
+        forms = {loss.form for report in shards for loss in report.losses} - known.seen
+        traits, doubts = reports.traits(shards) - known.seen, [path for path in doubts if path not in known.asked]
+        if not (forms or traits or doubts):
             return None
-        exhausted, failed = not (known.may_rehearse or known.cannot_rehearse), not known.may_rehearse
-        if forms and (known.looks < MOST_LOOKS or known.plan.summed):
+        has_run_out = not known.may_rehearse and not known.cannot_rehearse
+        # A loss may take a new form in every batch, and must not use up the rehearsals. A sum's forms are needed.
+        if forms and (known.looks < MOST_LOOKS or plan.summed):
             self._look(step, batch)
-        if (uneven or doubts) and not failed:
-            real = _real_cut(batch)
-            failed = self._hold(step, batch, real, uneven) is not None
-            if failed and step.trains:  # it may need its graph, or else less memory
-                failed = self._hold(step, batch, real, not uneven) is not None
-        known = self.known[step.hook, step.loader]
-        known.forms |= forms
-        self._do_without(step, known, shards, doubts, exhausted)
-        if failed and any(loss.has_counted_term for report in shards for loss in report.losses):
-            self._weigh_terms_unchecked(step, known, shards, uneven)
-        known.saw_uneven_counts |= uneven
-        changed = known.plan._replace(intercepts=plan.intercepts) != plan
-        changed |= known.plan.intercepts > plan.intercepts and known.may_rehearse
-        if changed and step.manual is not None:  # its optimizers have stepped
-            problem = "changed its loss, and one batch was trained on before a rehearsal found how to weigh it"
-            remedy = "Declare it with lockstep.summed or lockstep.mean_over."
-            self.told.tell(Finding(f"The step {step.hook}", problem, remedy))
-        return Learned(known, changed and step.manual is None)
-
-    def _do_without(
-        self, step: Step, known: Knowledge, shards: list[Report], doubts: list[Path], exhausted: bool
-    ) -> None:
+        checked = known.may_rehearse and (not (traits or doubts) or self._hold_real_cut(step, batch, bool(traits)))
+        known = self.known[kind]
+        known.seen |= forms | traits
         for path in doubts:
-            if path in known.evidence.rules and known.may_rehearse:
-                continue
-            known.asked.add(path)
-            # No default suits both `self.calls += 1` and `self.rows += len(x)`.
-            if exhausted or (path[0] == "state" and path[1] != GROWN and path not in known.evidence.rules):
-                self.told.tell(findings.without_evidence(path, self._module, step.hook))
+            if path not in known.evidence.rules or not checked:
+                known.asked.add(path)
+                # No default suits both `self.calls += 1` and `self.rows += len(x)`.
+                if has_run_out or (path[0] == "state" and path[1] != GROWN and path not in known.evidence.rules):
+                    self.told.tell(findings.without_evidence(path, self._module, step.hook))
+        if not checked and any(loss.has_counted_term for report in shards for loss in report.losses):
+            if any(call.startswith("mean_over") for report in shards for call in report.counts):
+                known.plan = known.plan._replace(meets=True, counts_meet=True)
+            elif reports.UNEVEN_COUNTS in traits:
+                self.told.tell(findings.unchecked_term(step.hook))
+        needs_redo = known.plan != (plan if checked else plan._replace(intercepts=known.plan.intercepts))
+        if needs_redo and step.manual is not None:  # its optimizers have stepped
+            self.told.tell(findings.late_plan(step.hook))
+        return Learned(known, needs_redo and step.manual is None)
 
-    def _weigh_terms_unchecked(self, step: Step, known: Knowledge, shards: list[Report], uneven: bool) -> None:
-        if any(call.startswith("mean_over") for report in shards for call in report.counts):
-            known.plan = known.plan._replace(meets=True, counts_meet=True)
-        elif uneven:
-            problem = "has a cross-entropy with class weights or ignored labels among its terms, and was not rehearsed"
-            self.told.tell(Finding(f"The loss of {step.hook}", problem, "Write lockstep.mean_over(term, count)."))
+    def _hold_real_cut(self, step: Step, batch: Batch, for_the_loss: bool) -> bool:
+        """A graph for the whole batch is dear, so it is built only for the loss, or for a step that needs one."""
+        tries = (for_the_loss, not for_the_loss) if step.trains else (False,)
+        return any(self._hold(step, batch, _real_cut(batch), backward) is None for backward in tries)
 
 
 def _real_cut(batch: Batch) -> list[range]:
     edges = [0, *accumulate(len(indices) for indices in batch.indices if indices)]
     return [range(*pair) for pair in pairwise(edges)]
+
+
+def _few_rows(rows: int, most: int, look: int) -> list[range]:
+    """Two unequal parts, from the batch's start or, every other time, from its end."""
+    count = min(rows, most)
+    short = max(count // 3, 2 if count > 4 else 1)
+    start, middle = (rows - count, count - short) if look % 2 else (0, short)
+    return [range(start, start + middle), range(start + middle, start + count)]

@@ -1,5 +1,6 @@
 """Weighs a shard's loss, so that the shards' gradients add up to the whole batch's."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -53,7 +54,7 @@ def as_mean(context: CutContext, total: Tensor) -> Tensor:
         return total
     estimate = total / context.share
     if isinstance(estimate, Tensor) and estimate.numel() == 1:
-        context.marks.append((estimate, Weighted(None, context.report.rows)))
+        context.mark(estimate, Weighted(None, context.report.rows))
     return estimate
 
 
@@ -75,7 +76,7 @@ def counted(context: CutContext, mean: Tensor, count: Tensor | float, call: str)
             )
     if not context.plan.counts_meet:
         if mean.numel() == 1:
-            context.marks.append((mean, Counted(None, count)))
+            context.mark(mean, Counted(None, count))
         return mean
     count = float(count)
     whole, total = context.meet(Meeting(call, (mean.detach(), count), _weighted, optional=True))
@@ -100,15 +101,18 @@ def backward(context: CutContext, loss: Any, run: Callable[[Tensor], None], unsc
     """
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-        raise ValueError(f"training_step must return one scalar loss, alone or under the key 'loss', not {found}")
+        raise ValueError(
+            f"The loss must be one scalar, which training_step returns alone or under the key 'loss', not {found}"
+        )
     report, plan = context.report, context.plan
-    form = f"loss {len(report.losses)} of {_form(loss)}"
+    nodes = list(_ending(loss))
+    form = f"loss {len(report.losses)} of {_form(nodes)}"
     if form in plan.summed:
         loss = as_mean(context, loss)
     mark = context.mark_of(loss)
     count = mark.weight if isinstance(mark, Counted) else None
-    terms = [term for term, other in context.marks if isinstance(other, Counted)] if count is None else []
-    report.losses.append(Loss(snapshot(loss), count, form, any(_feeds(term, loss) for term in terms)))
+    terms = [term for term, _, other in context.marks if isinstance(other, Counted)] if count is None else []
+    report.losses.append(Loss(snapshot(loss), count, form, any(_feeds(term, loss) for term in terms), _divisors(nodes)))
     weight = (
         0
         if context.is_stand_in
@@ -133,10 +137,31 @@ def _ending(scalar: Tensor) -> Iterator[Any]:
                 nodes += [parent for parent, _ in node.next_functions]
 
 
-def _form(loss: Tensor) -> str:
-    """Changes when a step takes another loss or adds a term, and hardly with the number of rows."""
-    kinds = Counter(type(node).__name__.partition("Backward")[0] for node in _ending(loss))
-    return " ".join(f"{kind}{min(count, 3)}" for kind, count in sorted(kinds.items()))
+def _form(nodes: list[Any]) -> str:
+    """Changes when a step takes another loss, adds a term, or makes one ten times as heavy; hardly with the rows."""
+    kinds = Counter(type(node).__name__.partition("Backward")[0] for node in nodes)
+    factors = [_constant(node) for node in nodes if type(node).__name__.startswith("MulBackward")]
+    sizes = {math.floor(math.log10(abs(each))) if each else -99 for each in factors if each is not None}
+    return " ".join([*(f"{kind}{min(count, 3)}" for kind, count in sorted(kinds.items())), *map(str, sorted(sizes))])
+
+
+def _divisors(nodes: list[Any]) -> list[float]:
+    means = [getattr(node, "_saved_self_sym_numel", None) for node in nodes]
+    quotients = [_constant(node) for node in nodes if type(node).__name__.startswith("DivBackward")]
+    return [float(each) for each in (*means, *quotients) if each is not None]
+
+
+def _constant(node: Any) -> float | None:
+    """What a node multiplies or divides by, if that has no gradient and can be read without waiting for a GPU."""
+    for name in ("_saved_other", "_saved_self"):
+        if getattr(getattr(node, f"_raw{name}", None), "unpack_hook", None) is not None:
+            return None  # under activation checkpointing, reading it would run the function again
+        value = getattr(node, name, None)
+        if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1 and not value.requires_grad:
+            value = value.item()
+        if isinstance(value, int | float) and math.isfinite(value):
+            return value
+    return None
 
 
 def _feeds(term: Tensor, loss: Tensor) -> bool:

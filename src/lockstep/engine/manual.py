@@ -8,7 +8,7 @@ one device would.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lockstep.distributed import gradients
 from lockstep.engine import losses, recording
@@ -25,6 +26,7 @@ from lockstep.engine.recording import Override
 from lockstep.engine.replicas import ReplicaCopy
 from lockstep.engine.steps import Attempt
 from lockstep.merging.marks import weighted_mean
+from lockstep.merging.snapshots import Scope, Snapshot
 
 _ON_MODULE = ("toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 _HARMLESS = ("toggle_optimizer", "untoggle_optimizer", "zero_grad")  # a rehearsal does these, and skips the rest
@@ -35,10 +37,21 @@ class ManualOptimization:
     """`optimizers` are all objects through which a step can reach one, wrappers too."""
 
     def __init__(self, module: Any, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
-        self.module, self.optimizers, self.schedulers = module, optimizers, schedulers
-        self.handlers: dict[Callable, Callable] = {Tensor.backward: self._backward}
+        own = list(vars(module).values())  # a step may keep one of its own
+        self.module = module
+        self.optimizers = list(
+            {id(each): each for each in (*optimizers, *(o for o in own if isinstance(o, Optimizer)))}.values()
+        )
+        self.schedulers = list(
+            {id(each): each for each in (*schedulers, *(s for s in own if isinstance(s, LRScheduler)))}.values()
+        )
+        self.handlers: dict[Callable, Callable] = dict.fromkeys(
+            (Tensor.backward, torch.autograd.backward), self._backward
+        )
         # Set by the executor or a rehearsal. It takes the shards' losses and gradients, and leaves the sum in `.grad`.
         self.add_gradients: Callable[[list[Arrival], list[gradients.Grads]], None]
+        self.instead_of_step: Callable[[], None]  # set by a rehearsal
+        self.changed_once: set[tuple] = set()  # attributes that hooks changed at a meeting, so not for each shard
 
     @contextmanager
     def during(self, meetings: Meetings, attempt: Attempt) -> Iterator[None]:
@@ -66,10 +79,17 @@ class ManualOptimization:
             for group, settings in zip(groups, before, strict=True):
                 group.update(settings)
 
-    def _backward(self, context: CutContext, called: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, context: CutContext, called: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
         """For `self.manual_backward(loss)` and for `loss.backward()`."""
         if context.in_backward:  # this is the call below
             return called(loss, *args, **kwargs)
+        if called is torch.autograd.backward:
+            loss, kwargs = (
+                sum(loss[1:], loss[0]),
+                {key: kwargs[key] for key in ("retain_graph", "create_graph", "inputs")},
+            )
+        if (slope := kwargs.pop("gradient", None) if not args else args[0]) is not None:
+            loss, args = (loss * slope).sum(), (None, *args[1:])
         parameters, name = context.replica.parameters, f"a backward pass at {call_site()}"
         earlier = gradients.take(parameters)
         if kwargs.get("inputs") is not None:  # they may come from an optimizer, which holds the main replica's
@@ -77,7 +97,9 @@ class ManualOptimization:
             inputs = [kwargs["inputs"]] if isinstance(kwargs["inputs"], Tensor) else kwargs["inputs"]
             kwargs["inputs"] = [own.get(id(each), each) for each in inputs]
         context.in_backward, run = True, partial(self._step.backward, context.replica.module)
-        record = losses.backward(context, loss, lambda scaled: run(scaled, *args, **kwargs), called is Tensor.backward)
+        record = losses.backward(
+            context, loss, lambda scaled: run(scaled, *args, **kwargs), not isinstance(called, Override)
+        )
         context.in_backward = False
         record.checksum = gradients.checksum(parameters)
         grads = gradients.take(parameters)
@@ -86,7 +108,8 @@ class ManualOptimization:
         context.meet(Meeting(name, (record, gradients.used([grads])), self._add, grads))
 
     def _add(self, arrivals: list[Arrival]) -> None:
-        self.add_gradients(arrivals, [arrival.local for arrival in arrivals if arrival.local is not None])
+        with self._noting_hooks():
+            self.add_gradients(arrivals, [arrival.local for arrival in arrivals if arrival.local is not None])
         self._mirror()
 
     def _once(self, context: CutContext, override: Override, *args: Any, **kwargs: Any) -> Any:
@@ -111,13 +134,23 @@ class ManualOptimization:
             given[key] = values[0] if len({*values}) == 1 else weighted_mean(values, [each.rows for each in arrivals])
         given |= dict.fromkeys(closures, self._closure)
         if self._is_rehearsal and override.name not in _HARMLESS:
-            return self._closure() if closures else None
+            result = self._closure() if closures else None
+            if hasattr(override.owner, "param_groups"):
+                self.instead_of_step()
+            return result
         if override.name == "clip_gradients" and all(each.grad is None for each in self._main.parameters):
             return None  # the backward pass was skipped, and torch cannot clip nothing
         args = [value for key, value in given.items() if isinstance(key, int)]
-        result = override.original(*args, **{key: value for key, value in given.items() if isinstance(key, str)})
+        with nullcontext() if closures else self._noting_hooks():
+            result = override.original(*args, **{key: value for key, value in given.items() if isinstance(key, str)})
         self._mirror(override.owner if override.name != "zero_grad" else None)
         return result
+
+    @contextmanager
+    def _noting_hooks(self) -> Iterator[None]:
+        snapshot = Snapshot(self.module, Scope(), tensors="leave")
+        yield
+        self.changed_once |= {path for _, path in snapshot.changes()}
 
     def _closure(self) -> Any:
         self._mirror(*self.optimizers)

@@ -25,19 +25,33 @@ class ModelState:
 
     def __init__(self, main: Replica, group: Group, told: Findings) -> None:
         self.main, self.module, self.group, self.told = main, main.module, group, told
-        metrics.prepare(self.module, double=False)
-        self.metrics = {name: metric for name, metric in self.module.named_modules() if isinstance(metric, Metric)}
-        # Metrics in a plain dict or a helper object are not among the modules.
-        for path, found in Snapshot(self.module, Scope(), deep=True, tensors="watch", parameters=False).metrics.items():
-            metrics.prepare(found, double=False)
-            for name, metric in found.named_modules(prefix=attributes.spelled(self.module, path)):
-                if isinstance(metric, Metric) and all(metric is not other for other in self.metrics.values()):
-                    self.metrics[name] = metric
+        self.metrics: dict[str, Metric] = {}  # the rehearsal and the recorder share this dict
+        self._held: list[Any] | None = None
+        self._lists: set[tuple] = set()  # that any step appends to
         self._buffers: dict = {}
         self._last_set: dict[str, tuple[Changes, dict[int, Changes]]] = {}  # by hook: as joined, and by shard
 
+    def find_metrics(self, others: dict[str, dict]) -> None:
+        """Those in a plain dict or a helper object are not among the modules, and a hook may replace them."""
+        held = list(Snapshot(self.module, Scope(grown=self._lists), tensors="leave").metrics.values())
+        if self._held is not None and [*map(id, held)] == [*map(id, self._held)]:
+            return
+        self._held, found = held, {"": self.module}
+        for name, root in ({"self": self.module} | others).items():
+            inside = Snapshot(root, Scope(), deep=True, tensors="leave").metrics
+            found |= {attributes.spelled(root, path, name): metric for path, metric in inside.items()}
+        self.metrics.clear()
+        for prefix, owner in found.items():
+            metrics.prepare(owner, double=False)
+            for name, metric in owner.named_modules(prefix=prefix):
+                if isinstance(metric, Metric) and all(metric is not other for other in self.metrics.values()):
+                    self.metrics[name] = metric
+
     def prepare(self, attempt: Attempt) -> None:
         step, known = attempt.step, attempt.known
+        self._lists |= known.scope.grown
+        known.scope.grown |= self._lists
+        known.scope.followed |= self._lists
         self._buffers = attempt.buffers = {
             slot: buffer
             for slot, buffer in self.main.buffers(statistics=True).items()
@@ -53,33 +67,27 @@ class ModelState:
             held = {key for key, value in joined.items() if attributes.locate(self.module, key[1])[1] is value}
             attempt.own_rows = {at: {key: own[key] for key in held & own.keys()} for at, own in by_shard.items()}
 
-    def watch(self, attempt: Attempt) -> Callable[[list[Outcome]], list[tuple]]:
+    def watch(self, attempt: Attempt) -> Callable[[], list[tuple]]:
         """Returns what finds the changes that the shards made outside the known scope."""
-        audit = (
-            state_survey.Audit(self.module, attempt.known, not attempt.step.manual)
-            if attempt.known.is_audit_due
-            else None
-        )
-        versions = self._versions()
+        known, manual = attempt.known, attempt.step.manual
+        audit = state_survey.Audit(self.module, known, parameters=not manual) if known.is_audit_due else None
+        before = self._versions(parameters=not manual)
 
-        def changes(outcomes: list[Outcome]) -> list[tuple]:
+        def changes() -> list[tuple]:
             found = audit.changes() if audit else []
-            if (now := self._versions()) != versions:
-                found += [(IN_PLACE, self._path(slot)) for slot in now if now[slot] != versions.get(slot)]
-            return found
+            if (now := self._versions(parameters=not manual)) != before:
+                changed = {tensor for tensor, _ in now - before}
+                named = (*self.module.named_parameters(), *self.module.named_buffers())
+                paths = [tuple(name.split(".")) for name, tensor in named if id(tensor) in changed]
+                found += [(IN_PLACE, path) for path in paths if path not in known.scope.copied]
+            return [(kind, path) for kind, path in found if not manual or path not in manual.changed_once]
 
         return changes
 
-    def _versions(self) -> dict:
-        """Cheap enough for every step, unlike an audit. A layer may begin to update a buffer after a warm-up."""
-        return {
-            slot: (id(each), each.is_inference() or each._version) for slot, each in self.main.buffers(False).items()
-        }
-
-    def _path(self, slot: tuple[int, str]) -> tuple:
-        layer = self.main.modules[slot[0]]
-        name = next(name for name, each in self.module.named_modules() if each is layer)
-        return (*filter(None, name.split(".")), slot[1])
+    def _versions(self, parameters: bool) -> set[tuple[int, int]]:
+        """Cheap enough for every step, unlike an audit. A teacher may follow only in every fifth."""
+        tensors = (*self.main.buffers(statistics=False).values(), *(self.main.parameters if parameters else ()))
+        return {(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors}
 
     def note_unseen(self, step: Step, known: Knowledge, changes: Sequence[tuple]) -> None:
         for kind, path in changes:

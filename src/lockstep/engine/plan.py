@@ -7,8 +7,9 @@ from lockstep.merging.joiner import Evidence, Path
 from lockstep.merging.snapshots import Scope
 
 FIRST_LOOKS = 2  # one batch can show that a rule is wrong, never that it is right
-MOST_LOOKS = 6
-MOST_REHEARSALS = 24
+LATER_LOOKS = {16 * 8**power for power in range(9)}  # steps. A trained model shows what an untrained one hides.
+MOST_LOOKS = 12
+MOST_REHEARSALS = 40
 
 
 class Plan(NamedTuple):
@@ -32,9 +33,10 @@ class Knowledge:
     evidence: Evidence = field(default_factory=Evidence)
     scope: Scope = field(default_factory=Scope)
     kept: set[Path] = field(default_factory=set)  # large tensors that a step changes, of which shard 0's are kept
-    forms: set[str] = field(default_factory=set)  # of the losses that have been rehearsed
+    seen: set[str] = field(default_factory=set)  # the forms of loss, and the traits of batches, that were rehearsed
     asked: set[Path] = field(default_factory=set)  # values that a rehearsal was held for, and did not show
-    saw_uneven_counts: bool = False
+    draws: bool = False  # random numbers
+    needs_autocast: bool = False
     cannot_rehearse: bool = False
     steps: int = 0
     looks: int = 0  # rehearsals on a few rows
@@ -47,7 +49,8 @@ class Knowledge:
 
     @property
     def is_look_due(self) -> bool:
-        return self.looks < FIRST_LOOKS or (self.looks < MOST_LOOKS and self.is_audit_due and self.evidence.is_weak)
+        is_unsure = self.looks < MOST_LOOKS // 2 and self.is_audit_due and self.evidence.is_weak
+        return self.looks < FIRST_LOOKS or self.steps in LATER_LOOKS or is_unsure
 
     @property
     def may_rehearse(self) -> bool:

@@ -91,17 +91,17 @@ class Recorder:
                 value = _if_defined(so_far, "compute", (), {})
         for key, scalar in value.items() if isinstance(value, dict) else [(None, value)]:
             if isinstance(scalar, Tensor) and scalar.numel() == 1:
-                context.marks.append((scalar, ValueOf(None, name, len(calls), key)))
+                context.mark(scalar, ValueOf(None, name, len(calls), key))
         calls.append(call)
         return value
 
     def _scratch(self, context: CutContext, name: str) -> Metric:
         """A copy that gives a shard's own value."""
-        copies = context.replica.scratch_metrics
-        if name not in copies:
-            copies[name] = metrics.clone(self.named[name]).to(context.replica.device)
-        copies[name].reset()
-        return copies[name]
+        copies, metric = context.replica.scratch_metrics, self.named[name]
+        if name not in copies or copies[name][0] is not metric:
+            copies[name] = metric, metrics.clone(metric).to(context.replica.device)
+        copies[name][1].reset()
+        return copies[name][1]
 
 
 def _if_defined(metric: Metric, method: str, args: tuple, kwargs: dict) -> Any:

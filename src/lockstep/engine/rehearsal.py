@@ -12,8 +12,13 @@ value. A loss is compared by its gradient as well, since a wrongly weighted mean
 something does not fit, the parts run again under other plans (the loss as a sum, a sum among its terms, counts that
 meet), and the best is kept. What still does not fit depends on the cut, and becomes a finding.
 
-Dropout, BatchNorm and normal noise are held still. A value that differs between two runs on the same rows is evidence
-by its shape alone. Every rank rehearses by itself on the same rows, and all take rank 0's conclusions.
+Dropout and BatchNorm are held still, and torch's random draws give constants. Every rank rehearses by itself on the
+same rows, and all take rank 0's conclusions. The words:
+
+    misfit    a value that no rule explains
+    suspect   one that was off by a little more than rounding. The second time, it is a misfit.
+    noisy     one that differs between two runs on the same rows, so that only its shape is evidence
+    doubt     in a real batch, a value that has no evidence, or whose rules disagree
 """
 
 import copy
@@ -21,7 +26,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchmetrics import Metric
 
@@ -31,30 +36,15 @@ from lockstep.engine.context import MustMeet
 from lockstep.engine.device_threads import DeviceThreads
 from lockstep.engine.findings import PIN, Finding
 from lockstep.engine.plan import Knowledge, Plan
+from lockstep.engine.side_effects import SideEffects
 from lockstep.engine.steps import Step
 from lockstep.engine.trials import Trial
-from lockstep.merging import attributes, reports
-from lockstep.merging.joiner import Evidence, Joiner, Misfit, Path
-from lockstep.merging.snapshots import Scope, Snapshot
+from lockstep.engine.verdicts import Judge, Verdict
+from lockstep.merging import reports
+from lockstep.merging.joiner import Evidence
 from lockstep.merging.trees import gap
 
-GRADIENT_ROUNDING = 100  # times a value's: rounding can put a ReLU or a maximum on its other side
 MOST_SUMS = 6  # that are tried one by one
-
-
-class Verdict(NamedTuple):
-    """How well the parts gave the whole under one plan."""
-
-    plan: Plan
-    parts: Trial
-    evidence: Evidence
-    misfits: list[Misfit]
-
-    @property
-    def faults(self) -> tuple[int, int]:
-        """The loss comes first."""
-        paths = {*(misfit.path for misfit in self.misfits), *self.evidence.suspects}
-        return sum(path[0] == "loss" for path in paths), len(paths)
 
 
 class Rehearsal:
@@ -66,190 +56,154 @@ class Rehearsal:
         self.threads, self.named, self.step, self.rounding = threads, named, step, rounding
         self.known, self.module = copy.deepcopy(known), threads.main.module
         self.findings: list[Finding] = []
-        self.is_random = False
-        self._noisy: set[Path] = set()
 
     def hold(self, batch: Batch, ranges: Sequence[range], backward: bool) -> None:
         """Compare the rows in these ranges, which follow each other, with all of them as one."""
         assert batch.load is not None
-        self._backward, known = backward and self.step.trains, self.known
+        known, main = self.known, self.threads.main
         *self._parts, self._whole = batch.load([*ranges, range(ranges[0].start, ranges[-1].stop)])
-        with trials.holding_still(self.threads.main), warnings.catch_warnings(action="ignore"):
-            self._guard = Snapshot(self.module, Scope(grown=known.scope.grown), deep=True, tensors="back up")
-            settings = [dict(group) for group in self.step.settings]
-            try:
-                whole = self._first_run()
-                self._check_settings(settings)
-                parts = self._run(known.plan, self._parts)
-                state_survey.sort(
-                    self.module, known, whole, parts, lambda: self._run(known.plan, [self._whole]), self.threads.alone
-                )
-                known.plan = self._with_counts(whole, parts)
-                verdict = self._best(whole, self._judge(known.plan, whole, parts))
-            finally:
-                self._guard.restore()
-                for group, before in zip(self.step.settings, settings, strict=True):
-                    group.update(before)
+        backward = backward and self.step.trains
+        self._judge = Judge(self.module, self.named, self.step, known.scope, main.device, self.rounding, backward)
+        effects = SideEffects(self.module, self.step, known.scope.grown)
+        with trials.holding_still(main), warnings.catch_warnings(action="ignore"), effects.undone():
+            whole = self._first_run(effects)
+            parts = self._run(known.plan, self._parts)
+            state_survey.sort(self.module, known, whole, parts, self._run_whole, self.threads.alone)
+            known.plan = _with_counts(known.plan, whole, parts)
+            verdict = self._judge.verdict(known.plan, whole, parts, known.evidence.copy())
+            if verdict.off or self._judge.is_random:
+                verdict = self._without_noise(whole, verdict)
+            verdict = self._best(whole, verdict)
         self._conclude(whole, verdict)
 
     def _run(self, plan: Plan, shards: Sequence[Any], seed: int = 0) -> Trial:
         step, known = replace(self.step, seed=self.step.seed + seed), replace(self.known, plan=plan)
         try:
-            return trials.run(self.threads, self.named, step, known, shards, self._backward)
+            return trials.run(self.threads, self.named, step, known, shards, self._judge.backward)
         except MustMeet:
-            self.known.plan = self.known.plan._replace(meets=True)
+            self._must_meet()
             return self._run(plan._replace(meets=True), shards, seed)
 
-    def _first_run(self) -> Trial:
-        """It shows which tensors the step overwrites, so that later runs can work on copies of them."""
-        whole = self._run(self.known.plan, [self._whole])
-        self._lenient = whole.drew or any(whole.observed("talked"))
-        self.is_random = whole.drew or any(whole.observed("held_draws"))
-        tensors = []
-        for path in self._guard.overwritten():
-            if isinstance(attributes.locate(self.module, path)[1], attributes.GENERATORS):
-                self._lenient, problem = True, "is a private random generator, which each shard draws from for itself"
-                remedy = "Use lockstep.randn_like, or torch's global generator with pinned shards."
-                self.findings.append(Finding(attributes.spelled(self.module, path), problem, remedy, False))
-            else:
-                tensors.append(path)
-        self._guard.restore()
+    def _run_whole(self, seed: int = 0) -> Trial:
+        return self._run(self.known.plan, [self._whole], seed)
+
+    def _must_meet(self) -> None:
+        """Also for a step that every rank must run, since a rank with no rows then has a stand-in."""
+        self.known.plan = self.known.plan._replace(meets=True)
+
+    def _first_run(self, effects: SideEffects) -> Trial:
+        """It shows what else the step does. Later runs work on copies of the tensors that it overwrites."""
+        whole, hook = self._run_whole(), self.step.hook
+        (observed,), (tensors, generators) = whole.observations, effects.overwritten()
+        self.findings += [*generators, *effects.changed_elsewhere()]
+        self.known.draws = whole.drew or observed.held_draws
+        self._judge.is_random = whole.drew or bool(generators) or observed.uniform_draws > 0
+        if observed.talked:
+            self._must_meet()
+            self._judge.noisy.add(())
+            self.findings.append(findings.own_collective(hook))
+        if observed.written:
+            self.findings.append(findings.written_file(hook, observed.written))
+        effects.undo_state()
         state_survey.expect_overwritten(self.module, self.known, tensors)
-        return self._run(self.known.plan, [self._whole]) if tensors else whole
+        if effects.changed_settings:
+            self._must_meet()
+            once, whole = effects.settings(), self._run_whole()
+            self.findings += [findings.changed_settings(hook)] if gap(effects.settings(), once, 1e-12) else []
+        elif tensors:
+            whole = self._run_whole()
+        return whole
 
-    def _check_settings(self, before: list[dict]) -> None:
-        """A step may set its learning rate. Then a rank with no rows must run a stand-in, to set its own."""
-        once = [dict(group) for group in self.step.settings]
-        if gap(once, before, 1e-12):
-            self.known.plan = self.known.plan._replace(meets=True)
-            self._run(self.known.plan, [self._whole])
-            if gap([*self.step.settings], once, 1e-12):
-                problem = f"are changed by {self.step.hook}, and so once by each shard"
-                remedy = "Change them in on_train_batch_start, or use a scheduler."
-                self.findings.append(Finding("The optimizer's settings", problem, remedy, False))
-
-    def _with_counts(self, whole: Trial, parts: Trial) -> Plan:
-        """The plan, with what the trials showed about cross-entropy. The parts need not run again for it."""
-        plan, (report,) = self.known.plan, whole.reports
-        calls = [call for call in report.counts if not call.startswith("mean_over")]
-        per_sample = {
-            call.rpartition(" #")[0] for call in calls if all(call not in part.counts for part in parts.reports)
-        }
-        return plan._replace(intercepts=plan.intercepts or bool(calls), per_sample=plan.per_sample | per_sample)
-
-    def _judge(self, plan: Plan, whole: Trial, parts: Trial, fresh: bool = False) -> Verdict:
-        known = self.known.evidence
-        evidence = Evidence(additive=dict(known.additive)) if fresh else known.copy()
-        joiner = Joiner(evidence, self.threads.main.device, self.rounding, self._noisy, self._lenient)
-        self._compare(joiner, whole, parts)
-        return Verdict(plan, parts, evidence, joiner.misfits)
-
-    def _compare(self, joiner: Joiner, whole: Trial, parts: Trial) -> None:
-        for report in (*whole.reports, *parts.reports):
-            report.changes = {
-                key: value for key, value in report.changes.items() if not self.known.scope.ignores(key[1])
-            }
-        if self._backward:
-            self._compare_losses(joiner, whole, parts)
-        reports.join(joiner, self.module, self.named, parts.reports, whole.reports[0])
-        if self.step.outputs_wanted:
-            outputs = [self.step.without_loss(outcome.output) for outcome in (*parts.outcomes, *whole.outcomes)]
-            reports.join_outputs(joiner, outputs[:-1], parts.reports, outputs[-1])
-
-    def _compare_losses(self, joiner: Joiner, whole: Trial, parts: Trial) -> None:
-        if len(whole.passes) != len(parts.passes):
-            joiner.check(("loss", 0), f"{len(parts.passes)} backward passes", f"{len(whole.passes)} backward passes")
-        for at, ((wanted, wanted_grad), (found, grad)) in enumerate(zip(whole.passes, parts.passes, strict=False)):
-            off = ((grad - wanted_grad).norm() / wanted_grad.norm().clamp(min=self.rounding)).item()
-            distance = max(gap(found, wanted, self.rounding), off / self.rounding / GRADIENT_ROUNDING)
-            if math.isfinite(wanted + wanted_grad.sum()):
-                off = math.inf if math.isnan(off) else off
-                joiner.check(
-                    ("loss", at),
-                    f"{found:.7g} (with a gradient {off:.1%} off)",
-                    f"{wanted:.7g}",
-                    math.inf if math.isnan(found + off) else distance,
-                )
-
-    def _best(self, whole: Trial, verdict: Verdict) -> Verdict:
-        if verdict.faults[1] or self._lenient:
-            control = Joiner(Evidence(), self.threads.main.device, self.rounding)
-            self._compare(control, whole, self._run(verdict.plan, [self._whole], seed=1))
-            self._noisy = {*(misfit.path for misfit in control.misfits), *control.evidence.suspects}
-            self._noisy |= {()} if any(whole.observed("talked")) else set()
-            verdict = self._judge(verdict.plan, whole, verdict.parts)
-        parts = verdict.parts.reports
-        uneven = not reports.counts_are_even(parts) and self._backward == self.step.trains
-        self.known.saw_uneven_counts |= uneven
-        if not verdict.plan.counts_meet and any(loss.has_counted_term for part in parts for loss in part.losses):
-            # Such a term needs a meeting, even where the difference is too small to see here.
-            declared = any(call.startswith("mean_over") for call in parts[0].counts)
-            if declared or not reports.counts_are_even([_without(part, verdict.plan.per_sample) for part in parts]):
-                other = self._try(verdict.plan._replace(counts_meet=True, meets=True), whole)
-                verdict = other if other.faults <= verdict.faults else verdict
-        for change in self._changes(whole, verdict):
-            if not verdict.faults[1]:
-                break
-            other = self._try(
-                verdict.plan._replace(**change | {"summed": verdict.plan.summed ^ change["summed"]}), whole
-            )
-            verdict = other if other.faults < verdict.faults else verdict
-        return verdict
-
-    def _try(self, plan: Plan, whole: Trial) -> Verdict:
-        return self._judge(plan, whole, self._run(plan, self._parts), fresh=True)
-
-    def _changes(self, whole: Trial, verdict: Verdict) -> Iterator[dict[str, Any]]:
-        """To the plan, in the order in which they are tried. `summed` holds what is switched on or off."""
-        parts, nothing = verdict.parts, frozenset[str]()
-        if whole.reports[0].counts:
-            yield {"counts_meet": not verdict.plan.counts_meet, "meets": True, "summed": nothing}
-        for at in range(len(whole.passes) if self._backward else 0):
-            if any(
-                path == ("loss", at) for path in (*(each.path for each in verdict.misfits), *verdict.evidence.suspects)
-            ):
-                yield {"summed": frozenset(part.losses[at].form for part in parts.reports if at < len(part.losses))}
-        sums = [
-            call
-            for call, total in whole.observed("sums")[0].items()
-            if all(call in own for own in parts.observed("sums")) and total != 0
-            if gap(sum(own[call] for own in parts.observed("sums")), total, self.rounding) <= 10
-        ]
-        for calls in ([sums] if len(sums) > 1 else []) + [[call] for call in sums[:MOST_SUMS]]:
-            yield {"summed": frozenset(calls), "intercepts": True}
-
-    def _conclude(self, whole: Trial, verdict: Verdict) -> None:
-        known, hook = self.known, self.step.hook
-        known.plan, known.evidence = (
-            verdict.plan._replace(meets=verdict.plan.meets or known.plan.meets),
-            verdict.evidence,
-        )
-        losses = [loss for trial in (whole, verdict.parts) for report in trial.reports for loss in report.losses]
-        known.forms |= {loss.form for loss in losses if self._backward}
-        if not known.rehearsals and losses and losses[0].count:
-            known.plan = known.plan._replace(unit=2.0 ** round(math.log2(losses[0].count / whole.reports[0].rows)))
-        state_survey.keep_first_shards(self.module, known, self.step.manual is not None)
-        if not self._lenient and any(path[:1] == ("loss",) for path in self._noisy):
+    def _without_noise(self, whole: Trial, verdict: Verdict) -> Verdict:
+        """A loss is never put down to noise: if its gradient fits under some plan, that is no accident."""
+        judge = self._judge
+        differing = replace(judge, noisy=set()).verdict(verdict.plan, whole, self._run_whole(seed=1), Evidence()).off
+        judge.noisy |= {path for path in differing if path[0] != "loss"}
+        if any(path[0] == "loss" for path in differing) and not judge.is_random:
+            judge.is_random = True
             problem = (
                 "differs between two runs on the same rows, so it has state or random numbers that Lockstep cannot see"
             )
             remedy = f"Keep state in the module's attributes, and draw from torch's global generator. {PIN}"
-            self.findings.append(Finding(f"The loss of {hook}", problem, remedy, False))
+            self.findings.append(Finding(f"The loss of {self.step.hook}", problem, remedy, False))
+        return judge.verdict(verdict.plan, whole, verdict.parts, self.known.evidence.copy())
+
+    def _best(self, whole: Trial, verdict: Verdict) -> Verdict:
+        if not verdict.plan.counts_meet and _has_uneven_term(verdict):
+            # It needs a meeting even where the difference is too small to see on these rows.
+            other = self._try(verdict.plan._replace(counts_meet=True, meets=True), whole)
+            verdict = other if other.faults <= verdict.faults else verdict
+        if verdict.off and whole.reports[0].counts:
+            other = self._try(verdict.plan._replace(counts_meet=not verdict.plan.counts_meet, meets=True), whole)
+            verdict = other if other.faults < verdict.faults else verdict
+        for names, intercepts in self._possible_sums(whole, verdict):
+            if verdict.off:
+                plan = verdict.plan  # What was taken for a sum so far is now tried as none, and the other way round.
+                other = self._try(
+                    plan._replace(summed=plan.summed ^ names, intercepts=plan.intercepts or intercepts), whole
+                )
+                verdict = other if other.faults < verdict.faults else verdict
+        return verdict
+
+    def _try(self, plan: Plan, whole: Trial) -> Verdict:
+        """Under another plan the step sees other values, so earlier evidence does not hold."""
+        evidence = Evidence(additive=dict(self.known.evidence.additive))
+        return self._judge.verdict(plan, whole, self._run(plan, self._parts), evidence)
+
+    def _possible_sums(self, whole: Trial, verdict: Verdict) -> Iterator[tuple[frozenset[str], bool]]:
+        """Each loss that is off; then the calls of `sum` whose results add up over the parts, together and singly."""
+        parts = verdict.parts
+        for at in range(len(whole.passes)):
+            if ("loss", at) in verdict.off:
+                yield frozenset(part.losses[at].form for part in parts.reports if at < len(part.losses)), False
+        sums = [
+            call
+            for call, total in whole.observations[0].sums.items()
+            if total != 0 and all(call in part.sums for part in parts.observations)
+            if gap(sum(part.sums[call] for part in parts.observations), total, self.rounding) <= 10
+        ]
+        for calls in ([sums] if len(sums) > 1 else []) + [[call] for call in sums[:MOST_SUMS]]:
+            yield frozenset(calls), True
+
+    def _conclude(self, whole: Trial, verdict: Verdict) -> None:
+        known, parts = self.known, verdict.parts.reports
+        known.plan, known.evidence = (
+            verdict.plan._replace(meets=verdict.plan.meets or known.plan.meets),
+            verdict.evidence,
+        )
+        losses = [loss for report in (*whole.reports, *parts) for loss in report.losses]
+        if self._judge.backward == self.step.trains:
+            known.seen |= reports.traits(parts) | {loss.form for loss in losses}
+        if not known.rehearsals and losses and losses[0].count:
+            known.plan = known.plan._replace(unit=2.0 ** round(math.log2(losses[0].count / whole.reports[0].rows)))
+        state_survey.keep_first_shards(self.module, known, self.step.manual is not None)
+        if self._judge.is_random:  # any misfit may be noise
+            known.evidence.suspects.clear()
+            return
         loss_is_off = any(misfit.path[0] == "loss" for misfit in verdict.misfits)
         for misfit in verdict.misfits:
             if not (loss_is_off and misfit.path[0] == "log" and any(misfit.whole == loss.value for loss in losses)):
-                self.findings.append(findings.of_misfit(misfit, self.module, hook))
+                self.findings.append(findings.of_misfit(misfit, self.module, self.step.hook))
 
 
-def _without(report: reports.Report, sites: frozenset[str]) -> reports.Report:
-    return replace(
-        report, counts={call: n for call, n in report.counts.items() if call.rpartition(" #")[0] not in sites}
+def _with_counts(plan: Plan, whole: Trial, parts: Trial) -> Plan:
+    """The plan, with what the trials showed about cross-entropy. The parts need not run again for it."""
+    calls = [call for call in whole.reports[0].counts if not call.startswith("mean_over")]
+    per_sample = {_line(call) for call in calls if all(call not in part.counts for part in parts.reports)}
+    return plan._replace(intercepts=plan.intercepts or bool(calls), per_sample=plan.per_sample | per_sample)
+
+
+def _has_uneven_term(verdict: Verdict) -> bool:
+    """Whether a term of the loss is a declared mean, or a cross-entropy that is not one over samples."""
+    parts = [
+        replace(part, counts={call: n for call, n in part.counts.items() if _line(call) not in verdict.plan.per_sample})
+        for part in verdict.parts.reports
+    ]
+    is_term = any(loss.has_counted_term for part in parts for loss in part.losses)
+    return is_term and (
+        any(call.startswith("mean_over") for call in parts[0].counts) or not reports.counts_are_even(parts)
     )
 
 
-def few_rows(rows: int, most: int, look: int) -> list[range]:
-    """Two unequal parts, from the batch's start or, every other time, from its end."""
-    count = min(rows, max(3, most))
-    short = max(count // 3, 2 if count > 4 else 1)
-    start, middle = (rows - count, count - short) if look % 2 else (0, short)
-    return [range(start, start + middle), range(start + middle, start + count)]
+def _line(call: str) -> str:
+    return call.rpartition(" #")[0]

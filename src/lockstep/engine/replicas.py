@@ -42,7 +42,7 @@ class Replica:
         self.modules = walk(module)
         self.parameters: list[Tensor] = list(module.parameters())
         self.norms = [layer for layer in self.modules if isinstance(layer, _BatchNorm)]
-        self.scratch_metrics: dict[str, Metric] = {}
+        self.scratch_metrics: dict[str, tuple[Metric, Metric]] = {}  # by name: the real one, and a copy
         self._structure = self._current_structure()
         self._slots = [
             (at, name)
@@ -106,6 +106,7 @@ class ReplicaCopy(Replica):
         self.source, self.device = source, device
         self.shares_hook_state = False  # a forward hook keeps something where all replicas see it
         self._twins: dict[int, Any] = {}
+        self._compiled: dict[int, Callable] = {}
         for module in source.modules:
             self._twins[id(module)] = module if isinstance(module, Metric) else object.__new__(type(module))
         for parameter in source.parameters:
@@ -141,6 +142,8 @@ class ReplicaCopy(Replica):
                     # Most attributes are flags and empty dicts of hooks.
                     simple = type(value) in SIMPLE or name in attributes.BOOKKEEPING
                     state[name] = value if simple and not (name.endswith("hooks") and value) else self._translate(value)
+            if "_orig_mod" in module._modules:  # `torch.compile(layer)` holds the layer inside its `forward`
+                self._recompile(self._twins[id(module)])
             if "_device" in state:
                 state["_device"] = self.device
             if vars(module).get("_compiled_call_impl") and "_compiled_call_impl" not in state:
@@ -151,11 +154,18 @@ class ReplicaCopy(Replica):
                 twins = {key: self._hook(hook) for key, hook in hooks.items()} if hooks else {}
                 vars(self._twins[id(module)])[name] = type(hooks)(twins)
 
+    def _recompile(self, wrapper: Any) -> None:
+        if id(wrapper) not in self._compiled:
+            self._compiled[id(wrapper)] = wrapper.dynamo_ctx(wrapper._orig_mod.__call__)
+        vars(wrapper)["forward"] = self._compiled[id(wrapper)]
+
     def follow_weights(self, parameters: Sequence[Tensor], own_memory: bool) -> None:
         for parameter, value in zip(parameters, self._moved(parameters), strict=True):
             twin = self._twins[id(parameter)]
             twin.data = value.detach().clone() if own_memory and value is parameter else value.detach()
             twin.requires_grad = parameter.requires_grad
+            if type(parameter) is nn.Parameter:
+                vars(twin).update(vars(parameter))  # flags such as `no_decay`
             if parameter._backward_hooks:
                 twin._backward_hooks = parameter._backward_hooks
 
@@ -191,6 +201,8 @@ class ReplicaCopy(Replica):
             return value
         if type(value) is tuple:
             return tuple(map(inner, value))
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map(inner, value))
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, inner(value.__self__))
         if isinstance(value, partial):
@@ -219,10 +231,16 @@ class ReplicaCopy(Replica):
         if not {*map(type, holder.values() if isinstance(holder, dict) else holder)} <= SIMPLE:
             for key, item in list(attributes.slots(holder)):
                 holder[key] = translate(item)
+        if isinstance(holder, dict) and not {*map(type, holder)} <= SIMPLE:  # keyed by parameters or layers
+            items = [(self._twins.get(id(key), key), item) for key, item in holder.items()]
+            holder.clear()
+            holder.update(dict(items))
         return twin
 
     def _cell(self, cell: types.CellType) -> types.CellType:
         try:
+            if type(cell.cell_contents) is Tensor and cell.cell_contents.device == self.source.device != self.device:
+                return types.CellType(self._translate(cell.cell_contents))
             return types.CellType(self._memo[id(cell.cell_contents)])
         except (KeyError, ValueError):  # not a part of the model, or not yet assigned
             return cell

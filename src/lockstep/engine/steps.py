@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep.batches.randomness import derive
 from lockstep.batches.shards import Shard, running_as
 from lockstep.distributed import gradients
 from lockstep.distributed.gradients import Grads
@@ -16,7 +17,7 @@ from lockstep.engine import batch_norm, interception, losses
 from lockstep.engine.context import CutContext, Meeting, Observations
 from lockstep.engine.plan import Knowledge
 from lockstep.engine.replicas import Replica, Slot
-from lockstep.merging import attributes, snapshots
+from lockstep.merging import attributes, snapshots, state
 from lockstep.merging.logs import Log
 from lockstep.merging.marks import BatchIndex
 from lockstep.merging.reports import Report
@@ -41,6 +42,9 @@ class Step:
     backward: Callable[..., None] = lambda module, loss, *args, **kwargs: loss.backward(*args, **kwargs)
     manual: Any = None  # a `ManualOptimization`
     settings: Sequence[dict] = ()  # the optimizers' parameter groups
+    others: dict[str, dict] = field(default_factory=dict)  # by name, the attributes of other objects that it can reach
+    around_rehearsal: Callable[[], AbstractContextManager] = nullcontext
+    keeps_own_rows: bool = False  # a hook has seen this rank's rows, so they cannot move to another
     outputs_wanted: bool = True
     outputs_of_all_ranks: bool = False
     last: bool = True  # the optimizer steps after this batch
@@ -68,8 +72,13 @@ class Attempt:
     whole_batch_norm: bool = False
     buffers: dict[Slot, Tensor] = field(default_factory=dict)  # every shard starts from these, and shard 0's are kept
     is_rehearsal: bool = False
+    watches_draws: bool = False
     last_backward: Callable[[], AbstractContextManager] = nullcontext
     own_rows: dict[int, Changes] = field(default_factory=dict)  # by shard: attributes that it gets back as it left them
+
+    def seed_of(self, shard: Shard) -> int:
+        """In a rehearsal all draw alike, so that one draw for a whole batch leaves its values comparable."""
+        return derive(self.step.seed, 0 if self.is_rehearsal else shard.number)
 
 
 @dataclass(slots=True)
@@ -84,6 +93,7 @@ class Outcome:
     gradients: Grads | None = None  # with those of the device's earlier shards, unless they are kept apart
     observations: Observations | None = None
     drew: bool = False  # random numbers, as far as anyone looked
+    drew_on_host: bool = False
 
 
 def run_shard(
@@ -116,7 +126,12 @@ def run_shard(
         for (_, path), value in attempt.own_rows.get(shard.number, {}).items():
             attributes.locate(module, path)[0][path[-1]] = map_leaves(partial(_to, replica.device), value)
         output = replica.run(partial(_step_and_backward, attempt, context, is_last))
-        _sort_changes(attempt, context, snapshot.changes(), outcome)
+        changes = snapshot.changes()
+        by_hooks = {
+            key: changes.pop(key) for key in list(changes) if step.manual and key[1] in step.manual.changed_once
+        }
+        _sort_changes(attempt, context, changes, outcome)
+    state.apply(module, by_hooks)
     for log, value in zip(report.logs, context.logged, strict=True):
         if (mark := context.mark_of(value)) is not None:
             log.value = replace(mark, value=log.value)

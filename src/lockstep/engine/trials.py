@@ -31,6 +31,7 @@ class Trial:
 
     outcomes: list[Outcome] = field(default_factory=list)
     passes: list[tuple[float, Tensor]] = field(default_factory=list)  # each backward pass's loss, and its gradient
+    stepped: list[Tensor] = field(default_factory=list)  # the gradients at each manual optimizer step
 
     @property
     def reports(self) -> list[Report]:
@@ -40,8 +41,9 @@ class Trial:
     def drew(self) -> bool:
         return any(outcome.drew for outcome in self.outcomes)
 
-    def observed(self, name: str) -> list[Any]:
-        return [getattr(outcome.observations, name) for outcome in self.outcomes]
+    @property
+    def observations(self) -> list[Any]:
+        return [outcome.observations for outcome in self.outcomes]
 
 
 def run(
@@ -54,7 +56,12 @@ def run(
 ) -> Trial:
     """In this process alone, without autocast. Without `backward`, a training step builds no graph."""
     main, trial, rows = threads.main, Trial(), sum(len(shard.indices) for shard in shards)
-    step = replace(step, precision=nullcontext, scale=torch.mul, backward=step.backward if backward else _nothing)
+    step = replace(
+        step,
+        precision=step.precision if known.needs_autocast else nullcontext,
+        scale=torch.mul,
+        backward=step.backward if backward else _nothing,
+    )
     shards = [Shard(at, shard.indices, copy.deepcopy(shard.data)) for at, shard in enumerate(shards)]
 
     def add(losses: Sequence[Loss], own_rows: Sequence[int], parts: list[Grads]) -> Grads:
@@ -75,7 +82,10 @@ def run(
 
     if step.manual:
         step.manual.add_gradients = add_manually
-    attempt = Attempt(step, rows, known, buffers=main.buffers(statistics=True), is_rehearsal=True)
+        step.manual.instead_of_step = lambda: trial.stepped.append(
+            torch.cat([_sample(p.grad, p) for p in main.parameters])
+        )
+    attempt = Attempt(step, rows, known, buffers=main.buffers(statistics=True), is_rehearsal=True, watches_draws=True)
     flags = [parameter.requires_grad for parameter in main.parameters]
     try:
         with (

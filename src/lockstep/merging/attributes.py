@@ -54,6 +54,7 @@ def is_helper(value: Any) -> bool:
 def _may_be_helper(kind: type) -> bool:
     is_lightnings = spelling.of(kind) is not None and not hasattr(kind, "state_key")  # callbacks are the user's
     is_ours = kind.__module__.startswith(("lockstep.", "torch.", "unittest.")) and not hasattr(kind, "state_key")
+    is_ours &= not kind.__module__.startswith("torch.distributions")
     return not (issubclass(kind, _NOT_HELPERS + _RESOURCES) or hasattr(kind, "__del__") or is_lightnings or is_ours)
 
 

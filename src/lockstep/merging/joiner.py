@@ -54,7 +54,7 @@ class Joiner:
     device: torch.device
     rounding: float
     noisy: set[Path] = field(default_factory=set)  # values that differ from run to run, so that only shapes count
-    lenient: bool = False  # the step is random, so any value that does not fit may be noise
+    is_random: bool = False  # so a value that does not fit may be noise too
     doubts: list[Path] = field(default_factory=list)  # values without evidence, or whose rules disagree here
     misfits: list[Misfit] = field(default_factory=list)
 
@@ -110,8 +110,7 @@ class Joiner:
 
     def _misfit(self, path: Path, whole: Any, joined: Any) -> None:
         self.evidence.suspects.discard(path)
-        if not self.lenient:
-            self.misfits.append(Misfit(path, bare(whole), bare(joined)))
+        self.misfits.append(Misfit(path, bare(whole), bare(joined)))
 
     def _marked(self, path: Path, parts: Parts, whole: Any, default: Rule | None) -> Any:
         marks, first = parts.values, parts.values[0]
@@ -231,7 +230,9 @@ class Joiner:
         closest, noisy = min(gaps.values(), default=math.inf), self._is_noisy(path)
         if not noisy and self._fits(path, closest, whole):
             held = tuple(rule for rule, distance in gaps.items() if distance <= max(1, 2 * closest))
-        elif noisy or self.lenient:
+        elif noisy or self.is_random:
+            if not noisy:
+                self._misfit(path, whole, None)
             shape = getattr(whole, "shape", ())
             held = tuple(
                 rule for rule, result in results.items() if rule != SAME and getattr(result, "shape", ()) == shape

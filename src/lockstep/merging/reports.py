@@ -16,6 +16,8 @@ from lockstep.merging.metrics import Call
 from lockstep.merging.rules import Parts
 from lockstep.merging.state import Changes
 
+UNEVEN_COUNTS, UNEVEN_DIVISORS = "uneven counts", "uneven divisors"
+
 
 @dataclass(slots=True)
 class Loss:
@@ -25,6 +27,7 @@ class Loss:
     count: Any  # what it is a mean over, if not over samples
     form: str  # the arithmetic that ends in it
     has_counted_term: bool
+    divisors: list[float] = field(default_factory=list)  # of its means, as far as they are known without a wait
     checksum: Any = 0.0  # of the gradients
 
 
@@ -78,6 +81,19 @@ def batch_loss(losses: Sequence[Loss], rows: Sequence[int], total_rows: int, uni
         return weighted_mean([loss.value for loss in losses], rows), 1
     counts = [own * unit if loss.count is None else loss.count for loss, own in zip(losses, rows, strict=True)]
     return weighted_mean([loss.value for loss in losses], counts), total_rows * unit / sum(counts) if sum(counts) else 1
+
+
+def traits(reports: Sequence[Report]) -> set[str]:
+    """What makes a mean over these shards differ from one over samples. Each calls for a rehearsal, once."""
+    found = set() if counts_are_even(reports) else {UNEVEN_COUNTS}
+    reports = [report for report in reports if report.losses]
+    for divisors in zip(
+        *([each for loss in report.losses for each in loss.divisors] for report in reports), strict=False
+    ):
+        per_row = {round(divisor / report.rows, 6) for divisor, report in zip(divisors, reports, strict=True)}
+        if len({*divisors}) > 1 and len(per_row) > 1:
+            found.add(UNEVEN_DIVISORS)
+    return found
 
 
 def counts_are_even(reports: Sequence[Report]) -> bool:

@@ -43,6 +43,7 @@ class Rule(NamedTuple):
 
 SAME, SUM, MEAN, MAX, MIN = map(Rule, ("same", "sum", "mean", "max", "min"))
 ADDED = Rule("added")  # a running total: the changes add up
+WRITTEN = Rule("written")  # a table of which each shard writes some entries
 WEIGHTED = Rule("weighted")  # a mean over the logged `batch_size`
 LARGEST = Rule("largest")  # a cache that grows to fit the longest sample
 FIRST = Rule("first")  # never learned: what a buffer falls back on
@@ -67,7 +68,8 @@ def candidates(parts: Parts, whole: Any, is_state: bool) -> list[Rule]:
         return [SAME]
     ndim = getattr(whole, "ndim", 0)
     rows = [Rule(name, dim, ndim) for name in ("rows", "blocks") for dim in range(ndim)]
-    given = [rule for rule, known in ((ADDED, parts.start), (WEIGHTED, parts.weights)) if known is not None]
+    given = [WRITTEN] if ndim and parts.start is not None else []
+    given += [rule for rule, known in ((ADDED, parts.start), (WEIGHTED, parts.weights)) if known is not None]
     return [
         *rows,
         SAME,
@@ -113,6 +115,8 @@ def apply(rule: Rule, parts: Parts, rounding: float = 0.0) -> Any:
         return max(values, key=lambda value: getattr(value, "nbytes", 0))
     if len({getattr(value, "shape", ()) for value in values}) > 1:
         return None
+    if name == "written":
+        return _written(parts)
     if name in ("max", "min"):
         return _extreme(name, values)
     if not all(map(_is_number, values)):
@@ -144,6 +148,16 @@ def _is_whole(value: Any) -> bool:
     if isinstance(value, Tensor):
         return _is_number(value) and not (value.is_floating_point() or value.is_complex())
     return _is_number(value) and isinstance(value, Integral)
+
+
+def _written(parts: Parts) -> Tensor | None:
+    """A later shard's entry stands, as a later sample's would."""
+    table = parts.values[0]
+    if not isinstance(parts.start, Tensor) or parts.start.shape != getattr(table, "shape", None):
+        return None
+    for value in parts.values[1:]:
+        table = torch.where(torch.isclose(value, parts.start.to(value), 0, 0, equal_nan=True), table, value)
+    return table
 
 
 def _extreme(name: str, values: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Notes what a step changes in a model's state, and puts the state back as it was."""
 
+import dataclasses
 from collections import deque
 from dataclasses import dataclass, field
 from operator import is_
@@ -19,6 +20,7 @@ from lockstep.merging.trees import NUMERIC, gap, leaves
 SMALL = 2**16  # bytes. A larger tensor is copied for a step only once a step is known to change it.
 _HUGE = 2**30  # a data set in an attribute, most likely
 _FEW = 32  # a longer list holds outputs, not one list for each loader
+_MANY = 1000
 _DEEPEST = 24
 _NOT_OWN = {*BOOKKEEPING, *HOOKS, "_hparams", "log"}
 
@@ -46,13 +48,13 @@ class Scope:
 class Snapshot:
     """With `deep`, it covers layers and helper objects too.
 
-    A tensor that steps are expected to change in place is swapped for a copy. For the others, `tensors` chooses:
-    "ignore" them, "watch" their values, or "back up" their values on the CPU. The last two swap nothing.
+    What happens to tensors is chosen by `tensors`. With "swap", those that steps are expected to change in place are
+    swapped for copies. The others swap nothing: "leave" them out, "watch" their values, or "back up" those on the CPU.
     Without `parameters` it leaves those alone, for a step in which an optimizer changes them.
     """
 
     def __init__(
-        self, root: Any, scope: Scope, deep: bool = False, tensors: str = "ignore", parameters: bool = True
+        self, root: Any, scope: Scope, deep: bool = False, tensors: str = "swap", parameters: bool = True
     ) -> None:
         self._is_plain = not deep and scope.followed <= scope.grown  # steps change nothing but lists
         self._scope, self._deep, self._tensors, self._parameters = scope, deep, tensors, parameters
@@ -84,12 +86,20 @@ class Snapshot:
             if inner in self._scope.ignored:
                 continue
             if type(value) is list or type(value) is dict:
-                inside.append((inner, value))
+                # A helper's large table, such as a vocabulary, is too dear to copy for every step.
+                if (
+                    len(value) < _MANY
+                    or len(path) == 0
+                    or self._deep
+                    or inner in self._scope.followed
+                    or isinstance(owner, dict | list)
+                ):
+                    inside.append((inner, value))
             elif isinstance(value, Tensor | np.ndarray):
                 if (copy := self._take_tensor(inner, value, owner, len(holder))) is not None:
                     swaps[key] = copy
             elif isinstance(value, GENERATORS):
-                if self._tensors != "ignore":
+                if self._tensors in ("watch", "back up"):
                     self._watched.append((inner, value, attributes.generator_state(value)))
             elif isinstance(value, Metric | MetricCollection):
                 self.metrics[inner] = value
@@ -105,7 +115,7 @@ class Snapshot:
         if isinstance(owner, nn.Module):
             skipped = _NOT_OWN if self._is_plain else BOOKKEEPING
             return [slot for slot in holder.items() if slot[0] not in skipped and type(slot[1]) not in SIMPLE]
-        if path in self._scope.grown or isinstance(holder, set):
+        if path in self._scope.grown or isinstance(holder, set) or len(holder) > 10 * _MANY:  # samples, most likely
             return []
         if len(holder) > _FEW and {*map(type, holder.values() if isinstance(holder, dict) else holder)} <= SIMPLE:
             return []
@@ -115,7 +125,8 @@ class Snapshot:
         if path in self._scope.followed:
             return True
         if not self._deep:
-            return isinstance(value, dict | list | tuple | deque | set) and path[-1] not in HOOKS
+            is_container = isinstance(value, dict | list | tuple | deque | set)
+            return path[-1] not in HOOKS if is_container else len(path) == 1 and attributes.is_helper(value)
         return not isinstance(value, FunctionType) or any(key in HOOKS for key in path)
 
     def _take_tensor(self, path: Path, tensor: Any, owner: Any, neighbours: int) -> Any:
@@ -126,9 +137,9 @@ class Snapshot:
             or getattr(tensor, "layout", torch.strided) != torch.strided
         ):
             return None
-        if is_parameter and not self._parameters:
+        if self._tensors == "leave" or (is_parameter and not self._parameters):
             return None
-        if self._tensors != "ignore":
+        if self._tensors != "swap":
             if is_parameter or tensor.nbytes < _HUGE:
                 self._watched.append((path, tensor, _backup(tensor) if self._tensors == "back up" else _total(tensor)))
             return None
@@ -153,9 +164,8 @@ class Snapshot:
             if not _is_unchanged(holder, before):
                 found.update(_differences(path, holder, before))
         for path, original, copy, version in self._swapped:
-            # A write through `.data` leaves no trace but the value, and reading that makes a GPU wait.
-            by_value = self._deep or not getattr(copy, "is_cuda", False) or path in self._scope.followed
-            changed = getattr(copy, "_version", 0) != version or (by_value and not _equal(copy, original))
+            # A write through `.data` leaves no trace but the value.
+            changed = getattr(copy, "_version", 0) != version or not _equal(copy, original)
             if changed and (SET, path) not in found:
                 found[IN_PLACE, path] = copy.data if isinstance(copy, nn.Parameter) else copy
         return {key: value for key, value in found.items() if not self._scope.ignores(key[1])}
@@ -196,7 +206,9 @@ class Snapshot:
 
 def is_data(value: Any) -> bool:
     """Whether it can be joined and sent, unlike a figure, a file or a layer."""
-    if not isinstance(value, (*NUMERIC, str, bytes, dict, list, tuple, set, deque, Removed, type(None))):
+    if not dataclasses.is_dataclass(value) and not isinstance(
+        value, (*NUMERIC, str, bytes, dict, list, tuple, set, deque, Removed, type(None))
+    ):
         return False
     return all(isinstance(leaf, (*NUMERIC, str, bytes, set, deque, Removed, type(None))) for leaf in leaves(value))
 

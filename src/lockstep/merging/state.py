@@ -37,7 +37,7 @@ def join(joiner: Joiner, module: nn.Module, shards: Parts, whole: Any = UNKNOWN)
         if kind == GROWN and any(isinstance(value, list) for value in (*parts.values, wanted)):
             parts, wanted = parts.of([value or [] for value in parts.values]), [] if wanted is None else wanted
         name = _name(joiner, "new" if start is None else kind, _with_any_key(module, path, holder))
-        default = _fallback(module, path) if joiner.evidence.rules.get(name) == () else ADDED
+        default = _fallback(module, kind, path) if joiner.evidence.rules.get(name) == () else ADDED
         joined[key] = joiner.join(name, parts, wanted, default)
     return joined
 
@@ -54,8 +54,9 @@ def _with_any_key(module: nn.Module, path: Path, holder: Any) -> Path:
     return (*path[:-1], ANY_KEY) if len(holder) > _FEW_KEYS * (1 + isinstance(path[-1], str)) else path
 
 
-def _fallback(module: nn.Module, path: Path) -> Any:
-    return FIRST if is_registered(module, path) else None
+def _fallback(module: nn.Module, kind: str, path: Path) -> Any:
+    """For a misfit. A buffer, and what is changed in place, must keep its shape."""
+    return FIRST if kind == IN_PLACE or is_registered(module, path) else None
 
 
 def is_registered(module: nn.Module, path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Connects Lightning's loops to the engine, for batches that are cut."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,10 @@ from lockstep.engine.executor import Executor, Options, Result
 from lockstep.engine.findings import Finding, Findings
 from lockstep.engine.manual import ManualOptimization
 from lockstep.engine.steps import Step
-from lockstep.lightning_api import is_overridden
+from lockstep.lightning_api import is_overridden, pl
 from lockstep.merging.logs import Log
 from lockstep.messages import notice
-from lockstep.trainer import internals
+from lockstep.trainer import hooks, internals
 from lockstep.trainer.cut_hooks import RankHooks
 from lockstep.trainer.results import step_log
 from lockstep.trainer.runner import Runner
@@ -37,6 +37,7 @@ class CutRunner(Runner):
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._result = Result(self.layout.shard_count)
         self._strategy = strategy
+        self._readers: dict[str, bool] = {}
         self.told = Findings(strategy.findings, strategy.strict, strategy.pinned_shards == self.layout.shard_count)
         options = Options(
             ordered=self.layout.ordered,
@@ -85,6 +86,7 @@ class CutRunner(Runner):
         return result.output
 
     def _run(self, hook: str, arguments: tuple, noise_seed: int, **options: Any) -> Result:
+        data = getattr(self.trainer, "datamodule", None)
         step = Step(
             hook,
             arguments,
@@ -95,6 +97,9 @@ class CutRunner(Runner):
             precision=internals.precision_context(self.trainer, hook),
             make_log=partial(_step_log, hook),
             scale=self._scale,
+            others={} if data is None else {"self.trainer.datamodule": vars(data)},
+            around_rehearsal=self._rehearsing,
+            keeps_own_rows=self.group.size > 1 and self._has_readers(hook),
             settings=[group for optimizer in self.trainer.optimizers for group in optimizer.param_groups],
             backward=lambda module, loss, *args, **kwargs: module.backward(loss, *args, **kwargs),
             **options,
@@ -106,6 +111,24 @@ class CutRunner(Runner):
         self._add_logs(result.logs)
         self.reseed(self._key, "after")
         return result
+
+    def _has_readers(self, hook: str) -> bool:
+        if hook not in self._readers:
+            self._readers[hook] = bool(
+                hooks.readers(self.trainer, hook.removesuffix("_step").replace("training", "train"))
+            )
+        return self._readers[hook]
+
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """A rehearsal logs no pictures, and stops no run."""
+        trainer: Any = self.trainer
+        loggers, should_stop = trainer.loggers, trainer.should_stop
+        trainer.loggers = [_Muted(logger) for logger in loggers]
+        try:
+            yield
+        finally:
+            trainer.loggers, trainer.should_stop = loggers, should_stop
 
     def _add_logs(self, logs: list[Log]) -> None:
         results = internals.results(self.trainer)
@@ -178,6 +201,17 @@ class CutRunner(Runner):
 
     def close(self) -> None:
         self.engine.close()
+
+
+class _Muted:
+    """A logger that has the real one's folders and names, and accepts any call."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger, self._dummy = logger, pl.loggers.logger.DummyLogger()
+
+    def __getattr__(self, name: str) -> Any:
+        is_action = name == "experiment" or callable(getattr(self._logger, name))
+        return getattr(self._dummy if is_action else self._logger, name)
 
 
 def _step_log(hook: str, metric: str | None, *args: Any, **options: Any) -> Log:

@@ -54,7 +54,8 @@ class RankHooks:
                 self._readers(hook, bool(result.output) if hook == "on_train_batch_end" else True) if is_due else []
             )
             snapshots = [
-                (owner, Snapshot(owner, Scope(), deep=True, tensors="watch", parameters=False)) for owner in owners
+                (owner, Snapshot(owner, Scope(), deep=True, tensors="watch", parameters=owner is not engine.module))
+                for owner in owners
             ]
             yield
             for owner, snapshot in snapshots:
