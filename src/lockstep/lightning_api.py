@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     import pytorch_lightning as pl
 else:
     pl = import_module(spelling.chosen())
-    import_module(f"{pl.__name__}.plugins.environments")  # Lightning does not import this one by itself
 
-LightningEnvironment = pl.plugins.environments.LightningEnvironment
+# Lightning does not import this package by itself.
+LightningEnvironment = import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment
 is_overridden = pl.utilities.model_helpers.is_overridden
 rank_zero_only = pl.utilities.rank_zero_only
 

@@ -69,5 +69,10 @@ def test_pictures_cost_no_second_collation_unless_a_subclass_may_read_the_batch(
 
     callback = (type("Own", (Pictures,), {}) if subclass else Pictures)(tmp_path)
     loader = DataLoader(torch.arange(4.0), 4, collate_fn=collate)
-    on("dp2", lambda make: make(callbacks=[callback]).validate(Echo(), loader, verbose=False))
+    on(
+        "dp2",
+        lambda make: make(callbacks=[callback], strategy_options={"rehearse": False}).validate(
+            Echo(), loader, verbose=False
+        ),
+    )
     assert collated == sizes

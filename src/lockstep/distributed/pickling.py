@@ -55,7 +55,8 @@ def _description(kind: type) -> tuple:
 
 def _class_like(base: type, description: tuple) -> type:
     """For a class from a function or a notebook's cell. This rank runs the same code, so it has defined one too."""
-    for kind in reversed(type.__subclasses__(base)):
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in reversed(kinds):
         if kind.__qualname__ == description[0] and _description(kind) == description:
             return kind
     raise UsageError(

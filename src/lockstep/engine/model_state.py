@@ -92,7 +92,8 @@ class ModelState:
     def note_unseen(self, step: Step, known: Knowledge, changes: Sequence[tuple]) -> None:
         for kind, path in changes:
             self.told.tell(unseen_change(attributes.spelled(self.module, path), step.hook))
-            state_survey.expect(self.module, known, kind, path)
+            if known.may_rehearse:  # which will find how the changes join
+                state_survey.expect(self.module, known, kind, path)
 
     def apply(self, effects: Effects) -> dict:
         """Returns what the metrics' calls gave for the whole batch."""

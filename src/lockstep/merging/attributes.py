@@ -27,7 +27,7 @@ SIMPLE = {bool, int, float, str, bytes, type(None)}
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # What torch and Lightning keep on a module.
 BOOKKEEPING = {*vars(nn.Module()), "_current_fx_name", "_param_requires_grad_state", "_trainer", "_hparams_initial"}
-BOOKKEEPING -= set(HOOKS)
+BOOKKEEPING = (BOOKKEEPING | {"_metric_attributes"}) - set(HOOKS)
 
 _NOT_HELPERS = (
     *(type, ModuleType, FunctionType, Enum, PurePath, Tensor, np.ndarray, nn.Module, logging.Logger, *GENERATORS),

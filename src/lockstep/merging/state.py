@@ -67,6 +67,7 @@ def is_registered(module: nn.Module, path: Path) -> bool:
     return path[-1] in owner._buffers or path[-1] in owner._parameters
 
 
+@torch.no_grad()
 def apply(module: nn.Module, changes: Changes) -> None:
     for (kind, path), value in changes.items():
         holder, old = attributes.locate(module, path)
@@ -79,6 +80,6 @@ def apply(module: nn.Module, changes: Changes) -> None:
                 old.clear()
             (old.update if isinstance(old, set) else old.extend)(value)
         elif kind == IN_PLACE and getattr(value, "shape", None) == old.shape:
-            np.copyto(old, value, "unsafe") if isinstance(old, np.ndarray) else old.data.copy_(value)
+            np.copyto(old, value, "unsafe") if isinstance(old, np.ndarray) else old.copy_(value)
         else:
             holder[path[-1]] = value

@@ -87,9 +87,9 @@ def verify(arguments: list[str]) -> int:
 
 @_command
 def export(arguments: list[str]) -> int:
-    from lockstep.run import export
+    from lockstep.run.export import export as run_export
 
-    return export.export(arguments)
+    return run_export(arguments)
 
 
 @_command

@@ -1,6 +1,6 @@
 """What a run carries from batch to batch outside its state dict: metric states, lists and running totals."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,9 +22,8 @@ LARGEST_WATCHED_DICT = 256  # a larger one that no step has changed yet is taken
 class ResumeState:
     """Captures and restores what steps gather on the module, for checkpoints and to undo the sanity check."""
 
-    def __init__(self, module: nn.Module, device: torch.device, merged: Callable[[], list[str]] = list) -> None:
-        """`merged` names attributes that steps change through the merging of shards, which may leave no stamp."""
-        self.module, self.device, self._merged = module, device, merged
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self.module, self.device = module, device
         self._at_first = self._lengths()
         self.totals: set[str] = set()  # attributes with numbers or tensors that steps have changed
 
@@ -55,7 +54,6 @@ class ResumeState:
             for name, part in self.module.named_modules()
             if isinstance(part, Metric)
         }
-        self.totals.update(self._merged())
         names = self._lengths() if everything else self.filled()
         totals = {
             name: _copy(value)
@@ -67,7 +65,6 @@ class ResumeState:
 
     def undo(self, earlier: Carried) -> None:
         """Back to a capture of everything."""
-        self.totals.update(self._merged())
         lists = {name: earlier["lists"].get(name, []) for name in self.filled()}
         totals = {name: earlier["totals"].get(name, getattr(type(self.module), name, None)) for name in self.totals}
         self._put(earlier["metrics"], lists | {name: value for name, value in totals.items() if _is_total(value)})

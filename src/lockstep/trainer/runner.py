@@ -48,7 +48,7 @@ class Runner:
         self.module = trainer.lightning_module
         self.predictions: Any = None  # of the last batch
         self.listeners = Listeners(trainer)
-        self.carry = ResumeState(self.module, self.device, lambda: self.state().get("counters", []))
+        self.carry = ResumeState(self.module, self.device)
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self._transfer = internals.Transfer(trainer)
 

@@ -23,10 +23,9 @@ def _gap(one: Any, other: Any) -> float:
         one, other = list(one.values()), [other[key] for key in one]
     if isinstance(one, list) and isinstance(other, list):
         return max(map(_gap, one, other), default=0.0) if len(one) == len(other) else math.inf
-    if not trees.gap(one, other, 1):
-        return 0.0
+    # With NumPy alone: once torch has used its threads, this process cannot fork another trial.
     if not all(isinstance(each, trees.NUMERIC) and np.asarray(each).dtype.kind in "biufc" for each in (one, other)):
-        return math.inf
+        return 0.0 if type(one) is type(other) and np.array_equal(one, other) else math.inf
     one, other = np.asarray(one) * 1.0, np.asarray(other) * 1.0
     if one.shape != other.shape:
         return math.inf

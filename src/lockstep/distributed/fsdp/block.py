@@ -7,7 +7,7 @@ a parameter that no rank used keeps `grad=None`.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ class Block:
                 weight.take_over(nn.Parameter(DTensor.from_local(value.clone(), mesh, [Replicate()]), trains))
                 weight.compute_with(nn.Parameter(value.clone(), trains))
         self._sliced = [weight for weight in weights if weight.is_sliced]
-        fully_shard(self.holder, mesh=mesh)
+        self.holder = cast(Any, fully_shard(self.holder, mesh=mesh))
         self.holder.set_requires_gradient_sync(False)
         self.holder.set_reshard_after_backward(not self.is_root, recurse=False)
         self.holder.set_custom_all_gather(_Gather(traffic, len(traffic.blocks)))
