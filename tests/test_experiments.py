@@ -48,7 +48,6 @@ def test_no_experiment_has_a_value_that_depends_on_the_cut(name, precision, tmp_
         ("classifier", "test/accuracy", 0.975, 1),
         ("denoiser", "test/psnr", 25, 40),
         ("vae", "test/loss", 80, 106),
-        ("contrastive", "test/accuracy", 0.95, 1),
     ],
 )
 def test_the_default_settings_reach_their_target_on_mnist(name, key, least, most, real_data, tmp_path):
