@@ -21,6 +21,8 @@ def real_data():
 @pytest.fixture(autouse=True)
 def _clean_up():
     yield
+    for name in ("MASTER_PORT", "LOCKSTEP_LAUNCHER_PID"):  # a strategy sets these, and the next test is another run
+        os.environ.pop(name, None)
     import harness
     import torch
 

@@ -29,7 +29,7 @@ def test_one_device_dp_and_ddp_give_the_same_weights_and_metrics(name):
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "faster_rcnn"])  # the small one's code
 def test_no_experiment_has_a_value_that_depends_on_the_cut(name, precision, tmp_path):
     short = [f"++trainer.limit_{stage}_batches=2" for stage in ("train", "val", "test")]
-    short += ["trainer.max_epochs=1", "++trainer.val_check_interval=2", *TINY_DETECTOR * is_heavy(name)]
+    short += ["trainer.max_epochs=1", "++trainer.val_check_interval=1", *TINY_DETECTOR * is_heavy(name)]
     options = (
         "strict=true",
         "strategy=dp",

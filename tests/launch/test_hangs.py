@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ import time
 import psutil
 import pytest
 import pytorch_lightning as pl
-from harness import QUIET, Job, checkpoint, metrics, start_ranks, train, until
+from harness import QUIET, ROOT, Job, checkpoint, metrics, start_ranks, train, until
 from PIL import Image
 from subjects import TOY, Lines, Toy, layout
 
@@ -20,7 +21,7 @@ from lockstep.distributed import group
 ENDLESS = ("trainer.max_epochs=100000", "scheduler=none")
 OUTLASTING = """
 import os, lockstep, pytorch_lightning as pl
-from harness import QUIET, until
+from harness import ROOT, QUIET, until
 from oracle import Net, batches
 
 parent = os.getppid()
@@ -216,6 +217,17 @@ def test_a_scripts_other_ranks_may_outlast_rank_0_once_training_is_over(tmp_path
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, ["outlasted"]), done.stderr
+
+
+@pytest.mark.slow
+def test_a_scripts_other_ranks_end_if_rank_0_fails_before_they_are_up():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        environment = os.environ | {"MASTER_PORT": str(taken.getsockname()[1])}
+        command = [sys.executable, ROOT / "tests" / "faults" / "a_eval_mode.py", "ddp"]
+        # This returns only when every rank has closed the pipes.
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "could not meet the others" in done.stderr
 
 
 def test_two_live_runs_cannot_share_a_folder(tmp_path):

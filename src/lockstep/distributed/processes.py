@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_LAUNCHER = "LOCKSTEP_LAUNCHER_PID"
 
 supervised = False  # under Lockstep's own launcher, which ends whatever is left
 deferring = False  # training has begun, so a supervised rank stops only where all ranks do
@@ -48,6 +49,18 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
         ctypes.CDLL(None).prctl(set_death_signal, number)
         if os.getppid() != parent:
             os._exit(1)
+
+
+def announce_as_launcher() -> None:
+    """For rank 0 of a script, before it runs the script again for the other ranks."""
+    os.environ[_LAUNCHER] = str(os.getpid())
+
+
+def die_with_launcher() -> None:
+    """Rank 0 may have failed while this rank was still importing, and then nobody would ever come to meet it."""
+    die_with_parent()
+    if multiprocessing.parent_process() is None and os.environ.get(_LAUNCHER, str(os.getppid())) != str(os.getppid()):
+        os._exit(1)
 
 
 def signal_main_thread(pid: int, number: int) -> None:

@@ -282,6 +282,7 @@ class DDPStrategy(ShardedStrategy):
         if cluster.creates_processes_externally:
             return
         if not notebook.is_interactive():
+            processes.announce_as_launcher()
             self._launcher = internals.ScriptLauncher(cluster, devices, self.num_nodes)
         elif devices > 1:
             self._launcher = notebook.ForkLauncher(self)
@@ -290,7 +291,7 @@ class DDPStrategy(ShardedStrategy):
         cluster = self.cluster_environment
         cluster.validate_settings(len(self.parallel_devices), self.num_nodes)
         if isinstance(cluster, LightningEnvironment) and self.local_rank > 0 and not processes.supervised:
-            processes.die_with_parent()
+            processes.die_with_launcher()
             self._undo.callback(processes.die_with_parent, 0)  # the rest of the script may outlast rank 0's
         if self.root_device.type == "cuda":
             torch.cuda.set_device(self.root_device)
