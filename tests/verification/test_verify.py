@@ -56,7 +56,7 @@ class Flawed(pl.LightningModule):
             self.rows += len(batch[0])
 
     def validation_step(self, batch, batch_idx):
-        self.seen.append(batch[1].median() if self.flaw == "list" else batch[1].max())
+        self.seen.append(batch[1].std() if self.flaw == "list" else batch[1].max())
         return batch[1].std() if self.flaw == "output" else batch[1]
 
     def on_validation_epoch_end(self):
