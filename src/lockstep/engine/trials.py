@@ -71,7 +71,7 @@ def run(
         ]
         value, factor = reports.batch_loss(losses, own_rows, rows, known.plan.unit)
         total = [
-            grad if grad is None else grad * factor
+            grad if grad is None else grad.mul_(factor)
             for grad in gradients.add([None] * len(main.parameters), parts, main.device)
         ]
         trial.passes.append((value, torch.cat([_sample(*pair) for pair in zip(total, main.parameters, strict=True)])))
