@@ -16,6 +16,7 @@ from charset_normalizer.utils import any_specified_encoding
 
 from lockstep import UsageError, notice
 from lockstep_examples.data.picture_files import Picture
+from lockstep_examples.data.text_encoding import likelihood
 
 # The columns of a table of boxes, after x1, y1, x2, y2. An unknown area is 0.
 AREA, CROWD, DIFFICULT, PICTURE, LABEL = range(4, 9)
@@ -97,16 +98,20 @@ def refuse_missing(names: list[str], noun: str, source: Path, folder: Path) -> N
         )
 
 
-def read_text(path: str | Path, max_bytes: int, encodings: tuple[str, ...] = ENCODINGS + UNMARKED_ENCODINGS) -> str:
-    """The file's text, in one of `encodings` or in the one that it declares, as XML may."""
+def read_text(path: str | Path, max_bytes: int) -> str:
+    """The file's text, in Unicode, Windows-1252, or the encoding that it declares, as XML may."""
     try:
         if (size := os.path.getsize(path)) > max_bytes:
             raise UsageError(f"{path} has {size:,} bytes, and the limit is {max_bytes:,}. Split it.")
         data = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
+    declared = any_specified_encoding(data)
+    unmarked = UNMARKED_ENCODINGS if b"\0" in data else ()  # any even number of bytes would pass for UTF-16
     # The default threshold is for prose, and would reject a short file with a few accented class names.
-    text = from_bytes(data, cp_isolation=[*encodings, any_specified_encoding(data) or "ascii"], threshold=10).best()
+    readings = from_bytes(data, cp_isolation=[*ENCODINGS, *unmarked, declared or "ascii"], threshold=10)
+    # The library's own ranking misreads a word or two.
+    text = max(readings, key=lambda each: (declared in each.could_be_from_charset, *likelihood(each)), default=None)
     if text is None:
         raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     return str(text).strip("\ufeff\x1a\0 \t\r\n")

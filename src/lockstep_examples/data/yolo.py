@@ -13,7 +13,6 @@ import yaml
 from lockstep import UsageError, notice
 from lockstep_examples.data.annotated_files import SPLIT_NAMES, YOLO_FILES, AnnotatedFiles, child, split_folders
 from lockstep_examples.data.annotations import (
-    ENCODINGS,
     Annotations,
     class_name,
     counted,
@@ -74,7 +73,7 @@ def _settings_file(root: str | None) -> Path:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_SETTINGS_BYTES, ENCODINGS)
+    text = read_text(path, MAX_SETTINGS_BYTES)
     if path.suffix.lower() in (".txt", ".names"):
         return {"names": text.splitlines()}
     try:
