@@ -444,6 +444,11 @@ def a_sum_and_a_weight_penalty_beside_a_mean(make):
 
 
 @right
+def a_mean_multiplied_by_the_batch_size(make):
+    return trained(make, lambda self, batch: self.errors(batch).mean() * len(batch[0]) / 20)
+
+
+@right
 def a_sum_divided_by_the_batch_size(make):
     return trained(make, lambda self, batch: self.errors(batch).sum() / len(batch[0]))
 

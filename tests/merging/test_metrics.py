@@ -153,6 +153,13 @@ def test_the_catalogue_gives_the_values_of_whole_batches(domain, monkeypatch):
             check(*each, "forward" if at % 2 and domain not in ("clustering", "nominal") else "update")
 
 
+def test_a_metric_that_looks_at_its_inputs_range_is_not_trusted_for_tame_first_batches(monkeypatch):
+    monkeypatch.setattr(metrics, "LARGE", 0)
+    scores = torch.full((ROWS,), 0.3, dtype=torch.float64)
+    scores[-1] = 3  # makes logits of its whole batch
+    check("BinaryAccuracy", tm.classification.BinaryAccuracy(), (scores, torch.ones(ROWS, dtype=torch.long)), "update")
+
+
 def mse():
     return tm.MeanSquaredError()
 

@@ -20,7 +20,15 @@ from lockstep.merging.rules import Parts
 from lockstep.merging.trees import MARGIN, gap, map_leaves
 
 LARGE = 2**16  # bytes. Larger arguments are sent as the state that they make, if that is smaller and adds up.
+LARGE_STATE = 2**16  # bytes. Beyond this, the arguments are likely the smaller message.
 _COMBINE: dict[Any, Callable] = {dim_zero_sum: torch.add, dim_zero_max: torch.maximum, dim_zero_min: torch.minimum}
+# A probe cannot show that states always add up, so only these modules' metrics are probed. They are sums over samples,
+# and are the ones that get pictures or a vocabulary's logits. Any other metric gets the whole batch's arguments.
+_MAY_ADD_UP = {
+    *(f"torchmetrics.classification.{name}" for name in ("accuracy", "confusion_matrix", "f_beta", "jaccard")),
+    *(f"torchmetrics.{name}" for name in ("image.psnr", "image.ssim", "regression.mae", "regression.mse")),
+    "torchmetrics.text.perplexity",
+}
 
 State = dict[str, Any]
 
@@ -162,8 +170,7 @@ def _adds_up(joiner: Joiner, metric: Metric, path: tuple, arguments: list[tuple]
     Some metrics look at the range of their input, to tell logits from probabilities or to find a picture's peak.
     """
     size = sum(state.nbytes for state in metric._defaults.values() if isinstance(state, Tensor))
-    wraps_others = any(isinstance(part, Metric) for part in metric.modules() if part is not metric)
-    if not metric._defaults or size > LARGE or metric.full_state_update or wraps_others:
+    if type(metric).__module__ not in _MAY_ADD_UP or size > LARGE_STATE:
         return False
     scratch = clone(metric)
     for changes in ([torch.clone], [lambda x: x.sigmoid() / 2, lambda x: x.sigmoid() * 9 - 3]):
