@@ -226,6 +226,18 @@ def test_a_lone_total_is_known_by_its_sums(load, place, label, summed):
     assert_holds(load(text_of([*ROWS[:place], total(label, summed), *ROWS[place:]])), ROWS)
 
 
+@pytest.mark.parametrize("last", [[], [total("", ROWS)], [total("Total", ROWS)]], ids=["alone", "sums", "total"])
+def test_subtotals_without_a_label_are_known_by_their_sums(load, last):
+    groups = ROWS[:14], ROWS[14:27], ROWS[27:]
+    assert_holds(load(text_of([*(row for rows in groups for row in (*rows, total("", rows))), *last])), ROWS)
+
+
+@pytest.mark.parametrize("every", [3, 7, 19])
+def test_rows_whose_first_cell_is_missing_are_data(load, every):
+    rows = changed(0, lambda at, city: "" if at % every == 1 else city)
+    assert len(load(text_of(rows)).splits["predict"]) == len(ROWS)
+
+
 def test_a_total_that_does_not_add_up_is_kept_and_named(load, capsys):
     assert len(load(text_of([*ROWS[:9], ["Total Recall", *ROWS[0][1:]], *ROWS[9:]])).splits["predict"]) == 41
     assert "Line 11 ('Total Recall') counts as data" in capsys.readouterr().err

@@ -18,7 +18,27 @@ ROUNDING = 0.002
 
 
 def total_rows(cells: Cells) -> list[int]:
-    """Their lines. Total is also a brand, so beside such a word the numbers must be the sums of other rows."""
+    """Their lines."""
+    named = _named_totals(cells)
+    return sorted([*named, *_bare_subtotals(cells, named)])
+
+
+def _bare_subtotals(cells: Cells, named: list[int]) -> list[int]:
+    """Rows with nothing in the first column. That can also be a missing value, so there must be several, all sums."""
+    first = cells.table.iloc[:, 0]
+    bare = first.index[first == ""].difference(named)
+    if not 2 <= len(bare) <= min(len(first) / 3, SAMPLE) or len(first) <= FEWEST_ROWS:
+        return []
+    rows, groups = first.index.get_indexer([*bare, *named]), (first != first.shift()).to_numpy().cumsum()
+    order = rows.argsort()
+    if not _add_up(_numbers(cells), rows[order], groups)[order < len(bare)].all():
+        return []
+    notice(f"Subtotals without a label left out: {len(bare):,}, first on line {bare[0]}.")
+    return bare.tolist()
+
+
+def _named_totals(cells: Cells) -> list[int]:
+    """Total is also a brand, so beside such a word the numbers must be the sums of other rows."""
     table, labels = cells.table, pd.Series(dtype="str")
     group = table.iloc[:, 0]
     for name in table:
