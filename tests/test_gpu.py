@@ -62,7 +62,9 @@ def test_ddp_on_gpu_tensors_matches_a_plain_loop():
         assert_same(weights, plain_loop("64-true", 2), 1e-12)
 
 
-def test_a_step_waits_for_the_gpu_once_however_much_it_logs():
+@pytest.mark.parametrize(("fused", "waits"), [(False, 1), (True, 0)])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_step_waits_for_the_gpu_once_at_most_however_much_it_logs(shards, fused, waits, recwarn):
     class Chatty(Net):
         def training_step(self, batch, batch_idx):
             torch.cuda.set_sync_debug_mode("warn" if batch_idx == 4 else "default")
@@ -70,10 +72,12 @@ def test_a_step_waits_for_the_gpu_once_however_much_it_logs():
             self.log_dict({f"value {at}": loss + at for at in range(20)}, prog_bar=True)
             return loss
 
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), fused=fused)
+
     loader = torch.utils.data.DataLoader(lockstep.TensorRows(torch.rand(48, 4), torch.rand(48, 1)), 8)
-    with pytest.warns(UserWarning) as caught:
-        on("dp1", lambda make: make(shards=2, max_epochs=1, limit_val_batches=0).fit(Chatty(), loader), (GPU,))
-    assert sum("called a synchronizing CUDA operation" in str(each.message) for each in caught) == 1
+    on("dp1", lambda make: make(shards=shards, max_epochs=1, limit_val_batches=0).fit(Chatty(), loader), (GPU,))
+    assert sum("called a synchronizing CUDA operation" in str(each.message) for each in recwarn) == waits
 
 
 def test_a_deterministic_run_resumes_bit_for_bit_on_a_gpu(tmp_path):

@@ -40,6 +40,8 @@ def results():
             gathered = [ranks.gather_tensors(values(ranks.rank, dtype, SIZES[ranks.rank]), SIZES) for dtype in DTYPES]
             found.gathered = [(parts[0].dtype, bits(parts)) for parts in gathered]
             found.nothing = ranks.gather_tensors(torch.ones(0), [0, 0, 0])
+            group.THROUGH_THE_HOST, own = set(), [values(ranks.rank, dtype, SIZES[ranks.rank]) for dtype in DTYPES]
+            found.apart = [bits(theirs) for theirs in ranks.exchange_on(torch.device("cpu"), "apart", own)]
         shared = [values(ranks.rank, dtype, 4) for dtype in DTYPES]
         picture = torch.full((2, 3, 2, 2), ranks.rank + 1.0).cumsum(1).to(memory_format=torch.channels_last)
         ranks.share([*shared, picture.requires_grad_(), torch.ones(0, dtype=torch.int8)])
@@ -64,6 +66,18 @@ def test_tensors_of_any_dtype_and_length_are_gathered_bit_for_bit(results):
     for found in results:
         assert found.gathered == expected
         assert_same(found.nothing, [torch.ones(0)] * 3)
+
+
+def test_tensors_that_travel_apart_from_their_message_arrive_bit_for_bit(results):
+    expected = [bits(values(rank, dtype, size) for dtype in DTYPES) for rank, size in enumerate(SIZES)]
+    assert [found.apart for found in results] == [expected] * 3
+
+
+def test_a_message_holds_no_values_of_the_tensors_that_travel_apart():
+    sent = {"columns": torch.rand(99, 99).t()[1::2], "scalar": torch.tensor(3), "sparse": torch.eye(2).to_sparse()}
+    data, flat = pickling.dumps_apart(sent, torch.device("cpu"))
+    assert len(data) < 1000 < len(flat)
+    assert_same(pickling.loads_apart(data, flat), sent, 0)
 
 
 def test_tensors_of_any_dtype_and_memory_format_are_shared(results):

@@ -5,6 +5,7 @@ from harness import on, stock_trainer
 from programs import RIGHT, TOLD, assert_alike, with_findings
 
 import lockstep
+from lockstep.distributed import group
 
 
 def each_program(make):
@@ -13,9 +14,15 @@ def each_program(make):
     }
 
 
-@pytest.fixture(scope="module")
-def on_three_ranks():
-    return on("ddp3", each_program)
+@pytest.fixture(scope="module", params=["in the reports", "apart, as between GPUs"])
+def on_three_ranks(request):
+    host = {"cpu"} if request.param == "in the reports" else set()
+
+    def run(make):
+        group.THROUGH_THE_HOST = host
+        return each_program(make)
+
+    return on("ddp3", run)
 
 
 @pytest.mark.parametrize("layout", ["dp2", "dp3"])

@@ -15,7 +15,6 @@ from oracle import Net, batches
 from pytorch_lightning.utilities import CombinedLoader
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
@@ -232,40 +231,6 @@ def test_the_rate_finder_works_when_a_rank_has_no_rows(tmp_path):
         return finder.optimal_lr.results["loss"], model.state_dict()
 
     assert_same(on("ddp3", run), [run(stock_trainer)] * 3)
-
-
-class Reads(TorchDispatchMode, pl.Callback):
-    """Counts reads of a tensor's value, each of which would wait for a GPU, from one batch's start to the next's."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = [0]
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.counts[-1] += function is torch.ops.aten._local_scalar_dense.default
-        return function(*args, **kwargs or {})
-
-    def on_train_batch_start(self, *_):
-        self.counts.append(0)
-
-
-@pytest.mark.parametrize(("nonfinite", "reads"), [("stop", 0), ("skip", 1)])
-def test_a_step_with_fused_adam_reads_no_value_unless_it_may_have_to_skip(nonfinite, reads):
-    counter, tolist = Reads(), torch.Tensor.tolist
-
-    def counted(tensor):
-        counter.counts[-1] += 1
-        return tolist(tensor)
-
-    def run(make_trainer):
-        trainer = make_trainer(strategy_options={"nonfinite": nonfinite}, callbacks=[counter], gradient_clip_val=1)
-        with counter, mock.patch.object(torch.Tensor, "tolist", counted):
-            trainer.fit(Poisoned(fused=True), rows(0, 1, *range(3, 9)))
-        return trainer.progress_bar_metrics
-
-    assert on("dp1", run)[0].keys() == {"loss_step", "loss_epoch"}
-    assert counter.counts[1:8] == [reads] * 7
-    assert counter.counts[8] > reads  # the epoch's end
 
 
 @pytest.mark.parametrize(("dropout", "deterministic", "reseeds"), [(0.5, False, 1), (0.5, True, 4), (0.0, False, 4)])

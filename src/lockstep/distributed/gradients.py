@@ -24,6 +24,13 @@ def take(parameters: Sequence[Tensor]) -> Grads:
     return grads
 
 
+def assign(parameters: Sequence[Tensor], grads: Grads) -> None:
+    """Add to what earlier batches have accumulated."""
+    for parameter, grad in zip(parameters, grads, strict=False):
+        if grad is not None:
+            parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+
+
 def checksum(parameters: Sequence[Tensor]) -> Tensor | float:
     """Finite if and only if the gradients are, short of overflow. Reads no value, so it waits for no GPU."""
     grads = [grad._values() if grad.is_sparse else grad for p in parameters if (grad := p.grad) is not None]

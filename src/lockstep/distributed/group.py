@@ -23,6 +23,7 @@ GRACE = 2.0  # seconds that failing ranks give each other
 SMALL_MESSAGE, LARGE_MESSAGE = 2**9, 2**16  # the range of sizes that an exchange makes room for in its first round
 REMEMBERED = 128  # exchanges, after which a long message no longer makes the frames large
 SHARED_BYTES = 64 * 2**20
+THROUGH_THE_HOST = {"cpu"}  # devices that need no waiting for, so their tensors are spared a second collective
 
 
 class PeerLostError(RuntimeError):
@@ -59,6 +60,15 @@ class Group:
         values, longest = self._exchange(topic, value)
         self._lengths.append(longest if longest <= LARGE_MESSAGE else 0)
         return values
+
+    def exchange_on(self, device: torch.device, topic: str, value: Any) -> list[Any]:
+        """`exchange` without waiting for a GPU: the value's tensors on it go straight to the other ranks' GPUs."""
+        if self.size == 1 or device.type in THROUGH_THE_HOST:
+            return self.exchange(topic, value)
+        data, own = pickling.dumps_apart(value, device)
+        pickles, sizes = zip(*self.exchange(topic, (data, len(own))), strict=True)
+        pairs = enumerate(zip(pickles, self.gather_tensors(own, sizes), strict=True))
+        return [value if rank == self.rank else pickling.loads_apart(*pair) for rank, pair in pairs]
 
     def broadcast(self, topic: str, value: Any, source: int = 0) -> Any:
         """The source's value. However large it is, a rank holds it once."""

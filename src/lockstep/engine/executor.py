@@ -13,7 +13,7 @@ from lockstep.distributed.gradients import Grads, Reducer
 from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.engine import recording, trials
-from lockstep.engine.backward import Backward, BackwardPolicy
+from lockstep.engine.backward import Backward
 from lockstep.engine.context import MustMeet
 from lockstep.engine.device_threads import DeviceThreads, DrewTogether
 from lockstep.engine.findings import Findings, of_misfit
@@ -38,7 +38,6 @@ class Options:
     whole_batch_norm: bool = False
     cuts_finer: bool = False  # when memory runs out
     overlaps: bool = True  # the sum of the gradients with the backward pass
-    backward: BackwardPolicy = field(default_factory=BackwardPolicy)
 
 
 @dataclass
@@ -104,11 +103,11 @@ class Executor:
             self._build_replicas()
         self.state.find_metrics(step.others)
         known = self.learner.before(step, batch)
-        backward = self.backward = Backward(self.main, self.reducer, self.options.backward, batch.rows, known.plan.unit)
+        backward = self.backward = Backward(self.main, self.reducer, step.policy, batch, known.plan.unit)
 
         outcomes, own = self._run_shards(step, batch, known, backward)
         output, joiner = self._join_own_outputs(step, known, outcomes)
-        messages: list[_Message] = self.group.exchange(step.hook, own._replace(doubts=joiner.doubts))
+        messages: list[_Message] = self.group.exchange_on(self.device, step.hook, own._replace(doubts=joiner.doubts))
         if trouble := {message.trouble for message in messages if message.trouble}:
             return self._again(step, self._get_around(trouble, batch, known))
 
@@ -182,7 +181,8 @@ class Executor:
                 raise
             return [], _Message([], "a single sample")
         own = [outcome.report for outcome in outcomes]
-        reports.fetch_numbers(own, self.device)
+        if step.trains and step.policy.latch is None:
+            reports.fetch_numbers(own, self.device)
         for outcome in outcomes if step.outputs_of_all_ranks and self.group.size > 1 else ():
             outcome.report.output = outcome.output
         used = gradients.used(_gradients(outcomes)) if self.group.size > 1 else 0

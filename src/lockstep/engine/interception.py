@@ -61,7 +61,7 @@ def _loss(context: CutContext, func: Callable, *args: Any, **kwargs: Any) -> Ten
         return value
     kept = target != kwargs.get("ignore_index", -100)
     count = kept.sum() if weight is None else weight.detach()[target[kept].long()].double().sum()
-    return losses.counted(context, value, float(count) if count.is_cpu or weight is not None else count, call)
+    return losses.counted(context, value, float(count), call)
 
 
 def _normal(context: Any, func: Callable, *args: Any, **kwargs: Any) -> Tensor:

@@ -110,6 +110,7 @@ class Learner:
         """Returns rank 0's error, in short."""
         known = self.known[step.hook, step.loader]
         self._progress(f"the rehearsal of {step.hook}")
+        step.before_rehearsal()
         rounding = ROUNDING[torch.bfloat16] if known.needs_autocast else self.rounding
         rehearsal = Rehearsal(self._threads, self._named, step, known, rounding)
         error: Exception | None = None

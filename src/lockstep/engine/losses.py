@@ -65,10 +65,10 @@ def _declare(context: CutContext, mean: Tensor, count: Tensor | float) -> Tensor
     return counted(context, torch.as_tensor(mean), float(count), context.numbered(f"mean_over at {call_site()}"))
 
 
-def counted(context: CutContext, mean: Tensor, count: Tensor | float, call: str) -> Tensor:
-    """A mean over `count` things. A count that is a tensor is on a GPU, where reading it would wait."""
+def counted(context: CutContext, mean: Tensor, count: float, call: str) -> Tensor:
+    """A mean over `count` things. The host needs that number, since uneven counts can call for another plan."""
     context.report.counts[call] = count
-    if not isinstance(count, Tensor) and count == 0:
+    if count == 0:
         # The mean is 0/0, and so is its gradient, which a weight of 0 does not mend.
         for node in _ending(mean):
             node.register_hook(
@@ -78,7 +78,6 @@ def counted(context: CutContext, mean: Tensor, count: Tensor | float, call: str)
         if mean.numel() == 1:
             context.mark(mean, Counted(None, count))
         return mean
-    count = float(count)
     whole, total = context.meet(Meeting(call, (mean.detach(), count), _weighted, optional=True))
     # The whole batch's value, with this shard's part of its gradient. So the backward pass needs no meeting.
     own = mean.nan_to_num() if count == 0 else mean
@@ -113,15 +112,7 @@ def backward(context: CutContext, loss: Any, run: Callable[[Tensor], None], unsc
     count = mark.weight if isinstance(mark, Counted) else None
     terms = [term for term, _, other in context.marks if isinstance(other, Counted)] if count is None else []
     report.losses.append(Loss(snapshot(loss), count, form, any(_feeds(term, loss) for term in terms), _divisors(nodes)))
-    weight = (
-        0
-        if context.is_stand_in
-        else context.share
-        if count is None
-        else count / report.rows / plan.unit * context.share
-    )
-    if isinstance(count, float) and count == report.rows * plan.unit and not context.is_stand_in:
-        weight = context.share  # to the last bit
+    weight = 0 if context.is_stand_in else context.share * (1 if count is None else count / report.rows / plan.unit)
     run(loss * weight if unscaled else context.scale(loss, weight))
     return report.losses[-1]
 

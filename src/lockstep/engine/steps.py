@@ -14,6 +14,7 @@ from lockstep.batches.shards import Shard, running_as
 from lockstep.distributed import gradients
 from lockstep.distributed.gradients import Grads
 from lockstep.engine import batch_norm, interception, losses
+from lockstep.engine.backward import BackwardPolicy
 from lockstep.engine.context import CutContext, Meeting, Observations
 from lockstep.engine.plan import Knowledge
 from lockstep.engine.replicas import Replica, Slot
@@ -40,9 +41,11 @@ class Step:
     make_log: Callable[..., Log] | None = None
     scale: Callable[[Tensor, Any], Tensor] = torch.mul  # a loss by a weight, for the backward pass
     backward: Callable[..., None] = lambda module, loss, *args, **kwargs: loss.backward(*args, **kwargs)
+    policy: BackwardPolicy = field(default_factory=BackwardPolicy)
     manual: Any = None  # a `ManualOptimization`
     settings: Sequence[dict] = ()  # the optimizers' parameter groups
     others: dict[str, dict] = field(default_factory=dict)  # by name, the attributes of other objects that it can reach
+    before_rehearsal: Callable[[], None] = lambda: None
     around_rehearsal: Callable[[], AbstractContextManager] = nullcontext
     keeps_own_rows: bool = False  # a hook has seen this rank's rows, so they cannot move to another
     outputs_wanted: bool = True

@@ -65,10 +65,7 @@ def run(
     shards = [Shard(at, shard.indices, copy.deepcopy(shard.data)) for at, shard in enumerate(shards)]
 
     def add(losses: Sequence[Loss], own_rows: Sequence[int], parts: list[Grads]) -> Grads:
-        losses = [
-            replace(loss, value=float(loss.value), count=loss.count if loss.count is None else float(loss.count))
-            for loss in losses
-        ]
+        losses = [replace(loss, value=float(loss.value)) for loss in losses]
         value, factor = reports.batch_loss(losses, own_rows, rows, known.plan.unit)
         total = [
             grad if grad is None else grad.mul_(factor)
@@ -78,7 +75,8 @@ def run(
         return total
 
     def add_manually(arrivals: list[Arrival], parts: list[Grads]) -> None:
-        assign(main.parameters, add([each.value[0] for each in arrivals], [each.rows for each in arrivals], parts))
+        summed = add([each.value[0] for each in arrivals], [each.rows for each in arrivals], parts)
+        gradients.assign(main.parameters, summed)
 
     if step.manual:
         step.manual.add_gradients = add_manually
@@ -103,13 +101,6 @@ def run(
     for outcome in trial.outcomes:
         outcome.gradients = None
     return trial
-
-
-def assign(parameters: Sequence[Tensor], grads: Grads) -> None:
-    """Add to what earlier batches have accumulated."""
-    for parameter, grad in zip(parameters, grads, strict=False):
-        if grad is not None:
-            parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

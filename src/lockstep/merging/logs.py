@@ -1,13 +1,16 @@
 """Logged values."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lockstep.merging import rules
 from lockstep.merging.joiner import UNKNOWN, Joiner, positions
-from lockstep.merging.rules import SUM, Parts, Rule
+from lockstep.merging.marks import Mark
+from lockstep.merging.rules import MAX, MEAN, MIN, SUM, WEIGHTED, Parts, Rule
 
 ACROSS: dict[str, Callable] = {"sum": sum, "min": min, "max": max}
 
@@ -35,9 +38,9 @@ class Log:
     batch_size: int | None
 
 
-def snapshot(scalar: Tensor) -> Tensor | float:
-    """Its value now, since the step may go on to change it in place. On a GPU a copy, since reading it would wait."""
-    return scalar.item() if scalar.is_cpu else scalar.detach().reshape(()).clone()
+def snapshot(scalar: Tensor) -> Tensor:
+    """A copy, since the step may go on to change it in place, and reading it would wait for a GPU."""
+    return scalar.detach().reshape(()).to(torch.float64 if scalar.is_floating_point() else scalar.dtype, copy=True)
 
 
 def join(joiner: Joiner, shards: Parts, whole: Any = UNKNOWN) -> Iterator[Log]:
@@ -72,5 +75,26 @@ def _call(joiner: Joiner, path: tuple, logs: Parts, whole: Any) -> Log:
     weights = None if None in sizes else sizes
     # Without evidence, unequal sizes are the weights that the step asked for.
     default = Rule("weighted" if key.reduction == "mean" and weights and len({*sizes}) > 1 else key.reduction)
-    value = joiner.join(path, Parts([log.value for log in logs.values], logs.rows, None, weights), value, default)
+    parts = Parts([log.value for log in logs.values], logs.rows, None, weights)
+    if whole is UNKNOWN and (rule := _settled(joiner, path, parts)):
+        here = [each.to(joiner.device, torch.float64) for each in parts.values]
+        value = rules.apply(rule, parts._replace(values=here))
+    elif all(isinstance(each, Mark) for each in parts.values):
+        value = joiner.join(path, parts, value, default)
+    else:
+        value = joiner.join(path, parts._replace(values=[*map(_read, parts.values)]), value, default)
     return Log(key, value, joiner.join((*path, "batch_size"), logs.of(sizes), size, SUM) if weights else None)
+
+
+def _settled(joiner: Joiner, path: tuple, parts: Parts) -> Rule | None:
+    """The one rule for these tensors, if there is nothing left to compare, so that they need not be read."""
+    by_rows = parts.weights == parts.rows
+    held = {MEAN if rule == WEIGHTED and by_rows else rule for rule in joiner.evidence.rules.get(path, ())}
+    is_settled = len(held) == 1 and held <= {MEAN, SUM, MAX, MIN, *([WEIGHTED] if parts.weights else [])}
+    return held.pop() if is_settled and all(isinstance(each, Tensor) for each in parts.values) else None
+
+
+def _read(value: Any) -> Any:
+    if isinstance(value, Mark):
+        return replace(value, value=_read(value.value))
+    return value.item() if isinstance(value, Tensor) else value

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 
@@ -48,4 +50,9 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     if len(values) == 1 or not total:
         return values[0]
     # A mean over nothing is NaN, and must not spoil the others.
-    return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
+    return add_up([value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight])
+
+
+def add_up(values: Sequence[Any]) -> Any:
+    """Gives floats and float64 tensors the same bits, which Python's `sum` does not."""
+    return reduce(add, values)

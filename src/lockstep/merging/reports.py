@@ -21,10 +21,10 @@ UNEVEN_COUNTS, UNEVEN_DIVISORS = "uneven counts", "uneven divisors"
 
 @dataclass(slots=True)
 class Loss:
-    """One backward pass of a shard. Its numbers stay on a GPU until the reports are sent."""
+    """One backward pass of a shard. Its value and checksum are tensors until something must read them."""
 
     value: Any
-    count: Any  # what it is a mean over, if not over samples
+    count: float | None  # what it is a mean over, if not over samples
     form: str  # the arithmetic that ends in it
     has_counted_term: bool
     divisors: list[float] = field(default_factory=list)  # of its means, as far as they are known without a wait
@@ -41,7 +41,7 @@ class Report:
     calls: dict[str, list[Call]] = field(default_factory=dict)  # by metric
     changes: Changes = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
-    counts: dict[str, Any] = field(default_factory=dict)  # what each mean over tokens or the like was over, by call
+    counts: dict[str, float] = field(default_factory=dict)  # what each mean over tokens or the like was over, by call
     output: Any = None  # if the other ranks need it
 
 
@@ -75,7 +75,7 @@ def join_outputs(joiner: Joiner, outputs: Sequence[Any], reports: Sequence[Repor
     return joiner.join(("output",), Parts(outputs, [report.rows for report in reports]), whole)
 
 
-def batch_loss(losses: Sequence[Loss], rows: Sequence[int], total_rows: int, unit: float) -> tuple[float, float]:
+def batch_loss(losses: Sequence[Loss], rows: Sequence[int], total_rows: int, unit: float) -> tuple[Any, float]:
     """The whole batch's loss, and the factor that the sum of the shards' gradients still needs."""
     if all(loss.count is None for loss in losses):
         return weighted_mean([loss.value for loss in losses], rows), 1
@@ -109,15 +109,15 @@ def counts_are_even(reports: Sequence[Report]) -> bool:
 
 
 def fetch_numbers(reports: Sequence[Report], device: torch.device) -> None:
-    """Read the losses, counts and logged values that are still tensors, waiting for the GPUs only once."""
-    slots: list[tuple[Any, Any]] = [(report.counts, call) for report in reports for call in report.counts]
-    slots += [(loss, name) for report in reports for loss in report.losses for name in ("value", "count", "checksum")]
-    for log in (log for report in reports for log in report.logs):
-        slots += [(log.value, "value"), (log.value, "weight")] if isinstance(log.value, Mark) else [(log, "value")]
-    values = [holder[name] if isinstance(holder, dict) else getattr(holder, name, None) for holder, name in slots]
-    pending = [(slot, value) for slot, value in zip(slots, values, strict=True) if isinstance(value, Tensor)]
+    """Read the losses and logged values that are still tensors, waiting for the GPUs only once."""
+    slots: list[tuple[Any, str]] = [
+        (loss, name) for report in reports for loss in report.losses for name in ("value", "checksum")
+    ]
+    slots += [(log.value if isinstance(log.value, Mark) else log, "value") for each in reports for log in each.logs]
+    pending = {at: value for at, slot in enumerate(slots) if isinstance(value := getattr(*slot), Tensor)}
     if not pending:
         return
-    numbers = torch.stack([value.to(device, torch.float64).reshape(()) for _, value in pending]).tolist()
-    for ((holder, name), _), number in zip(pending, numbers, strict=True):
-        holder.__setitem__(name, number) if isinstance(holder, dict) else setattr(holder, name, number)
+    numbers = torch.stack([value.to(device, torch.float64) for value in pending.values()]).tolist()
+    for (at, value), number in zip(pending.items(), numbers, strict=True):
+        kind = float if value.is_floating_point() else bool if value.dtype == torch.bool else int
+        setattr(*slots[at], kind(number))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from functools import reduce
 from numbers import Integral, Number
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.merging.marks import weighted_mean
+from lockstep.merging.marks import add_up, weighted_mean
 from lockstep.merging.trees import gap
 
 
@@ -122,7 +123,7 @@ def apply(rule: Rule, parts: Parts, rounding: float = 0.0) -> Any:
     if not all(map(_is_number, values)):
         return None
     if name == "sum":
-        return sum(values[1:], values[0])
+        return add_up(values)
     if name == "added":
         if not _is_number(parts.start) or getattr(parts.start, "shape", ()) not in (
             (),
@@ -133,9 +134,13 @@ def apply(rule: Rule, parts: Parts, rounding: float = 0.0) -> Any:
     weights = parts.rows if name == "mean" else parts.weights
     if weights is None or None in weights:
         return None
+    # Equal values stay as they are: a learning rate, say, which rounding would disturb.
     if isinstance(values[0], float) and all(value == values[0] for value in values):
-        return values[0]  # a learning rate, say, which rounding would disturb
-    return weighted_mean(values, weights)
+        return values[0]
+    mean = weighted_mean(values, weights)
+    if all(isinstance(value, Tensor) and value.dtype == torch.float64 and not value.ndim for value in values):
+        return torch.where(reduce(and_, [value == values[0] for value in values]), values[0], mean)
+    return mean
 
 
 def _is_number(value: Any) -> bool:

@@ -63,6 +63,7 @@ class Snapshot:
         self._watched: list[tuple[Path, Any, Any]] = []  # a tensor or a generator, and its value
         self.metrics: dict[Path, Metric | MetricCollection] = {}
         self._copies: dict[int, Any] = {}
+        self._records: set[Path] = set()  # long containers that steps leave alone, and the containers in those
         pending, seen = deque([((), root)]), {id(root)}
         while pending:
             path, value = pending.popleft()
@@ -81,6 +82,9 @@ class Snapshot:
     def _take(self, path: Path, owner: Any, holder: Any) -> list[tuple[Path, Any]]:
         """Note one holder's contents. Returns those of them that are to be looked into."""
         before, inside, swaps = _copy(holder), [], {}
+        is_long = len(holder) > _FEW and not isinstance(owner, nn.Module)
+        if (is_long and path not in self._scope.followed) or path[:-1] in self._records:
+            self._records.add(path)
         for key, value in self._slots(path, owner, holder):
             inner = (*path, key)
             if inner in self._scope.ignored:
@@ -96,7 +100,7 @@ class Snapshot:
                 ):
                     inside.append((inner, value))
             elif isinstance(value, Tensor | np.ndarray):
-                if (copy := self._take_tensor(inner, value, owner, len(holder))) is not None:
+                if (copy := self._take_tensor(inner, value, owner, is_long or path in self._records)) is not None:
                     swaps[key] = copy
             elif isinstance(value, GENERATORS):
                 if self._tensors in ("watch", "back up"):
@@ -129,7 +133,7 @@ class Snapshot:
             return path[-1] not in HOOKS if is_container else len(path) == 1 and attributes.is_helper(value)
         return not isinstance(value, FunctionType) or any(key in HOOKS for key in path)
 
-    def _take_tensor(self, path: Path, tensor: Any, owner: Any, neighbours: int) -> Any:
+    def _take_tensor(self, path: Path, tensor: Any, owner: Any, among_many: bool) -> Any:
         """Returns a copy for the holder to have meanwhile, if any."""
         is_parameter = isinstance(tensor, nn.Parameter)
         if (
@@ -144,7 +148,7 @@ class Snapshot:
                 self._watched.append((path, tensor, _backup(tensor) if self._tensors == "back up" else _total(tensor)))
             return None
         expected = path in self._scope.copied or path[:-1] in self._scope.copied
-        is_own = len(path) == 1 or (not self._deep and not isinstance(owner, nn.Module) and neighbours <= _FEW)
+        is_own = len(path) == 1 or (not self._deep and not isinstance(owner, nn.Module) and not among_many)
         if isinstance(owner, tuple) or not (expected or (is_own and not is_parameter and tensor.nbytes <= SMALL)):
             return None
         if isinstance(tensor, Tensor) and tensor.requires_grad and not is_parameter:

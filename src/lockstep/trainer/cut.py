@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lockstep.batches.randomness import derive
 from lockstep.batches.shards import Batch
-from lockstep.engine import sync_points, trials
+from lockstep.distributed import gradients
+from lockstep.engine import sync_points
 from lockstep.engine.backward import BackwardPolicy
 from lockstep.engine.context import current
 from lockstep.engine.executor import Executor, Options, Result
@@ -18,7 +19,7 @@ from lockstep.engine.findings import Finding, Findings
 from lockstep.engine.manual import ManualOptimization
 from lockstep.engine.steps import Step
 from lockstep.lightning_api import is_overridden, pl
-from lockstep.merging.logs import Log
+from lockstep.merging.logs import Log, snapshot
 from lockstep.messages import notice
 from lockstep.trainer import hooks, internals
 from lockstep.trainer.cut_hooks import RankHooks
@@ -34,7 +35,6 @@ class CutRunner(Runner):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         strategy: Any = self.trainer.strategy
-        self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._result = Result(self.layout.shard_count)
         self._strategy = strategy
         self._readers: dict[str, bool] = {}
@@ -45,7 +45,6 @@ class CutRunner(Runner):
             whole_batch_norm=strategy.sync_batchnorm,
             cuts_finer=strategy.auto_shards,
             overlaps=not is_overridden("backward", self.module),
-            backward=BackwardPolicy(self.not_finite, self._scaler is not None, self._around_backward),
         )
         self.engine = self.engine_class(self.module, self.layout.devices, self.group, self.watchdog, self.told, options)
         self._hooks = RankHooks(self.trainer, self.engine)
@@ -67,9 +66,14 @@ class CutRunner(Runner):
 
     def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
         manual = None if self.module.automatic_optimization else self._manual_optimization()
-        result = self._run(
-            "training_step", arguments, self._seed, outputs_wanted=outputs_wanted, last=last, manual=manual
+        policy = BackwardPolicy(
+            not_finite=partial(self.not_finite, self.trainer.global_step),
+            latch=partial(self.latch.watch, self.trainer.optimizers[0]) if self.can_latch() else None,
+            expects_overflow=self._scaler is not None,
+            around_manual=self._around_backward,
         )
+        options = {"outputs_wanted": outputs_wanted, "last": last, "manual": manual, "policy": policy}
+        result = self._run("training_step", arguments, self._seed, **options)
         if manual is not None:
             return result.output
         if result.loss is None:
@@ -98,6 +102,7 @@ class CutRunner(Runner):
             make_log=partial(_step_log, hook),
             scale=self._scale,
             others={} if data is None else {"self.trainer.datamodule": vars(data)},
+            before_rehearsal=self.check_finite,
             around_rehearsal=self._rehearsing,
             keeps_own_rows=self.group.size > 1 and self._has_readers(hook),
             settings=[group for optimizer in self.trainer.optimizers for group in optimizer.param_groups],
@@ -133,11 +138,14 @@ class CutRunner(Runner):
     def _add_logs(self, logs: list[Log]) -> None:
         results = internals.results(self.trainer)
         for log in logs:
-            results.add(log.key, None if log.value is None else float(log.value), log.batch_size or self.batch.rows)
+            value = log.value
+            if value is not None:
+                value = snapshot(value) if isinstance(value, Tensor) else float(value)
+            results.add(log.key, value, log.batch_size or self.batch.rows)
 
-    def _scale(self, loss: Tensor, weight: Any) -> Tensor:
+    def _scale(self, loss: Tensor, weight: float) -> Tensor:
         factor = weight / self.trainer.accumulate_grad_batches
-        loss = loss if isinstance(factor, float) and factor == 1 else loss * factor
+        loss = loss if factor == 1 else loss * factor
         return loss if self._scaler is None else self._scaler.scale(loss)
 
     def _manual_optimization(self) -> ManualOptimization:
@@ -148,7 +156,7 @@ class CutRunner(Runner):
         )
 
     def assign_gradients(self) -> None:
-        trials.assign(self.engine.main.parameters, self._result.gradients)
+        gradients.assign(self.engine.main.parameters, self._result.gradients)
         self._result.gradients = []
 
     def _around_backward(self, loss: Tensor, assign: Callable[[], None]) -> None:
@@ -200,6 +208,7 @@ class CutRunner(Runner):
         self.engine.learner.stored = state.get("counts_meet", {})
 
     def close(self) -> None:
+        super().close()
         self.engine.close()
 
 

@@ -10,9 +10,9 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lockstep.distributed import gradients
 from lockstep.distributed.fsdp import tensors, wrapping
 from lockstep.distributed.fsdp.model import ShardedModel
-from lockstep.engine import trials
 from lockstep.engine.sharded import ShardedExecutor
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError
@@ -31,8 +31,11 @@ class _ShardedRunner(CutRunner):
         self.engine_class: Any = partial(ShardedExecutor, trainer.strategy.sharded)
         super().__init__(trainer, *arguments)
 
+    def can_latch(self) -> bool:
+        return False  # `found_inf` is a plain tensor, which the optimizer would have to mix with DTensors
+
     def assign_gradients(self) -> None:
-        trials.assign([weight.sharded for weight in self._strategy.sharded.weights], self._result.gradients)
+        gradients.assign([weight.sharded for weight in self._strategy.sharded.weights], self._result.gradients)
         self._result.gradients = []
 
 

@@ -12,9 +12,10 @@ from lockstep.batches.shards import Batch
 from lockstep.distributed import processes
 from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
+from lockstep.engine.backward import Fault
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
-from lockstep.trainer import internals
+from lockstep.trainer import internals, latch
 from lockstep.trainer.hooks import Listeners
 from lockstep.trainer.resume_state import ResumeState
 
@@ -50,6 +51,8 @@ class Runner:
         self.listeners = Listeners(trainer)
         self.carry = ResumeState(self.module, self.device)
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
+        self.latch = latch.Latch()
+        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._transfer = internals.Transfer(trainer)
 
     def reseed(self, *key: object) -> int:
@@ -88,8 +91,14 @@ class Runner:
     def end_step(self) -> None:
         """Called once for each training batch, after the optimizer's turn."""
 
+    def can_latch(self) -> bool:
+        """Whether a training step can leave its check for later. See Note [Finite without waiting]."""
+        is_plain = self.module.automatic_optimization and not self.skip_nonfinite and self._scaler is None
+        return is_plain and latch.fits(self.trainer.optimizers[0])
+
     def check_finite(self) -> None:
-        """Called before anything is logged, validated or saved, for a runner that puts this check off."""
+        """Called before anything is logged, validated or saved."""
+        self.latch.read()
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
@@ -116,6 +125,7 @@ class Runner:
 
     def close(self) -> None:
         """End any threads, and leave the module as it came."""
+        self.latch.release()
 
     def agree_on_stop_and_save(self, topic: str, save: bool = False) -> tuple[int, bool]:
         """Take one decision on all ranks. Returns the stop signal that any received, and whether any wants to save."""
@@ -128,13 +138,9 @@ class Runner:
         self.replay_hook_reports([report for report in reports if report is not None])
         return max(signals), any(saves)
 
-    def not_finite(self, what: str, shards: list[int], step: int | None = None, samples: list | None = None) -> None:
-        """End the run, or say that the batch is skipped. `what` is "loss" or "gradient".
-
-        `step` and `samples` are for a batch that is not the current one.
-        """
-        step = self.trainer.global_step if step is None else step
-        samples = samples or [index for number in shards for index in self.batch.indices[number]]
+    def not_finite(self, step: int, fault: Fault) -> None:
+        """End the run, or say that the batch is skipped."""
+        what, shards, samples = fault
         problem = (
             f"The {what} is not finite at step {step} (epoch {self.trainer.current_epoch}), in "
             f"shard {', '.join(map(str, shards))}, with the training samples "

@@ -3,8 +3,7 @@
 import math
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +11,10 @@ from torch import Tensor
 from lockstep.batches.randomness import derive, seed_host
 from lockstep.batches.shards import Batch, uncut_step
 from lockstep.distributed import gradients
+from lockstep.engine.backward import Fault
 from lockstep.lightning_api import pl
 from lockstep.trainer import hooks, internals
 from lockstep.trainer.runner import Runner
-
-MOST_UNREAD = 100  # backward passes, so that a run that has diverged ends soon even if it never logs
-
-
-class _Probe(NamedTuple):
-    """The evidence of one backward pass, still on the device."""
-
-    values: Tensor  # the loss, and then a number for each gradient
-    step: int
-    indices: list[int]
 
 
 class _Statistics:
@@ -45,19 +35,10 @@ class _Statistics:
 
 
 class UncutRunner(Runner):
-    """Runs batches that are not cut. Nothing is recorded or merged, and a step's `arguments` start with the batch.
-
-    Note [Finite without waiting]: to read a value, the host must wait for the GPU. Fused Adam and AdamW skip a step by
-    themselves when their `found_inf` is 1. So with those, a flag on the device holds the weights still from the first
-    bad gradient on, and the host reads it only before something is logged, validated or saved.
-    """
+    """Runs batches that are not cut. Nothing is recorded or merged, and a step's `arguments` start with the batch."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        self._unread: list[_Probe] = []
-        self._latching: Any = None  # the optimizer that has our `found_inf`
-        self._one = torch.ones((), dtype=torch.float32).to(self.module.device)
         self._before_step: tuple | None = None  # what a skipped step is taken back to
         self._statistics: _Statistics | None = None
         self._stock_transfer = hooks.transfers_plainly(self.trainer)
@@ -126,30 +107,17 @@ class UncutRunner(Runner):
         # With fp16 the scaler expects gradients to overflow, and skips those steps.
         grads = [] if self._scaler is not None else [p.grad for p in parameters if p.grad is not None]
         values = _probe_values(loss.detach(), grads)
-        self._unread.append(_Probe(values, self.trainer.global_step, self.batch.indices[0]))
-        optimizer: Any = self.trainer.optimizers[0] if self.module.automatic_optimization else None
-        if self.skip_nonfinite or self._scaler is not None or not _takes_found_inf(optimizer):
-            self.check_finite()
-            return
-        if optimizer is not self._latching:
-            self._release()
-            self._latching = optimizer
-            self._latching.found_inf = torch.zeros((), dtype=torch.float32, device=self.device)
-        # GradScaler's kernel, which sets the flag and never clears it.
-        torch._amp_foreach_non_finite_check_and_unscale_([values], optimizer.found_inf, self._one)
-        if len(self._unread) >= MOST_UNREAD:
-            self.check_finite()
+        check = partial(self._check, values, self.trainer.global_step, self.batch.indices[0])
+        if self.can_latch():
+            self.latch.watch(self.trainer.optimizers[0], values, check)
+        else:
+            check()
 
-    def check_finite(self) -> None:
-        unread, self._unread = self._unread, []
-        if not unread:
-            return
-        numbers = iter(torch.cat([probe.values for probe in unread]).tolist())
-        for probe in unread:
-            loss, *sums = islice(numbers, len(probe.values))
-            if not math.isfinite(loss + sum(sums)):
-                self.not_finite("gradient" if math.isfinite(loss) else "loss", [0], probe.step, probe.indices)
-                self.skipped = True
+    def _check(self, values: Tensor, step: int, samples: list[int]) -> None:
+        loss, *sums = values.tolist()
+        if not math.isfinite(loss + sum(sums)):
+            self.not_finite(step, Fault("gradient" if math.isfinite(loss) else "loss", [0], samples))
+            self.skipped = True
 
     def end_step(self) -> None:
         before, self._before_step = self._before_step, None
@@ -160,15 +128,6 @@ class UncutRunner(Runner):
             for name, values in buffers:
                 self.module.get_buffer(name).data = values
 
-    def _release(self) -> None:
-        if self._latching is not None:
-            del self._latching.found_inf
-        self._latching = None
-
-    def close(self) -> None:
-        self._release()
-        self._unread = []
-
 
 def _probe_values(loss: Tensor, grads: list[Tensor]) -> Tensor:
     """The loss, and for each gradient a number that is finite if and only if that is, short of overflow."""
@@ -178,11 +137,6 @@ def _probe_values(loss: Tensor, grads: list[Tensor]) -> Tensor:
     sums = torch._foreach_norm(grads) if grads and not grads[0].is_cpu else [grad.sum() for grad in grads]
     values = torch.stack([loss.sum() if loss.ndim else loss, *sums])
     return values.abs() if values.is_complex() else values
-
-
-def _takes_found_inf(optimizer: Any) -> bool:
-    adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-    return adam and all(group["fused"] for group in optimizer.param_groups)
 
 
 def _has_rnn_dropout(module: torch.nn.Module) -> bool:

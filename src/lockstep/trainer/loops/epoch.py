@@ -72,7 +72,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         if not internals.takes_iterator(data_fetcher):
             common.publish(trainer, self._results)
             self.batch_progress.increment_completed()
-            if trainer.loggers and connector.should_update_logs:
+            if connector.should_update_logs and (trainer.loggers or executor.group.size > 1):  # rank 0 may log alone
                 executor.check_finite()
             connector.update_train_step_metrics()
         if keepers and self._run_ends() and not connector.should_update_logs:
