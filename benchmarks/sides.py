@@ -25,6 +25,7 @@ from lockstep_examples.data.mnist import FILES, MNIST
 from lockstep_examples.data.scenes import Scenes
 from lockstep_examples.detection.average_precision import AveragePrecision
 from lockstep_examples.detection.network import build_detector
+from lockstep_examples.detection.weights import load_weights
 from lockstep_examples.models.classifier import Classifier
 from lockstep_examples.models.denoiser import Denoiser
 
@@ -121,7 +122,7 @@ def usual_recipe(spec, mnist, epochs, workers, batches=1.0):
 
 DETECTOR_STEPS = 40 if GPUS else 8
 DETECTOR = (
-    "experiment=faster_rcnn_small", "model.weights=null", "data.height=240", "data.width=320", "scheduler=none",
+    "experiment=faster_rcnn_small", "data.height=240", "data.width=320", "scheduler=none",
     f"data.train_size={4 * DETECTOR_STEPS}", "data.val_size=0", "data.test_size=0", "trainer.max_epochs=1",
     "trainer.log_every_n_steps=1",
 )  # fmt: skip
@@ -133,7 +134,9 @@ def bare_detector(spec):
     data = Scenes(train_size=4 * DETECTOR_STEPS, val_size=0, test_size=0, height=240, width=320, batch_size=4)
     data.setup("fit")
     options = {"min_size": config.min_size, "max_size": config.max_size, **config.options}
-    net = build_detector(11, False, config.backbone, 5, list(config.anchor_sizes), options).to(device).train()
+    net = build_detector(11, True, config.backbone, config.trainable_layers, list(config.anchor_sizes), options)
+    load_weights(net, config.weights, [])
+    net.to(device).train()
     optimizer, losses = torch.optim.AdamW(net.parameters(), 3e-4, fused=True), []
     for images, targets in data.train_dataloader():
         targets = [{key: target[key].to(device) for key in ("boxes", "labels")} for target in targets]
