@@ -77,7 +77,7 @@ def lightning(spec, name, shards):
     loader = (
         DataLoader(lockstep.TensorRows(rows), batch_sampler=[list(range(len(rows)))] * STEPS)
         if shards
-        else [[rows]] * STEPS
+        else DataLoader([[rows]] * STEPS, batch_size=None)
     )
     options = {"precision": "bf16-mixed" if work.half_precision else 32, "max_epochs": 1, "callbacks": [step_clock()]}
     strategy = lockstep.DPStrategy(shards) if shards else "auto"
