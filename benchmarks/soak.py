@@ -1,6 +1,7 @@
 """Kills runs again and again, resumes them under changing layouts, and compares them with unbroken ones."""
 
 import argparse
+import difflib
 import os
 import random
 import shutil
@@ -93,7 +94,8 @@ def compare(broken, whole):
     for name in ("last", "best"):
         assert_same(checkpoint(broken, name)["state_dict"], checkpoint(whole, name)["state_dict"], 0)
     for name in ("metrics.csv", "metrics.json"):
-        assert (broken / name).read_text() == (whole / name).read_text(), f"{name} differs"
+        texts = [(folder / name).read_text().splitlines() for folder in (whole, broken)]
+        assert texts[0] == texts[1], "\n".join(difflib.unified_diff(*texts, f"unbroken {name}", f"resumed {name}"))
 
 
 def soak(subject, kills, chance, scratch):

@@ -3,11 +3,13 @@
 import ctypes
 import os
 import resource
+import shutil
 import signal
 import threading
 import time
 from pathlib import Path
 
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import Dataset
@@ -50,6 +52,17 @@ def fault(place, step=None):
         resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
     if what.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, what))
+
+
+class Snapshots(pl.Callback):
+    """Copies the run folder into SNAPSHOTS as a kill would leave it: just before each save, and before the test."""
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        self.on_test_start(trainer, module)
+
+    def on_test_start(self, trainer, module):
+        if target := os.environ.get("SNAPSHOTS"):
+            shutil.copytree(trainer.logger.save_dir, Path(target, f"{len(list(Path(target).glob('*'))):02}"))
 
 
 class Points(Dataset):

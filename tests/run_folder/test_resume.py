@@ -2,6 +2,7 @@ import shlex
 import shutil
 from itertools import cycle
 
+import pandas as pd
 import pytest
 import torch
 from harness import ROOT, assert_same, assert_same_run, checkpoint, evaluate, metrics, train
@@ -35,6 +36,30 @@ def test_a_run_stopped_at_every_step_and_resumed_on_other_layouts_equals_an_unbr
         assert checkpoint(tmp_path / "broken")["global_step"] == step + 1
     train(*command, *layout("ddp3")).succeeds()
     assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance)
+
+
+EARLY_STOP = ("callbacks=[checkpoints,early_stopping]", "callbacks.early_stopping.patience=0", "monitor.mode=max")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("trainer.max_epochs=2", "trainer.val_check_interval=3"),
+        ("trainer.max_steps=6", "trainer.val_check_interval=2"),
+        ("trainer.max_steps=6", "trainer.log_every_n_steps=4", "monitor.key=train/mae"),
+        ("trainer.max_steps=3", "trainer.accumulate_grad_batches=3"),
+        (*EARLY_STOP, "trainer.val_check_interval=3"),
+    ],
+    ids=" ".join,
+)
+def test_a_run_killed_between_any_two_saves_equals_an_unbroken_one(options, tmp_path):
+    command = (*TOY, *options, "callbacks.checkpoints.every_seconds=0", "+callbacks.copy._target_=subjects.Snapshots")
+    train(*command, f"output_dir={tmp_path}/whole", SNAPSHOTS=f"{tmp_path}/killed").succeeds()
+    for folder in sorted((tmp_path / "killed").iterdir()):
+        train(*command, f"output_dir={folder}", "resume=true").succeeds()
+        assert_same_run(folder, tmp_path / "whole", 0)
+        assert (folder / "metrics.csv").read_text() == (tmp_path / "whole/metrics.csv").read_text(), folder.name
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +116,14 @@ def test_raising_a_limit_continues_the_run(short, tmp_path):
     train(*TOY, "scheduler=none", short, f"output_dir={tmp_path}/run").succeeds()
     train(*TOY, "scheduler=none", f"output_dir={tmp_path}/run", "resume=true").succeeds()
     assert_same(checkpoint(tmp_path / "run")["state_dict"], checkpoint(tmp_path / "whole")["state_dict"], 0)
+
+
+def test_a_resumed_run_trains_no_further_in_an_epoch_past_its_limit(tmp_path):
+    command = (*TOY, "scheduler=none", f"output_dir={tmp_path}", "resume=true")
+    train(*command, FAULT="SIGTERM train 5 0").wait()
+    train(*command, "trainer.max_epochs=1").succeeds()
+    assert checkpoint(tmp_path)["global_step"] == 6
+    assert pd.read_csv(tmp_path / "metrics.csv")["train/loss_step"].count() == 6
 
 
 def test_a_longer_run_gets_its_one_cycle_schedule_rebuilt(whole, tmp_path):

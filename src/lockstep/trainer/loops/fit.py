@@ -19,7 +19,9 @@ class FitLoop(pl.loops._FitLoop):
 
     @property
     def done(self) -> bool:
-        return not (self.epoch_loop.midway and self.epoch_loop.phase != "closed") and super().done
+        """An epoch that was begun is closed, even with no step left, so that its values are logged."""
+        to_close = self.epoch_loop.midway and self.trainer.current_epoch != self.max_epochs
+        return not to_close and super().done
 
     def run(self) -> None:
         self.setup_data()  # first, since it loads the loaders' own states only while Lightning is restarting
