@@ -21,6 +21,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from torch.distributed.fsdp import FSDPModule
 
 import lockstep
 from lockstep.launch import launcher
@@ -30,6 +31,7 @@ from lockstep.run import cli
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+FSDP_CAN_REDO_A_STEP = hasattr(FSDPModule, "reset_iter_state")  # torch 2.11 cannot
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"])
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import CPU, assert_same, on
+from harness import CPU, FSDP_CAN_REDO_A_STEP, assert_same, on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -58,7 +58,7 @@ CASES = {
     "different numbers of shards": ([ALL, ALL], [ALL], []),
     "different paths": ([(0, 2)], [(1, 2)], [(2, 0, 0, 1)]),
     **dict.fromkeys(("recompute blocks", "recompute inside", "in place"), ([ALL], [(0, 2, 3)], [ALL])),
-    "a failed first try": ([ALL], [ALL], [ALL]),
+    **({"a failed first try": ([ALL], [ALL], [ALL])} if FSDP_CAN_REDO_A_STEP else {}),
 }
 
 

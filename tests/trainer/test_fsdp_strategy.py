@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import CPU, QUIET, assert_same, on
+from harness import CPU, FSDP_CAN_REDO_A_STEP, QUIET, assert_same, on
 from oracle import fit, plain_loop
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
@@ -81,7 +81,7 @@ class Model(lockstep.Module):
 CASES = {
     "uneven shards, and layers that few ranks or none use": {},
     "more shards than ranks": {"shards": 5, "accumulate_grad_batches": 3},
-    "memory for two rows": {"shards": "auto"},
+    **({"memory for two rows": {"shards": "auto"}} if FSDP_CAN_REDO_A_STEP else {}),
     "ignored labels": {"accumulate_grad_batches": 2},
     "a sum": {"gradient_clip_algorithm": "value"},
     "a skipped batch": {"strategy_options": {"nonfinite": "skip"}, "accumulate_grad_batches": 2},
