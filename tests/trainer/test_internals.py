@@ -21,7 +21,8 @@ from lockstep.trainer import internals, loops, notebook, strategies
 
 HASHES = Path(__file__).with_name("lightning_methods.json")
 SUBCLASSES = [loops.FitLoop, loops.EpochLoop, loops.Optimization, loops.EvaluationLoop, loops.PredictionLoop]
-SUBCLASSES += [internals.SignalConnector, notebook.ForkLauncher, strategies.DPStrategy, strategies.DDPStrategy]
+SUBCLASSES += [internals.SignalConnector, internals.ScriptLauncher, notebook.ForkLauncher]
+SUBCLASSES += [strategies.DPStrategy, strategies.DDPStrategy]
 # Not overridden, but copied, replaced by an object of ours, or relied on for the order of what they do.
 COPIED = """
     LightningModule.log LightningModule._apply_batch_transfer_handler Trainer._run Trainer._run_sanity_check

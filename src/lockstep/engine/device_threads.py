@@ -13,6 +13,7 @@ from lockstep.batches.randomness import host_state, seed_device, seed_host
 from lockstep.batches.shards import Shard, cut
 from lockstep.distributed import copies, gradients
 from lockstep.distributed.group import Group
+from lockstep.distributed.threads import use_cores
 from lockstep.engine.meetings import Meetings, Task
 from lockstep.engine.replicas import Replica, ReplicaCopy
 from lockstep.engine.steps import Attempt, Outcome, run_shard
@@ -97,7 +98,7 @@ class DeviceThreads:
     def _thread(self, place: tuple[int, int]) -> ThreadPoolExecutor:
         if place not in self._threads:
             # Until it is told otherwise, a new thread multiplies matrices on all cores, which rounds differently.
-            share_of_cores = partial(torch.set_num_threads, torch.get_num_threads())
+            share_of_cores = partial(use_cores, torch.get_num_threads())
             self._threads[place] = ThreadPoolExecutor(1, f"replica {place[0]}", share_of_cores)
         return self._threads[place]
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
@@ -21,6 +20,7 @@ from omegaconf import DictConfig, read_write
 from lockstep.config import hydra_settings, options, settings
 from lockstep.config.settings import Config
 from lockstep.distributed.processes import STOP_SIGNALS, die_with_parent
+from lockstep.distributed.threads import use_cores
 from lockstep.files import write_atomically, writing
 from lockstep.launch import launcher, topology, worker
 from lockstep.messages import UsageError, notice
@@ -51,7 +51,7 @@ class Slot:
         if self.gpus:
             config.trainer.gpus, config.trainer.devices = self.gpus, None
         if self.threads and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(self.threads)
+            use_cores(self.threads)
         return workers.run(training.train, config)
 
 

@@ -3,6 +3,7 @@
 tests/trainer/test_internals.py fails when one of them goes, or a method that we replace or copy changes.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
@@ -12,12 +13,12 @@ from typing import Any
 
 import torch
 
+from lockstep.distributed.threads import use_cores
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import notice
 
 TESTED_RELEASES = ("2.6",)
 
-ScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
 has_parameter = pl.utilities.signature_utils.is_param_in_hook_signature
 sized_len = pl.utilities.data.sized_len
 call_callbacks = pl.trainer.call._call_callback_hooks
@@ -54,6 +55,15 @@ def takes_iterator(fetcher: Any) -> bool:
 
 def is_batch_iterator(data: Any) -> bool:
     return type(data) is pl.loops.fetchers._DataFetcherWrapper
+
+
+class ScriptLauncher(pl.strategies.launchers._SubprocessScriptLauncher):
+    def launch(self, *args: Any, **kwargs: Any) -> Any:
+        """Shares out the cores first, or Lightning would do it with `torch.set_num_threads`. See `use_cores`."""
+        if "OMP_NUM_THREADS" not in os.environ:
+            use_cores(count := max(1, torch.get_num_threads() // self.num_processes))
+            os.environ["OMP_NUM_THREADS"] = str(count)
+        return super().launch(*args, **kwargs)
 
 
 class SignalConnector(_connectors.signal_connector._SignalConnector):

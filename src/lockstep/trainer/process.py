@@ -6,23 +6,24 @@ from typing import Any
 
 import torch
 
+from lockstep.distributed.threads import use_cores
 from lockstep.lightning_api import pl
 
 
 def set_up(undo: ExitStack, devices_on_node: int, deterministic: bool) -> None:
     """Share out the cores. Closing `undo` leaves the process's settings and generators as they were."""
     threads = torch.get_num_threads()
-    undo.callback(torch.set_num_threads, threads)
+    undo.callback(use_cores, threads)
     undo.enter_context(pl.utilities.seed.isolate_rng(include_cuda=False))
     # Lightning sets this for its launchers. Left on, every optimizer step asks the driver for its GPUs anew.
     if (nvml := os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)) is not None:
         undo.callback(os.environ.update, PYTORCH_NVML_BASED_CUDA_CHECK=nvml)
     if deterministic:
-        torch.set_num_threads(1)  # a kernel's order of addition depends on its threads
+        use_cores(1)  # a kernel's order of addition depends on its threads
         backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
         for backend in backends:
             undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
             backend.allow_tf32 = False
         torch.backends.cudnn.benchmark = False
     elif "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, threads // devices_on_node))
+        use_cores(max(1, threads // devices_on_node))
