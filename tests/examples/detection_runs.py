@@ -5,6 +5,7 @@ from examples.detection_files import coco_eval_samples
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
 import lockstep
+from lockstep.distributed.threads import use_cores
 from lockstep_examples.data.scenes import Scenes
 from lockstep_examples.detection.average_precision import AveragePrecision
 from lockstep_examples.models.faster_rcnn import FasterRCNN
@@ -30,7 +31,12 @@ def train(make_trainer):
     model.net.register_forward_hook(note)
     model.make_optimizer = lambda parameters: torch.optim.SGD(parameters, lr=1e-4)
     start = {name: value.clone() for name, value in model.state_dict().items()}
-    trainer.fit(model, data)
+    cores = torch.get_num_threads()
+    use_cores(1)  # kernels round by their number of threads, and BatchNorm over four values amplifies that
+    try:
+        trainer.fit(model, data)
+    finally:
+        use_cores(cores)
     return {
         "steps": list(steps.values()),
         "changes": {name: value - start[name] for name, value in model.state_dict().items()},
