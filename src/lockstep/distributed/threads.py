@@ -17,5 +17,5 @@ def use_cores(count: int) -> None:
     with suppress(AttributeError):  # a torch without MKL
         library.MKL_Set_Num_Threads_Local(1 if count == 1 else 0)  # 0 has MKL follow OpenMP
         library.omp_set_num_threads(count)
-    if torch.get_num_threads() != count:
+    if torch.get_num_threads() != count:  # no MKL, or another OpenMP library was preloaded
         torch.set_num_threads(count)
