@@ -13,28 +13,28 @@ defaults:
   - debug: null
 
 name: null  # of the folder under outputs/; the default is the experiment's
-seed: 0
+seed: 0  # of the weights, the order of samples and all other random numbers
 output_dir: null  # a new folder under outputs/
 ckpt_path: null  # weights to fine-tune from
 resume: false  # continue the run in output_dir
-timeout: 300  # seconds without progress before the run is ended; null waits for ever
-compile: false
+restarts: 0  # how often to go on from the last checkpoint after a worker has died or stalled
+timeout: 300  # seconds in which no rank works before the run is ended; null waits for ever
+compile: false  # torch.compile for each direct child of the model
 nonfinite: stop  # or skip: what to do with a batch whose loss or gradient is NaN or infinite
-strict: false  # stop, instead of warning, at a value that depends on how the batch is cut
-rehearse: true  # try each kind of step on a few rows first; false for a step with outside effects
+strict: false  # stop at a function that lockstep.per_shard cannot run on shards, instead of running it whole
+rehearse: true  # check such a function on a few rows at its first call
 parallel_trials: null  # with -m: how many trials run side by side, each on devices of its own
 
-# Picks the best checkpoint, and steers early stopping and the plateau scheduler.
 monitor:
-  key: val/loss
-  mode: min
+  key: val/loss  # picks the best checkpoint, and steers early stopping and the plateau scheduler
+  mode: min  # min or max: which end of monitor.key is better
 
 # Shared by every data module, so that an experiment's values survive another `data=`.
 data:
   batch_size: 128  # the global batch, under every strategy
-  shards: null  # one per device, unless pinned here; auto takes as few as fit in memory
-  num_workers: 0
-  split_seed: 0
+  shards: null  # one per device; a number pins it, for equal bits; auto moves what does not fit a GPU to host memory
+  num_workers: 0  # processes that load batches, for each rank
+  split_seed: 0  # chooses the validation and test rows
   drop_last: null  # true leaves out the last training batch of an epoch if it is short
-  folds: null  # cross-validation: the number of folds,
-  fold: null  # and the one that validates, counted from 0
+  folds: null  # the number of folds, for cross-validation
+  fold: null  # the fold that validates, counted from 0

@@ -17,6 +17,9 @@ trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 # The tasks get their own SIGTERM. The job must last until they have saved.
 trap : TERM
 
+# The tasks sign what they send each other with this.
+export LOCKSTEP_SECRET=${LOCKSTEP_SECRET:-$(head -c 30 /dev/urandom | base64)}
+
 # A requeued job keeps its id, and so its folder. Some versions of srun do not inherit --cpus-per-task.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" "${PYTHON:-.venv/bin/python}" train.py \
     trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.gpus=-1 output_dir="outputs/slurm-$SLURM_JOB_ID" resume=true "$@" &

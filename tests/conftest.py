@@ -6,7 +6,7 @@ from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
-os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
+os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", LOCKSTEP_SECRET=os.urandom(16).hex())
 # Tests run side by side, and threads that spin while they wait would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 

@@ -21,7 +21,6 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
-from torch.distributed.fsdp import FSDPModule
 
 import lockstep
 from lockstep.launch import launcher
@@ -31,7 +30,6 @@ from lockstep.run import cli
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-FSDP_CAN_REDO_A_STEP = hasattr(FSDPModule, "reset_iter_state")  # torch 2.11 cannot
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"])
 
@@ -158,6 +156,11 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
+def history(folder):
+    """metrics.csv without the timings, which no two runs share."""
+    return pd.read_csv(Path(folder, "metrics.csv"), usecols=lambda name: not name.startswith("perf/"))
+
+
 def assert_same(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_device=False)
 
@@ -173,7 +176,7 @@ def assert_same_run(folder, expected, tolerance=1e-9):
         assert one == expected_state | ({"best": pytest.approx(expected_state["best"])} if "best" in one else {})
     waits = [[state.get("wait_count") for state in each["callbacks"].values()] for each in (own, other)]
     assert waits[0] == waits[1]
-    histories = [pd.read_csv(each / "metrics.csv") for each in (folder, expected)]
+    histories = [history(each) for each in (folder, expected)]
     pd.testing.assert_frame_equal(*histories, atol=tolerance, rtol=0, check_like=True)
     assert metrics(folder) == pytest.approx(metrics(expected), abs=tolerance)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from subjects import Lines, Toy, fault
+from torch.utils.data import Dataset, IterableDataset
 
 import lockstep
 
@@ -27,14 +29,55 @@ class Signal(pl.Callback):
             time.sleep(0.3)
 
 
-class Finding(pl.Callback):
-    """Adds the warning in FINDING at the first training or test batch, as a rehearsal would."""
+class Sampling(pl.Callback):
+    """A place for FAULT between two epochs."""
 
-    def on_train_batch_start(self, trainer, *_):
-        if os.environ.get("FINDING") and os.environ["FINDING"] not in trainer.strategy.findings:
-            trainer.strategy.findings.append(os.environ["FINDING"])
+    def on_train_epoch_end(self, trainer, module):
+        fault("callback", trainer.current_epoch)
 
-    on_test_batch_start = on_train_batch_start
+
+class Counted(Dataset):
+    """Places for FAULT in a loader: at the trainer's step or, for a worker, at the number of rows that it has read."""
+
+    def __init__(self, rows, place, data):
+        self.rows, self.place, self.data, self.read = rows, place, data, 0
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.read += 1
+        fault(f"{self.place}-read", self.read)
+        if not self.data.trainer.sanity_checking:
+            fault(self.place, self.data.trainer.global_step)
+        return self.rows[index]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (self.rows[index] for index in range(len(self.rows)))
+
+
+class Hanging(Lines):
+    def __init__(self, stream: bool = False, **kwargs):
+        super().__init__(**kwargs)
+        self.stream = stream
+
+    def load(self):
+        splits = {name: Counted(rows, f"{name}-rows", self) for name, rows in super().load().items()}
+        return splits | ({"train": Streamed(splits["train"])} if self.stream else {})
+
+
+class Piped(Lines):
+    def __init__(self, path, **kwargs):
+        super().__init__(**kwargs)
+        self.path = path
+
+    def load(self):
+        Path(self.path).read_bytes()
 
 
 class Server(pl.loggers.Logger):
@@ -66,3 +109,28 @@ class Huge(lockstep.DataModule):
 
     def load(self):
         self.empty(2**58)
+
+
+class Named(Lines):
+    """Training sample 5 has a target below -2."""
+
+    def load(self):
+        splits = super().load()
+        splits["train"].y[5] = -3
+        return splits
+
+    def identifiers(self, split):
+        return {"file": [f"picture-{at}.png" for at in range(len(self.splits[split]))]}
+
+
+class Logarithm(Toy):
+    """From the second epoch on, a target below -2 makes NaN, two lines before the loss."""
+
+    def training_step(self, batch, batch_idx):
+        masked = self.net(batch[0]).masked_fill(batch[1] > 0.9, -torch.inf)  # harmless
+        target = (batch[1] + (2 if self.current_epoch else 4)).log()
+        error = masked.exp() - target
+        return error.square().mean()
+
+    def on_train_epoch_end(self):
+        pass

@@ -1,7 +1,6 @@
 """Single-device programs in the idioms of Lightning's, torchmetrics' and Hugging Face's documentation.
 
-Each takes a maker of Trainers and returns what it computed. `RIGHT` must give one device's result without a word.
-`TOLD` cannot, and each has the words that its warning must contain.
+Each takes a maker of Trainers and returns what it computed. Each must give one device's result without a word.
 """
 
 from collections import Counter, defaultdict, deque, namedtuple
@@ -22,16 +21,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 
-RIGHT, TOLD = {}, {}
+PROGRAMS = {}
+DRAWING = {"noise_from_the_global_generator"}
 
 
 def right(program):
-    RIGHT[program.__name__] = program
+    PROGRAMS[program.__name__] = program
     return program
-
-
-def told(*words):
-    return lambda program: TOLD.setdefault(program.__name__, (program, words))
 
 
 def assert_alike(found, wanted, where="result"):
@@ -48,16 +44,6 @@ def assert_alike(found, wanted, where="result"):
         assert np.shape(found) == np.shape(wanted), where
     else:
         assert found == wanted, where
-
-
-def with_findings(program, make, **strategy_options):
-    trainers = []
-
-    def remembering(**options):
-        trainers.append(make(strategy_options=strategy_options, **options))
-        return trainers[-1]
-
-    return program(remembering), [text for trainer in trainers for text in trainer.strategy.findings]
 
 
 def loader(count=29, batch_size=12, **options):
@@ -391,6 +377,7 @@ def a_teacher_that_follows_in_the_step(make):
         return (self.student(x) - self.teacher(x).detach()).square().mean()
 
     torch.manual_seed(1)
+    torch.manual_seed(1)
     return trained(make, step, teacher=nn.Linear(160, 160).requires_grad_(False), student=nn.Linear(160, 160))
 
 
@@ -579,60 +566,62 @@ def a_penalty_on_flagged_parameters(make):
     return trained(make, step, hooks={"on_train_start": start})
 
 
-# What depends on the cut
+# Values that look across rows, and effects outside the module
 
 
-@told("The loss of training_step")
+@right
 def a_mask_that_begins_in_the_third_batch(make):
     return trained(
         make, lambda self, batch: self.errors(batch)[(batch[3] < 24) | (batch[3] % 5 > 1)].mean(), loader(36)
     )
 
 
-@told("self.teacher.weight")
+@right
 def a_teacher_that_follows_in_every_fifth_step(make):
     def step(self, batch):
         if self.global_step % 5 == 4:
             self.teacher.weight.mul_(0.5)
         return self.loss(batch)
 
+    torch.manual_seed(1)
     return trained(make, step, teacher=nn.Linear(2, 2, bias=False).requires_grad_(False))
 
 
-@told("rows.csv", "rehearse=false")
+@right
 def a_step_that_writes_a_file(make):
     with TemporaryDirectory() as folder:
-        return validated(make, lambda self, batch: Path(folder, "rows.csv").write_text(str(batch[3])))
+        path = Path(folder, "rows.csv")
+        return validated(make, lambda self, batch: path.write_text(str(batch[3])), lambda self: path.read_text())
 
 
-@told("The loss of training_step", "lockstep.batch_sum")
+@right
 def a_root_of_a_mean_as_the_loss(make):
     return trained(make, lambda self, batch: self.errors(batch).mean().sqrt())
 
 
-@told("The loss of training_step", "lockstep.mean_over")
+@right
 def a_mean_masked_by_hand(make):
     return trained(make, lambda self, tokens: self.words(tokens)[tokens != 0].square().mean(), sentences())
 
 
-@told("The loss of training_step", "lockstep.gather_rows")
+@right
 def in_batch_negatives(make):
     return trained(
         make, lambda self, batch: F.cross_entropy(self(batch[0]) @ self(-batch[0]).T, torch.arange(len(batch[0])))
     )
 
 
-@told("The loss of training_step")
+@right
 def mixup_with_the_next_row(make):
     return trained(make, lambda self, batch: self.loss([(batch[0] + batch[0].roll(1, 0)) / 2, *batch[1:]]))
 
 
-@told("The logged value spread", "whole and", "cut")
+@right
 def a_logged_standard_deviation(make):
     return validated(make, lambda self, batch: self.log("spread", self(batch[0]).std()))
 
 
-@told("The logged value f1", "torchmetrics")
+@right
 def a_functional_f1_score(make):
     def step(self, batch):
         self.log("f1", tm.functional.f1_score(self(batch[0]), batch[2], "multiclass", num_classes=3, average="macro"))
@@ -640,12 +629,12 @@ def a_functional_f1_score(make):
     return validated(make, step)
 
 
-@told("The output of predict_step")
+@right
 def predictions_scaled_by_the_batchs_largest(make):
     return predicted(make, lambda self, batch: self(batch[0]) / self(batch[0]).max())
 
 
-@told("self.seen")
+@right
 def the_largest_errors_of_each_batch(make):
     return appended(make, lambda self, batch: self.errors(batch).sort().values[-2:])
 
@@ -660,12 +649,12 @@ class Quantiser(nn.Module):
         return x
 
 
-@told("self.quantiser.scale")
+@right
 def a_buffer_updated_from_the_batch(make):
     return trained(make, lambda self, batch: self.quantiser(self(batch[0])).square().mean(), quantiser=Quantiser())
 
 
-@told("self.meter.average")
+@right
 def a_meter_that_keeps_a_root(make):
     def step(self, batch):
         self.meter.average += self.errors(batch).mean().sqrt().item()
@@ -673,7 +662,7 @@ def a_meter_that_keeps_a_root(make):
     return validated(make, step, lambda self: self.meter.average, meter=Meter())
 
 
-@told("A gradient hook", "on_after_backward")
+@right
 def gradients_clipped_by_a_hook(make):
     def start(self):
         self.net[0].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
@@ -681,17 +670,17 @@ def gradients_clipped_by_a_hook(make):
     return trained(make, Base.loss, hooks={"on_train_start": start})
 
 
-@told("self.rng", "private random generator")
+@right
 def a_private_generator(make):
     return trained(make, lambda self, batch: self.loss(batch) * self.rng.random(), rng=np.random.default_rng(0))
 
 
-@told("draws random numbers", "Pin")
+@right
 def noise_from_the_global_generator(make):
     return trained(make, lambda self, batch: self.loss([batch[0] + torch.randn_like(batch[0]), *batch[1:]]))
 
 
-@told("The rehearsal of training_step")
+@right
 def a_hidden_state_carried_between_batches(make):
     def step(self, batch):
         output, hidden = self.rnn(batch[0].T[:, :, None], self.hidden)

@@ -5,7 +5,8 @@ import os
 import resource
 import shutil
 import signal
-import threading
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -30,11 +31,12 @@ def layout(name):
 
 
 def fault(place, step=None):
-    """FAULT is "what place step worker", where the worker is a rank or a dp replica, or * for any."""
+    """FAULT is "what place step worker", where the worker is a rank, or * for any."""
     what, where, when, who = os.environ.get("FAULT", "- - - -").split()
-    thread = threading.current_thread().name
-    worker = thread[len("replica ")] if thread.startswith("replica") else os.environ.get("LOCAL_RANK", "0")
+    worker = os.environ.get("LOCAL_RANK", "0")
     if where != place or when not in ("*", str(step)) or who not in ("*", worker):
+        return
+    if "FAULT_ONCE" in os.environ and Path(os.environ["FAULT_MARK"]).exists():
         return
     Path(os.environ.get("FAULT_MARK", os.devnull)).write_text(str(time.time()))
     if what == "raise":
@@ -47,6 +49,23 @@ def fault(place, step=None):
         ctypes.PyDLL(None).sleep(600)
     if what.startswith("sleep"):
         time.sleep(float(what.removeprefix("sleep")))
+    if what.startswith("compute"):
+        end = time.monotonic() + float(what.removeprefix("compute"))
+        while time.monotonic() < end:
+            torch.ones(99, 99).sum()
+    if what.startswith("grind"):  # computes without letting any other thread run
+        sys.setswitchinterval(1000)
+        end = time.monotonic() + float(what.removeprefix("grind"))
+        while time.monotonic() < end:
+            pass
+        sys.setswitchinterval(0.005)
+    if what.startswith("trickle"):  # a slow download
+        with tempfile.TemporaryFile(buffering=0) as file:
+            for _ in range(int(what.removeprefix("trickle")) * 5):
+                file.write(bytes(8000))
+                time.sleep(0.2)
+    if what == "breakpoint":
+        breakpoint()
     if what == "fill":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
@@ -62,6 +81,7 @@ class Snapshots(pl.Callback):
 
     def on_test_start(self, trainer, module):
         if target := os.environ.get("SNAPSHOTS"):
+            _ = trainer.checkpoint_callback.last_model_path  # which waits for the writes under way
             shutil.copytree(trainer.logger.save_dir, Path(target, f"{len(list(Path(target).glob('*'))):02}"))
 
 

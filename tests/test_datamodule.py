@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
 
 import lockstep
 
@@ -89,3 +89,49 @@ def test_a_stream_without_a_length_is_loaded_in_its_own_order():
             return {"train": Count()}
 
     assert [rows.tolist() for rows in ready(Streamed(batch_size=3)).train_dataloader()] == [[0, 1, 2], [3, 4]]
+
+
+class Values(lockstep.DataModule):
+    """Written as the guide has it: nothing in it knows of checkpoints."""
+
+    def __init__(self, values, make=None, **options):
+        super().__init__(**options)
+        self.values, self.make = torch.tensor(values), make or (lambda x: TensorDataset(x.double(), x % 2))
+
+    def load(self):
+        splits = zip(("train", "val", "test"), self.split(len(self.values), 0.1, 0.2), strict=True)
+        return {name: self.make(self.values[rows]) for name, rows in splits}
+
+
+def after(trained, data):
+    data.split_record = trained.split_record
+    return {name: [int(sample[0]) for sample in part] for name, part in ready(data).splits.items()}
+
+
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [(range(51), {}), (range(49, -1, -1), {}), (range(50), {"split_seed": 1}), (range(100, 110), {}), ([100], {})],
+    ids=["one more", "sorted anew", "another seed", "ten new", "one new"],
+)
+def test_other_data_is_predicted_whole_and_scored_on_what_the_run_has_not_used(values, options):
+    trained = ready(Values(range(50)))
+    old, new = after(trained, Values(range(50))), after(trained, Values(values, **options))
+    assert [len(old[name]) for name in old] == [35, 5, 10]
+    assert new.pop("predict") == list(values)
+    assert new.pop("test") == [value for value in values if value not in old["train"] + old["val"]]
+    assert (new.pop("val", []), new) == ([value for value in values if value in old["val"]], {})
+
+
+def test_the_same_samples_prepared_in_another_way_keep_their_splits():
+    trained = ready(Values(range(50)))
+    shifted = after(trained, Values(range(50), lambda x: TensorDataset(x + 0.5)))
+    assert (shifted["test"], len(shifted["predict"])) == (after(trained, Values(range(50)))["test"], 50)
+
+
+def test_other_data_whose_samples_cannot_be_known_is_not_scored():
+    def lazy(x):
+        return ConcatDataset([TensorDataset(x)])
+
+    trained = ready(Values(range(50), lazy))
+    assert list(after(trained, Values(range(50), lazy))) == ["train", "val", "test"]
+    assert after(trained, Values(range(51), lazy)) == {"predict": list(range(51))}

@@ -1,6 +1,7 @@
 """Every experiment in configs/experiment/ is checked across layouts, so a new one needs no new test."""
 
 import pytest
+import tiny_encoder
 from harness import ROOT, metrics, train, verify
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs" / "experiment").glob("*.yaml"))
@@ -11,15 +12,17 @@ TINY_DETECTOR = (
 )
 
 
-def is_heavy(name):
-    return name.startswith("faster_rcnn")
+def made_small(name, folder):
+    if name == "text_classifier":
+        return f"model.encoder={tiny_encoder.save(folder)}", "data.max_length=16"
+    return ("model.channels=4", "model.steps=3") if name == "diffusion" else TINY_DETECTOR * name.startswith("faster")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * is_heavy(name)) for name in EXPERIMENTS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "denoiser")) for name in EXPERIMENTS]
 )
-def test_one_device_dp_and_ddp_give_the_same_weights_and_metrics(name):
-    job = verify(f"experiment={name}", *TINY_DETECTOR * is_heavy(name)).wait(800)
+def test_one_device_dp_and_ddp_give_the_same_weights_and_metrics(name, tmp_path):
+    job = verify(f"experiment={name}", *made_small(name, tmp_path)).wait(800)
     assert job.status == 0, job.output
     assert all(column in job.output for column in ("dp on 2", "dp on 3", "ddp on 2", "ddp on 3", "val/"))
 
@@ -27,18 +30,18 @@ def test_one_device_dp_and_ddp_give_the_same_weights_and_metrics(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "faster_rcnn"])  # the small one's code
-def test_no_experiment_has_a_value_that_depends_on_the_cut(name, precision, tmp_path):
+def test_no_experiment_runs_a_declared_function_whole(name, precision, tmp_path):
     short = [f"++trainer.limit_{stage}_batches=2" for stage in ("train", "val", "test")]
-    short += ["trainer.max_epochs=1", "++trainer.val_check_interval=1", *TINY_DETECTOR * is_heavy(name)]
+    short += ["trainer.max_epochs=1", "++trainer.val_check_interval=1", *made_small(name, tmp_path / "encoder")]
     options = (
         "strict=true",
         "strategy=dp",
         "trainer.gpus=2",
         f"trainer.precision={precision}",
-        f"output_dir={tmp_path}",
+        f"output_dir={tmp_path}/run",
     )
     job = train(f"experiment={name}", *options, *short).succeeds()
-    assert "depends on" not in job.output
+    assert "per_shard cannot" not in job.output
 
 
 @pytest.mark.slow

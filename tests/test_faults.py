@@ -68,11 +68,13 @@ pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=9).fit(To
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "words"), [("raise", "a bug in the user's model"), ("loop", "1.* is behind"), ("SIGTERM", "")]
+    ("fault", "words"),
+    [("raise", "a bug in the user's model"), ("loop", "(Rank 1|The run) is behind"), ("SIGTERM", "")],
 )
 def test_a_script_ends_too_when_a_worker_fails_stalls_or_is_told_to_stop(strategy, fault, words, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "FAULT": f"{fault} train 2 1"}
+    rank = int(strategy == "ddp")
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "FAULT": f"{fault} train 2 {rank}"}
     # The pipes stay open while any process of the run is left, so this also waits for those.
     done = subprocess.run(
         [sys.executable, "script.py", strategy], env=environment, capture_output=True, text=True, timeout=120

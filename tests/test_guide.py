@@ -4,12 +4,13 @@ import csv
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import metrics, train
+from harness import evaluate, metrics, train
 from subjects import layout
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -54,3 +55,7 @@ def test_a_hugging_face_models_padded_loss_is_that_of_one_device_with_nothing_de
         job = train(*options, *layout(name), "strict=true", f"output_dir={name}", cwd=tmp_path).succeeds()
     assert "Warning" not in job.output
     assert metrics(tmp_path / "dp3") == pytest.approx(metrics(tmp_path / "single1"), abs=1e-5)
+
+    shutil.rmtree(tmp_path / "tiny")
+    evaluate("ckpt_path=single1/checkpoints/best.ckpt", "output_dir=eval", cwd=tmp_path, HF_HUB_OFFLINE="1").succeeds()
+    assert metrics(tmp_path / "eval") == pytest.approx(metrics(tmp_path / "single1"), abs=1e-5)

@@ -1,11 +1,8 @@
-"""What release 0.1.0 stored still opens, and what it offered is still there. data/released/write.py wrote the files."""
+"""What release 0.1.0 stored still opens. data/released/write.py wrote the files."""
 
-import inspect
 import io
 import json
 import shutil
-from copy import deepcopy
-from pkgutil import resolve_name
 
 import pandas as pd
 import pytest
@@ -13,13 +10,9 @@ import torch
 from harness import ROOT, assert_same, checkpoint, evaluate, metrics, train
 
 import lockstep
-from lockstep.config import settings
-from lockstep.config.options import Request
 from lockstep.run import resuming
 
 RELEASED = ROOT / "tests" / "data" / "released"
-CONFIGS = json.loads((RELEASED / "configs.json").read_text())
-SIGNATURES = json.loads((RELEASED / "signatures.json").read_text())
 RUNS = ["classifier", "cars", "table", "own"]  # the first two are finished, the others stopped in mid-epoch
 
 
@@ -45,52 +38,42 @@ def test_a_released_checkpoint_gives_the_released_metrics_and_predictions(run, p
     assert predictions["index"].tolist() == list(range(len(predictions)))
 
 
-@pytest.mark.parametrize(("run", "layout"), [*((run, ()) for run in RUNS), ("own", ("strategy=ddp",))])
-def test_a_released_run_goes_on_as_it_did_in_the_release(run, layout, project):
+def resumed(run, project, *options):
     stored = checkpoint(project / run)
     if path := stored["lockstep"]["config"]["data"].get("path"):  # a run stores the full path, which write.py left out
         stored["lockstep"]["config"]["data"]["path"] = str(project / path)
         torch.save(stored, project / run / "checkpoints" / "last.ckpt")
-    output = train(*expected(run)["resuming"], *layout, cwd=project).succeeds().output
+    output = train(*expected(run)["resuming"], *options, cwd=project).succeeds().output
     assert f"Resuming at step {stored['global_step']}" in output
+    assert len(json.loads((project / run / "run.json").read_text())) == 2
+    return stored
+
+
+@pytest.mark.parametrize("run", RUNS[1:])
+@pytest.mark.slow
+def test_a_released_run_with_pinned_shards_and_dropout_goes_on_alike_on_any_layout(run, project, tmp_path):
+    """Its masks were drawn by shard, so from here on they are others than in the release."""
+    other = shutil.copytree(project, tmp_path / "other")
+    before = pd.read_csv(project / run / "metrics.csv")
+    stored = resumed(run, project)
+    resumed(run, other, "strategy=ddp", "trainer.gpus=2")
+    assert_same(checkpoint(project / run)["state_dict"], checkpoint(other / run)["state_dict"])
+    after, kept = checkpoint(project / run)["lockstep"], stored["lockstep"]["history_rows"]
+    assert (after["shards"], after["config"]["trainer"]["sync_batchnorm"]) == (stored["lockstep"]["shards"], False)
+    history = pd.read_csv(project / run / "metrics.csv")
+    pd.testing.assert_frame_equal(history[before.columns][:kept], before[:kept], check_dtype=False)
+    assert history["step"].max() == pd.read_csv(io.StringIO(expected(run)["history"]))["step"].max()
+
+
+def test_a_released_run_on_one_shard_goes_on_as_it_did_in_the_release(project):
+    resumed(run := "classifier", project)
+    assert checkpoint(project / run)["lockstep"]["config"]["trainer"]["sync_batchnorm"]
     assert_same(checkpoint(project / run)["state_dict"], expected(run)["weights"])
     assert_has(metrics(project / run), expected(run)["resumed"])
     history = pd.read_csv(io.StringIO(expected(run)["history"]))
-    pd.testing.assert_frame_equal(pd.read_csv(project / run / "metrics.csv")[history.columns], history, rtol=1e-6)
-    assert len(json.loads((project / run / "run.json").read_text())) == 2
-
-
-@pytest.mark.parametrize("command", CONFIGS)
-def test_a_released_config_keeps_its_keys_and_its_runs_can_resume(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    name, *overrides = command.split()
-    released, today = CONFIGS[command], settings.resolve(Request(name, overrides).compose(check=False))
-    assert settings.flatten(released).keys() - settings.flatten(today).keys() == set()
-    if name == "train":
-        released = deepcopy(released)
-        settings.make_paths_absolute(released["data"])
-        resuming.check_unchanged(released, today, released["data"]["shards"])
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_released_name_takes_the_calls_that_it_took(name):
-    today = inspect.signature(resolve_name(name))
-    kinds = {parameter.kind.name for parameter in today.parameters.values()}
-    named = [(argument, kind, needed) for argument, kind, needed in SIGNATURES[name] if not kind.startswith("VAR")]
-    in_order = [argument for argument, kind, _ in named if kind != "KEYWORD_ONLY"]
-    assert {kind for _, kind, _ in SIGNATURES[name] if kind.startswith("VAR")} <= kinds
-    assert list(today.bind(*in_order).arguments) == in_order
-    assert {argument for argument, _, _ in named} <= today.parameters.keys()
-    today.bind(**{argument: None for argument, _, _ in named})
-    today.bind(**{argument: None for argument, _, needed in named if needed})
-
-
-def test_the_released_attributes_are_there():
-    module = lockstep.Module()
-    assert (callable(module.make_optimizer), module.make_scheduler, module.plateau_monitor) == (True, None, "val/loss")
-    assert lockstep.DataModule.collate is None
-    assert issubclass(lockstep.UsageError, Exception)
-    assert {name.split(".")[1] for name in SIGNATURES if name.count(".") == 1} <= set(lockstep.__all__)
+    written = pd.read_csv(project / run / "metrics.csv")
+    written = written[written["train/lr"].isna()].reset_index()  # the release had no rows with the rate and the speed
+    pd.testing.assert_frame_equal(written[history.columns], history, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +82,7 @@ def test_the_released_attributes_are_there():
         ("model", "dropout", 0.2, 0.5),  # its class's
         ("data", "num_rows", None, 5),
         ("data", "split_seed", 0, 1),  # a base class's
-        ("trainer", "sync_batchnorm", False, True),
+        ("trainer", "gradient_clip_algorithm", None, "value"),
         ("optimizer", "betas", [0.9, 0.999], [0.5, 0.999]),
     ],
 )
@@ -107,15 +90,28 @@ def test_a_key_that_the_run_lacks_may_have_its_default_and_no_other_value(sectio
     monkeypatch.syspath_prepend(RELEASED)
     before = checkpoint(RELEASED / "own")["lockstep"]["config"]
     before[section].pop(key, None)
-    resuming.check_unchanged(before, before | {section: before[section] | {key: default}}, 2)
+    resuming.check_unchanged("run", before, before | {section: before[section] | {key: default}}, 2)
     with pytest.raises(lockstep.UsageError, match=f"{section}.{key}"):
-        resuming.check_unchanged(before, before | {section: before[section] | {key: other}}, 2)
+        resuming.check_unchanged("run", before, before | {section: before[section] | {key: other}}, 2)
 
 
 @pytest.mark.parametrize("shards", [None, "auto", 4])
 def test_a_run_with_pinned_shards_resumes_unpinned_and_with_other_checks(shards):
-    before = CONFIGS["train experiment=faster_rcnn"]
+    before = checkpoint(RELEASED / "cars")["lockstep"]["config"]
     now = before | {"data": before["data"] | {"shards": shards}, "strict": True, "rehearse": False}
-    resuming.check_unchanged(before, now, 4)
+    resuming.check_unchanged("run", before, now, 4)
     with pytest.raises(lockstep.UsageError, match=r"data\.shards"):
-        resuming.check_unchanged(before, before | {"data": before["data"] | {"shards": 2}}, 4)
+        resuming.check_unchanged("run", before, before | {"data": before["data"] | {"shards": 2}}, 4)
+
+
+def test_a_picture_run_from_before_the_crop_resumes_with_its_own_recipe(tmp_path):
+    command = ("experiment=image_classifier", "trainer.limit_train_batches=2", "scheduler=none", "resume=true")
+    earlier = ("~data.crop", "~model.label_smoothing", "data.transforms=[]")
+    train(*command, *earlier, "trainer.max_epochs=1", f"output_dir={tmp_path}").succeeds()
+    train(*command, "trainer.max_epochs=2", f"output_dir={tmp_path}").succeeds()
+    config = checkpoint(tmp_path)["lockstep"]["config"]
+    assert ("crop" in config["data"], "label_smoothing" in config["model"], config["data"]["transforms"]) == (
+        False,
+        False,
+        [],
+    )

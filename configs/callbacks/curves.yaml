@@ -1,3 +1,3 @@
 curves:
   _target_: lockstep.callbacks.Curves
-  dirpath: ${output_dir}
+  dirpath: ${output_dir}  # where curves.png goes

@@ -4,6 +4,9 @@ images: null  # for eval.py: a folder of pictures without labels
 size: null  # pictures are scaled to size×size; null takes their usual short side, from 64 to 224
 val_fraction: 0.15  # these two are held out where there is no val/
 test_fraction: 0.15
-transforms:  # for training only. No flip, since a mirrored digit or letter is another thing.
-  - {_target_: torchvision.transforms.v2.RandomAffine, degrees: 10, translate: [0.1, 0.1], scale: [0.9, 1.2]}
+crop: 0.875  # evaluation takes the central square of this share of the short side; null scales the picture whole
+transforms:  # for training only, on the full picture. No flip, since a mirrored digit or letter is another thing.
+  # A _partial_ one is given data.size.
+  - {_target_: torchvision.transforms.v2.RandomResizedCrop, _partial_: true, scale: [0.5, 1.0]}
+  - {_target_: torchvision.transforms.v2.RandomRotation, degrees: 10}
   - {_target_: torchvision.transforms.v2.ColorJitter, brightness: 0.2, contrast: 0.2}

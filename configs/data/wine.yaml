@@ -3,6 +3,6 @@ defaults:
   - _self_
 
 _target_: lockstep_examples.data.wine.Wine
-path: null  # the 178 wines that mlxtend ships
+path: null  # the 178 wines that come with Lockstep
 target: cultivar
 task: classification

@@ -9,7 +9,6 @@ optimizer:
   lr: 1e-2
 trainer:
   max_epochs: 20
-  sync_batchnorm: true
 callbacks:
   pictures:
     draw: {_target_: lockstep_examples.pictures.embedding, _partial_: true}

@@ -10,7 +10,7 @@ data:
 optimizer:
   lr: 3e-4
 trainer:
-  max_epochs: 4
+  max_epochs: 6
   log_every_n_steps: 10
 callbacks:
   pictures:

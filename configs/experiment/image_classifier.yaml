@@ -11,7 +11,6 @@ optimizer:
   lr: 1e-3
 trainer:
   max_epochs: 15
-  sync_batchnorm: true
   log_every_n_steps: 10
 callbacks:
   pictures:

@@ -8,7 +8,6 @@ defaults:
 monitor: {key: val/rmse, mode: min}
 data:
   batch_size: 128
-  shards: 4  # dropout depends on how a batch is cut
 optimizer:
   lr: 3e-3
 trainer:

@@ -8,7 +8,6 @@ defaults:
 data:
   task: classification
   batch_size: 128
-  shards: 4  # dropout depends on how a batch is cut
 optimizer:
   lr: 3e-3
 trainer:

@@ -1,3 +1,3 @@
 csv:
   _target_: lockstep.loggers.History
-  save_dir: ${output_dir}
+  save_dir: ${output_dir}  # where metrics.csv goes

@@ -1,6 +1,6 @@
 _target_: torch.optim.AdamW
 _partial_: true
-lr: 1e-3
-weight_decay: 0.01
-betas: [0.9, 0.999]
-fused: true
+lr: 1e-3  # the learning rate, or a schedule's peak
+weight_decay: 0.01  # how strongly the weights are drawn to zero
+betas: [0.9, 0.999]  # the decay of the gradient's mean and of its square
+fused: true  # one kernel for all weights, which is faster

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from lockstep.batches.noise import randn_like
     from lockstep.callbacks.rows import Rows
     from lockstep.datamodule import DataModule
-    from lockstep.engine.losses import mean_over, summed
-    from lockstep.engine.sync_points import batch_sum, gather_rows
     from lockstep.module import Module
     from lockstep.run.loading import load
+    from lockstep.sharding.declarations import batch_sum, gather_rows, mean_over, summed
+    from lockstep.sharding.per_shard import per_shard
     from lockstep.trainer.fsdp import FSDPStrategy
     from lockstep.trainer.strategies import DDPStrategy, DPStrategy
     from lockstep.verification.compare import verify
@@ -24,11 +24,12 @@ _HOMES = {
     "Module": "module",
     "TensorRows": "batches.loader",
     "Rows": "callbacks.rows",
-    "batch_sum": "engine.sync_points",
-    "gather_rows": "engine.sync_points",
-    "mean_over": "engine.losses",
+    "batch_sum": "sharding.declarations",
+    "gather_rows": "sharding.declarations",
+    "mean_over": "sharding.declarations",
+    "per_shard": "sharding.per_shard",
     "randn_like": "batches.noise",
-    "summed": "engine.losses",
+    "summed": "sharding.declarations",
     "DDPStrategy": "trainer.strategies",
     "FSDPStrategy": "trainer.fsdp",
     "DPStrategy": "trainer.strategies",
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "mean_over",
     "notice",
+    "per_shard",
     "randn_like",
     "summed",
     "verify",

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
+from lockstep.seen import Seen, fingerprints, row_fingerprints
 
 
 class DataModule(pl.LightningDataModule):
@@ -33,6 +35,9 @@ class DataModule(pl.LightningDataModule):
         self.drop_last = drop_last
         self.splits: dict[str, Dataset] = {}
         self._rows_were_split = False
+        self.split_record: dict[str, Any] = {}  # how `split` divided the training data. A checkpoint keeps it.
+        self._draws: list[list[Any]] = []  # the arguments of each call of `split`
+        self._is_other_data = False
         self.use_fold(folds, fold)
 
     def use_fold(self, folds: int | None, fold: int | None = None) -> None:
@@ -63,7 +68,37 @@ class DataModule(pl.LightningDataModule):
         """Columns for predictions.csv that tell the samples of `split` apart, such as {"file": names}, in its order."""
         return {}
 
+    def training_names(self) -> Mapping[str, Sequence[Any]]:
+        """The same for the training samples, as an error names them."""
+        return self.identifiers("train")
+
+    def true_values(self, split: str) -> Sequence[Any] | None:
+        """The true classes or values of `split`, for predictions.csv. By default, y of a TensorDataset(x, y)."""
+        data = self.splits.get(split)
+        is_labelled = split != "predict" or self._is_other_data
+        if is_labelled and isinstance(data, TensorDataset) and [each.dim() for each in data.tensors[1:]] == [1]:
+            return data.tensors[1].tolist()
+        return None
+
+    def sample_keys(self, data: Any) -> np.ndarray | None:
+        """A key for each sample of one of the data sets, or None. Tensors and lists of text are known by default."""
+        if isinstance(data, Subset):
+            whole = self.sample_keys(data.dataset)
+            return None if whole is None else whole[np.asarray(data.indices, dtype=np.int64)]
+        if isinstance(data, TensorDataset):
+            # Whole numbers after the first tensor are labels, which may be corrected later.
+            inputs = [data.tensors[0], *(each for each in data.tensors[1:] if each.is_floating_point())]
+            rows = (each.detach().cpu().contiguous().view(-1).view(torch.uint8) for each in inputs)
+            return row_fingerprints(*(each.numpy().reshape(len(data), -1) for each in rows))
+        return fingerprints(data) if isinstance(data, list) and all(isinstance(each, str) for each in data) else None
+
     def split(self, size: int, *fractions: float) -> list[torch.Tensor]:
+        """As `draw_split`. Of other data than the run's, each part is all rows, and `setup` picks those to score."""
+        self._draws.append([int(size), *map(float, fractions), self.split_seed, self._folds, self._fold])
+        self._is_other_data |= bool(self.split_record) and self._draws[-1] not in self.split_record["draws"]
+        return [torch.arange(size)] * (1 + len(fractions)) if self._is_other_data else self.draw_split(size, *fractions)
+
+    def draw_split(self, size: int, *fractions: float) -> list[torch.Tensor]:
         """Draw sorted row numbers by `split_seed`: first the rest, then one set for each fraction.
 
         The first fraction is for validation. With `folds`, one fold takes its place, and the later sets stay the same.
@@ -89,12 +124,60 @@ class DataModule(pl.LightningDataModule):
         return [torch.cat(parts), val]
 
     def setup(self, stage: str) -> None:
-        if not self.splits:
-            self.splits = {
-                name: data
-                for name, data in self.load().items()
-                if isinstance(data, IterableDataset) or len(data)  # type: ignore[arg-type]
-            }
+        if self.splits:
+            return
+        self.splits = self._load_filled_splits()
+        if not self._draws:
+            return
+        if not self._is_other_data:
+            keys, rows = self._keys_end_to_end("train", "val", "test")
+            seen = Seen.of(keys, rows)
+            self.split_record = self.split_record or {"draws": self._draws, "seen": seen.state_dict()}
+            trained = Seen(self.split_record["seen"])
+            if seen == trained:
+                return
+            drawn, self._is_other_data = self.splits, True
+            self.splits = self._load_filled_splits()
+            # With as many samples and none in common, these may be the same ones, prepared in another way.
+            if not np.isin(keys, trained.keys("train", "val", "test")).any():
+                notice("No sample is as it was in training. The same places as then are scored, and all are predicted.")
+                self.splits = drawn | {"predict": self.splits[self.predicted_split()]}
+                return
+        self.splits = self._unused_samples()
+
+    def _load_filled_splits(self) -> dict[str, Any]:
+        loaded: Mapping[str, Any] = self.load()
+        return {name: data for name, data in loaded.items() if isinstance(data, IterableDataset) or len(data)}
+
+    def _keys_end_to_end(self, *splits: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The keys of the splits that have them, end to end, and the rows that each split has among them."""
+        keys, rows = fingerprints([]), {}
+        for name in splits:
+            if name in self.splits and (own := self.sample_keys(self.splits[name])) is not None:
+                keys, rows[name] = np.concatenate([keys, own]), np.arange(len(own)) + len(keys)
+        return keys, rows
+
+    def _unused_samples(self) -> dict[str, Any]:
+        """Of other data than the training's, all is predicted, and what the run has not used is scored."""
+        whole: dict[str, Any] = {name: self.splits[name] for name in ("val", "test") if name in self.splits}
+        splits = {"predict": self.splits[self.predicted_split()]} if whole or "predict" in self.splits else {}
+        trained, (keys, rows) = Seen(self.split_record["seen"]), self._keys_end_to_end(*whole)
+        if rows.keys() != whole.keys() or not len(trained.keys("train")):
+            notice(
+                "The data is not as it was in training, and any of its samples may have been trained on, so none is "
+                f"scored. To have them told apart, give {type(self).__name__} a `sample_keys` method before training."
+            )
+            return splits
+        if "test" in rows:  # new samples test, and the old validation samples still validate
+            is_same = "val" in rows and np.array_equal(keys[rows["val"]], keys[rows["test"]])
+            rows["val"] = rows["test"] if is_same else rows.get("val", rows["test"][:0])
+            chosen = trained.held_out(keys, rows["val"], test=rows["test"])
+        else:
+            chosen = trained.held_out(keys, val=rows.get("val"))
+        for name, part in chosen.items():
+            if len(part):
+                splits[name] = Subset(whole[name], (part - rows[name][0]).tolist())
+        return splits
 
     def train_dataloader(self) -> Any:
         name, data = type(self).__name__, self.splits.get("train")

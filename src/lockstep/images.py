@@ -8,6 +8,8 @@ from PIL import Image
 
 from lockstep.files import write_atomically
 
+_WRITTEN = ("JPEG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM")  # Pillow reads more than it can write in RGB
+
 
 def as_image(picture: Any) -> Image.Image:
     """Takes a PIL image or a matplotlib figure."""
@@ -21,5 +23,5 @@ def as_image(picture: Any) -> Image.Image:
 def save_image(picture: Any, path: Path) -> None:
     """In the format that the name's suffix stands for, and else as PNG."""
     content, format = io.BytesIO(), Image.registered_extensions().get(path.suffix.lower(), "PNG")
-    as_image(picture).save(content, format, compress_level=1)
+    as_image(picture).save(content, format if format in _WRITTEN else "PNG", compress_level=1)
     write_atomically(path, content.getvalue())

@@ -1,12 +1,36 @@
 """Where configs and the user's own code are found."""
 
+import os
 import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 
 # The files that stand at the top of the repository. A wheel carries them inside the package.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+
+_foreign: set[Path] = set()  # folders that came with a checkpoint
+
+
+def run_folder_around(path: Path) -> Path | None:
+    """The folder of a run that `path` is, or lies in."""
+    marked = (each for each in (path, *path.parents) if os.path.isfile(each / "run.json"))
+    return next((each for each in marked if os.path.isfile(each / "config.yaml")), None)
+
+
+def distrust(checkpoint: str | Path | None = None, beside: bool = False) -> None:
+    """The current folder counts as the project, unless it is a run's folder, which may be a stranger's.
+
+    That shows in its files, or in `checkpoint` lying in its checkpoints/, or with `beside` directly in it.
+    """
+    here, holders = Path.cwd(), []
+    if checkpoint:
+        holder = Path(checkpoint).expanduser().absolute().parent
+        holders = [holder, holder.parent] if holder.name == "checkpoints" else [holder] if beside else []
+    if run_folder_around(here) or here in map(Path.resolve, holders):
+        _foreign.add(here)
 
 
 def project() -> Path:
@@ -15,15 +39,25 @@ def project() -> Path:
     return script.parent if script.suffix == ".py" and (script.parent / "configs").is_dir() else Path.cwd()
 
 
+def _own_folders() -> list[Path]:
+    script = Path(sys.argv[0]).resolve()
+    started_in = script.parent if script.suffix == ".py" else None  # whose code is running already
+    return [each for each in (Path.cwd(), project()) if each not in _foreign or each == started_in]
+
+
 def config_folders() -> list[Path]:
     """A file in an earlier folder hides one of the same name in a later one."""
-    folders = [Path.cwd() / "configs", project() / "configs", SHIPPED / "configs"]
+    folders = [each / "configs" for each in (*_own_folders(), SHIPPED)]
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
 def code_folders() -> list[Path]:
-    return list(dict.fromkeys([Path.cwd(), project(), project() / "src", Path.cwd() / "src"]))
+    own = _own_folders()
+    return list(dict.fromkeys([*own, *(each / "src" for each in reversed(own))]))
 
 
-def make_code_importable() -> None:
+def make_code_importable(trusted: Iterable[str] = ()) -> None:
+    """A `trusted` package that is found nowhere else may come from a distrusted current folder."""
     sys.path += [str(folder) for folder in code_folders() if str(folder) not in sys.path]
+    if any(find_spec(str(name).partition(".")[0]) is None for name in trusted):
+        sys.path += [str(folder) for folder in (Path.cwd(), Path.cwd() / "src") if str(folder) not in sys.path]

@@ -2,8 +2,12 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+# A spreadsheet runs neither a signed number nor signs alone, such as the classes -1 and +.
+_HARMLESS = re.compile(r"[+-][0-9.,]+([eE][+-]?[0-9]+)?%?|[+-][+/-]*")
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
@@ -33,4 +37,4 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
 def _defused(cell: Any) -> Any:
     """Keep a spreadsheet from running text as a formula."""
     risky = isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")))
-    return f"'{cell}" if risky else cell
+    return f"'{cell}" if risky and not _HARMLESS.fullmatch(cell) else cell

@@ -55,6 +55,14 @@ def load_pretrained(net: nn.Module, name: str) -> None:
     )
 
 
+def last_layer(net: Any) -> nn.Module:
+    """The layer that gives the logits."""
+    if hasattr(net, "get_classifier"):  # timm's, of which a distilled one has two
+        layers = net.get_classifier()
+        return nn.ModuleList(layers) if isinstance(layers, tuple) else layers
+    return [layer for layer in net.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+
+
 def _small(classes: int) -> nn.Module:
     net = nn.Sequential()
     for before, after, stride in ((3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 128, 2), (128, 128, 1)):

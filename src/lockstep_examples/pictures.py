@@ -1,6 +1,8 @@
 """What `callbacks.pictures.draw` can name. Each takes the module and the first rows of its evaluation outputs."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,9 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
+from torchvision.utils import make_grid
+
+from lockstep_examples.distances import tsne
 
 SIDE, GAP = 56, 4
 FONT = ImageFont.load_default(14)
@@ -48,18 +53,38 @@ def generated_digits(_module: Any, outputs: dict[str, Tensor], per_line: int = 1
     return _lines({f"asked for {n}": outputs["sample"][digits == n][:per_line] for n in digits.unique().tolist()})
 
 
+def sample_grid(_module: Any, outputs: dict[str, Tensor], per_line: int = 8) -> Image.Image:
+    return to_pil_image(make_grid(outputs["sample"].float().nan_to_num().clamp(0, 1), per_line, pad_value=1))
+
+
+def wrong_pictures(
+    pictures: Tensor, outputs: dict[str, Tensor], classes: Sequence[Any], side: int = 160
+) -> list[tuple[float, Callable[[], Image.Image]]]:
+    """For a classifier's `mistakes`: the more confident a wrong prediction, the worse."""
+
+    def draw(at: int, caption: str) -> Image.Image:
+        tile = Image.new("RGB", (side, side + 38), "white")
+        tile.paste(to_pil_image(pictures[at].float().nan_to_num().clamp(0, 1).cpu()).resize((side, side)))
+        ImageDraw.Draw(tile).text((2, side + 1), caption, "black", FONT)
+        return tile
+
+    rows = zip(*(outputs[key].tolist() for key in ("prediction", "target", "confidence")), strict=True)
+    return [
+        (confidence, partial(draw, at, f"{confidence:.0%}: {classes[predicted]}\ntrue: {classes[true]}"))
+        for at, (predicted, true, confidence) in enumerate(rows)
+        if predicted != true
+    ]
+
+
 def embedding(_module: Any, outputs: dict[str, Tensor]) -> Figure:
     """Each sample as its label, placed by t-SNE, which keeps neighbours together and does not see the labels."""
-    from sklearn.manifold import TSNE  # slow to import, and no other picture needs it
-
     features, labels = outputs["embedding"].float().nan_to_num(), outputs["target"]
     if len(features) > 2 and features.std(0).any():
-        tsne = TSNE(perplexity=min(30, len(features) - 1), max_iter=400, random_state=0)
-        features = tsne.fit_transform(features.numpy())
+        features = tsne(features)
     figure = Figure(figsize=(6, 6), layout="constrained")
     axes = figure.add_subplot(xticks=[], yticks=[], title="t-SNE of the features")
     for label in labels.unique().tolist():
-        own = features[(labels == label).numpy()]
+        own = features[labels == label]
         axes.scatter(own[:, 0], own[:, 1], s=45, linewidths=0.3, color=f"C{label % 10}", marker=f"${label}$")
     return figure
 

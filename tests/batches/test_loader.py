@@ -5,12 +5,8 @@ import os
 import pytest
 import pytorch_lightning as pl
 import torch
-from fitting import EveryBoundary, Recorder, plain_loop
-from harness import assert_same, on
+from harness import on
 from torch.utils.data import DataLoader, Dataset
-
-import lockstep
-from lockstep.batches.randomness import host_state
 
 
 class Noisy(Dataset):
@@ -30,50 +26,33 @@ class Echo(pl.LightningModule):
         return batch[0]
 
 
-@pytest.mark.parametrize(("layout", "kind"), [("dp2", "tensors"), ("dp2", "workers"), ("ddp2", "random")])
-def test_any_rank_can_load_any_rows_of_the_batch_again(layout, kind):
+def mixed(samples):
+    rows = torch.stack([row for (row,) in samples])
+    return (rows + rows.roll(1, 0) * torch.rand(()),)
+
+
+class Batched(Dataset):
+    """It fetches a batch at once, and gives no list of samples."""
+
+    def __len__(self):
+        return 7
+
+    def __getitems__(self, indices):
+        return torch.tensor(indices).cumsum(0)
+
+
+LOADERS = {
+    "a collate function that looks across samples": lambda: DataLoader(Noisy(0), 3, collate_fn=mixed),
+    "the same with workers": lambda: DataLoader(Noisy(2), 3, collate_fn=mixed, num_workers=2),
+    "shards that torch would collate to different dtypes": lambda: DataLoader([(1,), (2,), (0.5,), (3,)], 4),
+    "a data set that makes batches": lambda: DataLoader(Batched(), 3, collate_fn=lambda rows: (rows,)),
+    "names": lambda: DataLoader([({"name": f"{at}.png", "size": (at, 2)},) for at in range(7)], 3),
+}
+
+
+@pytest.mark.parametrize("layout", ["dp2", "ddp2"])
+def test_a_batch_is_one_devices_however_its_samples_are_collated(layout):
     def run(make_trainer):
-        again = []
+        return {name: repr(make_trainer().predict(Echo(), make())) for name, make in LOADERS.items()}
 
-        trainer, workers = make_trainer(), 2 * (kind == "workers")
-        data = lockstep.TensorRows(torch.arange(7.0)[:, None]) if kind == "tensors" else Noisy(workers)
-        step = trainer.strategy.predict_step
-
-        def reloading(*arguments):
-            batch, before = trainer.strategy.executor.batch, host_state()
-            whole, last = batch.load([range(batch.rows), range(batch.rows - 1, batch.rows)])
-            assert host_state() == before
-            assert whole.data[0][:, 0].long().tolist() == whole.indices
-            assert (last.number, last.indices) == (1, whole.indices[-1:])
-            again.append(whole.data[0].double())
-            return step(*arguments)
-
-        trainer.strategy.predict_step = reloading
-        return trainer.predict(Echo(), DataLoader(data, 3, num_workers=workers)), again
-
-    for predicted, again in on(layout, run):
-        assert_same(again, predicted, 0)
-
-
-def test_once_the_shards_have_grown_the_loader_and_a_resumed_run_use_their_number(tmp_path):
-    failures = []
-
-    class Hungry(Recorder):
-        def loss(self, batch):
-            if len(batch) > 2:
-                failures.append((self.global_step, len(batch)))
-                raise torch.OutOfMemoryError
-            return super().loss(batch)
-
-    def loader():
-        return DataLoader(torch.arange(15), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
-
-    def run(make_trainer):
-        saver, options = EveryBoundary(tmp_path), {"shards": "auto", "limit_val_batches": 0}
-        make_trainer(callbacks=[saver], enable_checkpointing=True, **options).fit(unbroken := Hungry(), loader())
-        make_trainer(**options).fit(resumed := Hungry(), loader(), ckpt_path=saver.paths[1])
-        return unbroken.result(), resumed.result()
-
-    shared = loader()
-    assert_same(on("dp1", run)[0], (plain_loop(lambda: shared),) * 2)
-    assert {step for step, rows in failures if rows == 4} == {0}  # a rehearsal tries three rows
+    assert on(layout, run)[-1] == on("dp1", run)[0]

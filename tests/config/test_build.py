@@ -6,16 +6,14 @@ from harness import train
 
 import lockstep
 from lockstep.config import build, objects, options, settings
+from lockstep.launch import topology
 
 
-class Released(lockstep.DataModule):
-    """Written before folds and drop_last existed."""
+class Narrow(lockstep.DataModule):
+    """Does not pass on its other arguments."""
 
     def __init__(self, batch_size):
         super().__init__(batch_size)
-
-    def load(self):
-        return dict(zip(("train", "val"), self.split(10, 0.1), strict=True))
 
 
 class OwnDefault(pl.LightningDataModule):
@@ -34,10 +32,20 @@ def data(monkeypatch):
     return make
 
 
-def test_folds_and_drop_last_reach_a_data_module_that_does_not_take_them(data):
-    built = data(Released, "data.folds=2", "data.fold=1", "data.drop_last=true")
-    built.setup("fit")
-    assert ([len(batch) for batch in built.train_dataloader()], len(built.splits["val"])) == ([3], 5)
+@pytest.mark.parametrize("option", ["data.folds=2", "data.fold=0", "data.drop_last=true"])
+def test_an_option_that_the_data_module_does_not_take_is_refused(option, data):
+    with pytest.raises(lockstep.UsageError, match=r"would be ignored.*\*\*kwargs"):
+        data(Narrow, option)
+
+
+def test_the_chosen_logger_is_the_trainers_and_the_history_is_kept_too(tmp_path):
+    for choice in ("tensorboard", "[csv,tensorboard]"):
+        config = settings.resolve(options.parse("train", [f"logger={choice}", f"output_dir={tmp_path}"]).compose())
+        trainer = build.trainer(config, topology.plan(config), [], build.loggers(config), None)
+        assert [type(each).__name__ for each in (trainer.logger, *trainer.loggers[1:])] == [
+            "TensorBoardLogger",
+            "History",
+        ]
 
 
 def test_a_plain_data_module_keeps_its_own_default_and_refuses_what_it_would_ignore(data):
@@ -56,11 +64,7 @@ def test_lightnings_own_classes_may_be_named_in_either_spelling():
     [
         (["experiment=vae", "data=scenes"], ["VAE takes", "pictures with boxes"]),
         (["experiment=regression", "data._target_=subjects.Lines"], ["needs numbers, categories"]),
-        (["model._target_=mine.Triples", "data._target_=subjects.Lines"], ["a list of 2", "a, b, c = batch"]),
     ],
 )
 def test_a_model_and_data_that_do_not_fit_get_a_message(overrides, words, tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "import subjects\nclass Triples(subjects.Toy):\n def evaluation_step(self, batch, stage):\n  a, b, c = batch\n"
-    )
     train(*overrides, cwd=tmp_path).refuses(*words)

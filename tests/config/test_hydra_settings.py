@@ -12,12 +12,15 @@ def resolved(*arguments):
 
 
 def test_hydras_folder_environment_and_interpolations_work_in_a_run(tmp_path):
-    notes = ("+out=${hydra:runtime.output_dir}/x", "+cwd=${hydra:runtime.cwd}", "+set=${oc.env:COLOUR,none}")
+    (tmp_path / "configs" / "debug").mkdir(parents=True)
+    (tmp_path / "configs" / "debug" / "notes.yaml").write_text(
+        "# @package _global_\nout: ${hydra:runtime.output_dir}/x\ncwd: ${hydra:runtime.cwd}\nset: ${oc.env:COLOUR,none}"
+    )
     hydra = ("hydra.run.dir=runs/${seed}", "+hydra.job.env_set.COLOUR=red", "hydra.job.name=acorn")
-    train(*TOY, "trainer.max_steps=1", *notes, *hydra, cwd=tmp_path).succeeds()
+    train(*TOY, "trainer.max_steps=1", "debug=notes", *hydra, cwd=tmp_path).succeeds()
     config = yaml.safe_load((tmp_path / "runs" / "0" / "config.yaml").read_text())
     assert [config[key] for key in ("out", "cwd", "set", "name")] == [
-        f"{tmp_path}/runs/0/x",
+        "${output_dir}/x",
         str(tmp_path),
         "red",
         "acorn",
@@ -64,5 +67,34 @@ def test_a_glob_sweeps_over_a_groups_choices():
     assert options.values_of("optimizer=glob(*,exclude=adamw)") == ["optimizer=adam", "optimizer=sgd"]
 
 
-def test_a_plus_still_works_on_a_key_that_the_config_has_gained():
-    assert resolved("+data.drop_last=true")["data"]["drop_last"] is True
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("lr=1e-3", r"no option lr\. Did you mean optimizer\.lr\? --help"),
+        ("+lr=1e-3", r"Nothing reads lr.*Did you mean optimizer\.lr\?"),
+        ("++batch_size=3", r"Did you mean data\.batch_size"),
+        ("+monitor.patience=3", "Nothing reads monitor.patience"),
+        ("+callbacks.early_stopping.patience=3", "Nothing reads"),
+        ("scheduler=none +scheduler.gamma=0.5", "Nothing reads"),
+        ("+optimizer.lr=0.5", "without the plus"),
+        ("model.depth=3", r"write \+model\.depth=VALUE"),
+    ],
+)
+def test_a_key_that_nothing_reads_is_refused(arguments, advice):
+    with pytest.raises(UsageError, match=advice):
+        resolved(*arguments.split())
+
+
+def test_an_added_key_may_feed_another_or_replace_an_argument_of_a_replaced_class():
+    assert resolved("+lr=0.5", "optimizer.lr=${lr}")["optimizer"]["lr"] == 0.5
+    assert resolved("model._target_=my.Model", "+model.sigma=3")["model"] == {"_target_": "my.Model", "sigma": 3}
+
+
+@pytest.mark.parametrize("arguments", [["train"], ["eval"], ["train", "logger=[wandb,tensorboard]", "optimizer=sgd"]])
+def test_help_explains_each_option(arguments, capsys):
+    with pytest.raises(SystemExit):
+        options.parse(arguments[0], [*arguments[1:], "--help"])
+    lines = capsys.readouterr().out.rpartition("options:\n")[2].splitlines()
+    settable = [line for line in lines if ": " in line and not line.lstrip().startswith("_")]
+    assert len(settable) > 20
+    assert [line for line in settable if "  # " not in line] == []

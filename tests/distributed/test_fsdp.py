@@ -5,14 +5,16 @@ from functools import partial
 
 import pytest
 import torch
-from harness import CPU, FSDP_CAN_REDO_A_STEP, assert_same, on
+from harness import CPU, assert_same, on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lockstep import UsageError
 from lockstep.distributed import group
 from lockstep.distributed.fsdp import wrapping
-from lockstep.distributed.fsdp.model import ShardedModel, ShardedReducer
+from lockstep.distributed.fsdp.model import AveragedWeights, ShardedModel
+from lockstep.sharding import steps
+from lockstep.sharding.world import World
 
 
 class Layer(nn.Module):
@@ -52,19 +54,17 @@ class Net(nn.Module):
 
 
 ALL = (0, 1, 2, 3)
-# For each rank, the path of each of its shards through the layers.
+# The rows of a batch, the shards, and the path through the layers.
 CASES = {
-    "alike": ([ALL], [ALL], [ALL]),
-    "different numbers of shards": ([ALL, ALL], [ALL], []),
-    "different paths": ([(0, 2)], [(1, 2)], [(2, 0, 0, 1)]),
-    **dict.fromkeys(("recompute blocks", "recompute inside", "in place"), ([ALL], [(0, 2, 3)], [ALL])),
-    **({"a failed first try": ([ALL], [ALL], [ALL])} if FSDP_CAN_REDO_A_STEP else {}),
+    "alike": (7, 3, ALL),
+    "several shards on a rank, and one without rows": (4, 5, ALL),
+    "a layer twice and one never": (7, 3, (2, 0, 0, 1)),
+    **dict.fromkeys(("recompute blocks", "recompute inside", "in place"), (7, 3, ALL)),
 }
 
 
-def rows(step, rank, shard):
-    generator = torch.Generator().manual_seed(100 * step + 10 * rank + shard)
-    return torch.randn(2 + rank, 4, generator=generator, dtype=torch.float64)
+def rows(step, count=4):
+    return torch.randn(count, 4, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
 
 
 def optimizer_for(net):
@@ -75,66 +75,44 @@ def one_device(case):
     optimizer = optimizer_for(net := Net())
     for step in range(3):
         optimizer.zero_grad()
-        for rank, paths in enumerate(CASES[case]):
-            for shard, path in enumerate(paths):
-                (0.5 * net(rows(step, rank, shard), path, case)).backward()
+        net(rows(step, CASES[case][0]), CASES[case][2], case).backward()
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
-    return net.state_dict(), net(rows(0, 0, 0)).detach()
+    return net.state_dict(), net(rows(0)).detach()
 
 
 def sliced(ranks):
     net = Net(seed=ranks.rank)
+    torch.manual_seed(0)
     return net, ShardedModel(net, wrapping.choose(net, ["Layer"]), ranks, CPU)
 
 
-def fail_on_the_way(net, ranks):
-    """One rank in a block's forward pass, and one in the backward pass."""
-
-    def fail(*_):
-        raise torch.OutOfMemoryError
-
-    def fail_later(_layer, _inputs, output):
-        if ranks.rank == 1:
-            output.register_hook(fail)
-
-    with net.layers[2].second.register_forward_hook(fail if ranks.rank == 0 else fail_later):
-        net(rows(0, 0, 0)).backward()
-
-
 def trained(case, ranks):
-    net, model = sliced(ranks)
-    reducer, optimizer = ShardedReducer(model), optimizer_for(net)
+    (net, model), (count, shards, path) = sliced(ranks), CASES[case]
+    optimizer, world = optimizer_for(net), World(shards, [CPU], ranks)
+    world.weights = AveragedWeights(model, world)
     for step in range(3):
-        if case == "a failed first try":
-            try:
-                model.run(partial(fail_on_the_way, net, ranks), True)
-            except torch.OutOfMemoryError:
-                assert ranks.rank < 2
-            reducer.abandon()
-        for shard, path in enumerate(CASES[case][ranks.rank]):
-            model.run(lambda: net(rows(step, ranks.rank, shard), path, case).backward(), True)  # noqa: B023
-        ranks.exchange("the reports")
-        for parameter, grad in zip(net.parameters(), reducer.reduce([], [], 1, 0.5, True), strict=True):
-            parameter.grad = grad
+        optimizer.zero_grad()
+        with steps.stepping(world):
+            model.backward(model.run(partial(net, steps.split(world, rows(step, count)), path, case)).backward)
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
     with torch.inference_mode():  # as Lightning evaluates on GPUs
-        in_step = model.run(lambda: net(rows(0, 0, 0)), False)
-    outside = net(rows(0, 0, 0)) if ranks.rank == 1 else in_step
+        in_step = model.run(lambda: net(rows(0)))
+    outside = net(rows(0)) if ranks.rank == 1 else in_step
     held = sum(parameter.to_local().numel() for parameter in net.parameters())
     model.close(gather=True)
     return copy.deepcopy(net).state_dict(), in_step.clone(), outside.clone(), held
 
 
 def penalty(net):
-    x = rows(0, 0, 0).requires_grad_()
+    x = rows(0).requires_grad_()
     torch.autograd.grad(net(x), x, create_graph=True)[0].sum().backward()
 
 
 MISUSES = {
     "uses layers.0.gain outside": lambda net: sum(each.square().sum() for each in net.parameters()),
-    "uses layers.2.first.weight outside": lambda net: net.layers[2].first(rows(0, 0, 0)),
+    "uses layers.2.first.weight outside": lambda net: net.layers[2].first(rows(0)),
     "uses layers.0.spare outside": lambda net: net.layers[0].spare.requires_grad_(False),
     "changes the parameter start.bias": lambda net: net.start.bias.data.add_(1),
     "changes the parameter end.bias": lambda net: net.end.bias.detach().mul_(1),
@@ -152,7 +130,7 @@ def refusal(name, ranks):
     net, model = sliced(ranks)
     try:
         BETWEEN_STEPS.get(name, id)(net)
-        model.run(partial(MISUSES.get(name, id), net), True)
+        model.run(partial(MISUSES.get(name, id), net))
     except UsageError as error:
         return str(error)
     finally:

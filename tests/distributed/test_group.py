@@ -1,4 +1,3 @@
-import pickle
 import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
@@ -40,16 +39,11 @@ def results():
             gathered = [ranks.gather_tensors(values(ranks.rank, dtype, SIZES[ranks.rank]), SIZES) for dtype in DTYPES]
             found.gathered = [(parts[0].dtype, bits(parts)) for parts in gathered]
             found.nothing = ranks.gather_tensors(torch.ones(0), [0, 0, 0])
-            group.THROUGH_THE_HOST, own = set(), [values(ranks.rank, dtype, SIZES[ranks.rank]) for dtype in DTYPES]
-            found.apart = [bits(theirs) for theirs in ranks.exchange_on(torch.device("cpu"), "apart", own)]
         shared = [values(ranks.rank, dtype, 4) for dtype in DTYPES]
         picture = torch.full((2, 3, 2, 2), ranks.rank + 1.0).cumsum(1).to(memory_format=torch.channels_last)
         ranks.share([*shared, picture.requires_grad_(), torch.ones(0, dtype=torch.int8)])
         found.shared, found.picture = bits(shared), picture.detach()
-        found.texts = [ranks.exchange("texts", "abc"[ranks.rank] * (length * ranks.rank)) for length in range(200, 700)]
-        found.again = cost(ranks, lambda: ranks.exchange("as long as the last", "x" * 1400))
-        for _ in range(group.REMEMBERED):
-            ranks.exchange("nothing")
+        found.texts = [ranks.exchange("texts", "abc"[ranks.rank] * (length * ranks.rank)) for length in range(300, 800)]
         order = bytes(ORDER_BYTES)
         tracemalloc.start()
         found.broadcast = cost(ranks, lambda: setattr(found, "right", ranks.broadcast("order", order, 1) == order))
@@ -68,18 +62,6 @@ def test_tensors_of_any_dtype_and_length_are_gathered_bit_for_bit(results):
         assert_same(found.nothing, [torch.ones(0)] * 3)
 
 
-def test_tensors_that_travel_apart_from_their_message_arrive_bit_for_bit(results):
-    expected = [bits(values(rank, dtype, size) for dtype in DTYPES) for rank, size in enumerate(SIZES)]
-    assert [found.apart for found in results] == [expected] * 3
-
-
-def test_a_message_holds_no_values_of_the_tensors_that_travel_apart():
-    sent = {"columns": torch.rand(99, 99).t()[1::2], "scalar": torch.tensor(3), "sparse": torch.eye(2).to_sparse()}
-    data, flat = pickling.dumps_apart(sent, torch.device("cpu"))
-    assert len(data) < 1000 < len(flat)
-    assert_same(pickling.loads_apart(data, flat), sent, 0)
-
-
 def test_tensors_of_any_dtype_and_memory_format_are_shared(results):
     for found in results:
         assert found.shared == bits(values(0, dtype, 4) for dtype in DTYPES)
@@ -88,11 +70,7 @@ def test_tensors_of_any_dtype_and_memory_format_are_shared(results):
 
 def test_messages_arrive_whole_on_both_sides_of_a_frames_size(results):
     for found in results:
-        assert found.texts == [["", "b" * length, "c" * 2 * length] for length in range(200, 700)]
-
-
-def test_a_message_as_long_as_recent_ones_takes_one_collective(results):
-    assert results[0].again["collectives"] == 1
+        assert found.texts == [["", "b" * length, "c" * 2 * length] for length in range(300, 800)]
 
 
 def test_a_broadcast_is_held_once_and_not_once_per_rank(results):
@@ -103,7 +81,7 @@ def test_a_broadcast_is_held_once_and_not_once_per_rank(results):
 
 
 def test_long_messages_do_not_make_later_ones_dear(results):
-    assert results[0].afterwards["bytes"] == 3 * (8 + group.SMALL_MESSAGE)
+    assert results[0].afterwards["bytes"] == 3 * (8 + group.FRAME)
 
 
 def test_a_rank_whose_gpu_is_inside_a_collective_counts_as_waiting(monkeypatch):
@@ -134,6 +112,6 @@ def test_objects_keep_a_class_that_cannot_be_imported():
         pass
 
     sent = [Derived(2), namedtuple("Pair", "a b")(1, 2), namedtuple("Pair", "b a")(1, 2), type(None)]
-    received = pickle.loads(pickling.dumps(sent))
+    received = pickling.loads(pickling.dumps(sent))
     assert received == sent
     assert list(map(type, received)) == list(map(type, sent))

@@ -19,13 +19,14 @@ import datetime, os, sys, time
 import pytorch_lightning as pl, torch
 import lockstep
 from harness import QUIET
-from lockstep.distributed import gradients, group, rendezvous
+from lockstep.distributed import group, rendezvous
+from lockstep.sharding import weights
 from oracle import Net, fit
 
 accelerator, strategy, case = sys.argv[1:]
 rank = int(os.environ["NODE_RANK"])
 rendezvous.BACKEND_START = datetime.timedelta(seconds=45)
-gradients.BUCKET_BYTES = dict.fromkeys(("cpu", "cuda"), 64)  # so that the sums overlap
+weights.BUCKET_BYTES = weights.LEAST_BUCKET_BYTES = 64  # so that the sums overlap
 
 class Subject(Net):
     def __init__(self):
@@ -35,7 +36,7 @@ class Subject(Net):
             self.register_buffer("unsigned", torch.tensor([7 + rank], dtype=torch.uint32))
 
     def loss(self, x, y):
-        if case == "sync points":
+        if case == "gathers":
             total = lockstep.batch_sum((self.net(x) - y).square().sum())
             return (total / len(lockstep.gather_rows(x)) + super().loss(*map(lockstep.gather_rows, (x, y)))) / 2
         return super().loss(x, y)
@@ -88,7 +89,7 @@ def nodes(tmp_path):
 
 @pytest.mark.parametrize(
     ("strategy", "case"),
-    [("DDPStrategy", "ordered"), *product(("DDPStrategy", "FSDPStrategy"), ("plain", "sync points"))],
+    [("DDPStrategy", "ordered"), *product(("DDPStrategy", "FSDPStrategy"), ("plain", "gathers"))],
 )
 def test_two_ranks_match_a_plain_loop_and_nccl_warns_of_nothing(nodes, strategy, case, tmp_path):
     for rank, job in enumerate(nodes(strategy, case)):

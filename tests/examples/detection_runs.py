@@ -14,14 +14,14 @@ TINY = {"min_size": 64, "max_size": 64, "box_batch_size_per_image": 8, "rpn_post
 
 
 def train(make_trainer):
-    """Validate, train, validate, train and validate, noting what each replica's detector returns."""
+    """Validate, train, validate, train and validate, noting what torchvision's own detector returns."""
     torch.manual_seed(0)
     data = Scenes(train_size=2, val_size=2, test_size=0, height=64, width=64, batch_size=2)
     data.setup("fit")
     model = FasterRCNN(**data.model_args(), weights=None, options=TINY)
     model.net = fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=11, **TINY).eval()  # arrives in eval mode
     frozen = model.net.backbone.body.bn1.requires_grad_(False)
-    trainer = make_trainer(shards=2, strategy_options={"rehearse": False})  # a rehearsal would add steps to the notes
+    trainer = make_trainer()
     steps = {}
 
     def note(net, inputs, output):

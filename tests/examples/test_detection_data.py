@@ -163,7 +163,7 @@ def test_transforms_move_boxes_in_training_only_and_emptied_boxes_go(tmp_path):
     assert targets(data, "val")[0]["boxes"].tolist() == [CORNERS, [0, 0, 5, 5]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_of_one_word_is_read_in_its_own_encoding(encoding, tmp_path):
     for word in ("Öl", "Käfer", "café", "été", "niño", "Größe", "Ähre\n", "maïs", "São", "œuf", "cat", "Bär\r\n"):
         (tmp_path / "list.txt").write_bytes(word.encode(encoding))

@@ -59,7 +59,7 @@ def test_classes_that_coco_knows_keep_their_rows_of_the_head(monkeypatch):
 def test_a_hub_backbone_is_fetched_by_load_pretrained_and_not_by_the_constructor(tmp_path, monkeypatch):
     backbone, asked = resnet18(), []
     save_file(backbone.state_dict(), tmp_path / "file")
-    monkeypatch.setattr(weights, "hf_hub_download", lambda name, file: asked.append(name) or tmp_path / "file")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: asked.append(name) or tmp_path / "file")
     model = small("timm/resnet18.a1_in1k")
     assert not asked
     model.load_pretrained()
@@ -81,7 +81,7 @@ def test_weights_that_cannot_be_had_name_the_other_choices(tmp_path, monkeypatch
         raise URLError("no route")
 
     mock_coco_download(monkeypatch, offline)
-    monkeypatch.setattr(weights, "hf_hub_download", offline)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     torch.save({"conv1.weight": torch.zeros(1)}, tmp_path / "other.pt")
     causes = {"coco": "no route", "a/b": "no route", "a/b.pth": "not a file", tmp_path / "other.pt": "does not fit"}
     model = small("coco")

@@ -1,14 +1,22 @@
+import struct
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from examples.detection_files import write_picture
-from PIL import ExifTags, Image, ImageColor
+from PIL import ExifTags, Image, ImageColor, ImageOps
 
 from lockstep import UsageError
 from lockstep_examples.data.picture_files import SUFFIXES, Folder, list_files, read_header
-from lockstep_examples.detection.pictures import PREDICTED, TRUE, draw_boxes, draw_detections
+from lockstep_examples.detection.pictures import (
+    PREDICTED,
+    TRUE,
+    count_errors,
+    draw_boxes,
+    draw_detections,
+    wrong_pictures,
+)
 
 
 def header(path, labelled_size=(0, 0)):
@@ -47,6 +55,25 @@ def test_a_rotated_picture_is_turned_upright(tmp_path, name, labelled_size):
     image = picture.open()
     assert picture.size == image.size == (40, 80)
     assert image.getpixel((20, 10))[0] > 240 and image.getpixel((20, 70))[0] < 15
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.effect_noise((5, 3), 90).convert("RGB").save(tmp_path / "a.png", exif=exif)
+    assert (
+        header(tmp_path / "a.png").open().tobytes() == ImageOps.exif_transpose(Image.open(tmp_path / "a.png")).tobytes()
+    )
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_a_tag_of_the_wrong_type_does_not_keep_a_picture_from_being_turned(tmp_path, name):
+    entries = struct.pack("<HHIHH", 0x112, 3, 1, 6, 0) + struct.pack(
+        "<HHI4s", 0x11A, 2, 3, b"72"
+    )  # a resolution as text
+    Image.new("RGB", (8, 4)).save(tmp_path / name, exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4))
+    assert header(tmp_path / name).open().size == (4, 8)
 
 
 def test_a_picture_that_was_labelled_on_its_side_stays_on_its_side(tmp_path):
@@ -119,3 +146,17 @@ def test_detections_are_drawn_in_place_on_a_picture_of_their_own():
     pixels = np.asarray(draw_detections(torch.zeros(3, 400, 600), results))
     ys, xs = (pixels == ImageColor.getrgb(PREDICTED)).all(2).nonzero()
     assert (pixels.shape, [xs.min(), ys.min(), xs.max(), ys.max()]) == ((400, 600, 3), [100, 50, 300, 200])
+
+
+def test_the_worst_picture_has_the_most_objects_missed_and_boxes_made_up():
+    boxes = torch.tensor([[0.0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50]])
+    true = {"boxes": boxes, "labels": torch.tensor([1, 1, 1]), "file_name": "a.jpg"}
+    true |= {"iscrowd": torch.zeros(3, dtype=torch.bool), "difficult": torch.tensor([False, False, True])}
+    right = {"boxes": boxes, "labels": true["labels"], "scores": torch.tensor([0.9, 0.9, 0.9])}
+    # The first object twice, the second as another class, and the second again with too low a score.
+    wrong = {"boxes": boxes[[0, 0, 1, 1]], "labels": torch.tensor([1, 1, 2, 1])}
+    wrong["scores"] = torch.tensor([0.9, 0.8, 0.7, 0.2])
+    assert (count_errors(right, true, 0.5), count_errors(wrong, true, 0.5)) == ((0, 0), (1, 2))
+    outputs = {"image": [torch.zeros(3, 60, 60)] * 2, "prediction": [right, wrong], "target": [true, true]}
+    ((badness, draw),) = wrong_pictures(outputs, ["background", "cat", "dog"])
+    assert (badness, draw().size) == (3, (480, 500))

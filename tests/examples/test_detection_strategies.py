@@ -15,7 +15,7 @@ def one_device():
 
 
 def test_the_real_detector_gives_losses_in_training_and_boxes_in_validation(one_device):
-    assert one_device["steps"] == [[step for step in STEPS for _shard in range(2)]]
+    assert one_device["steps"] == [STEPS]
     assert one_device["frozen_batches"] == 0
     assert one_device["changes"]["net.backbone.body.layer1.0.bn1.num_batches_tracked"] == 2
     assert {"val/map", "val/map_50", "val/map_75", *(f"train/{name}" for name in LOSSES)} <= {*one_device["logged"]}
@@ -23,9 +23,9 @@ def test_the_real_detector_gives_losses_in_training_and_boxes_in_validation(one_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dp2", "ddp2"])
-def test_every_replica_is_in_the_right_mode_and_weights_match_one_device(one_device, layout):
+def test_every_rank_is_in_the_right_mode_and_weights_match_one_device(one_device, layout):
     ranks = on(layout, detection_runs.train)
-    assert [steps for rank in ranks for steps in rank["steps"]] == [STEPS, STEPS]
+    assert [steps for rank in ranks for steps in rank["steps"]] == [STEPS] * len(ranks)
     assert one_device["changes"]["net.backbone.body.conv1.weight"].abs().max() > 1e-6
     for rank in ranks:
         torch.testing.assert_close(rank["changes"], one_device["changes"], rtol=0, atol=1e-10)

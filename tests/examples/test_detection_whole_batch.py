@@ -1,13 +1,14 @@
 import pytest
 import torch
+import torchvision
 from harness import assert_same, on
 from torch.utils.data import DataLoader
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
+import lockstep
 from lockstep.batches.randomness import host_state
 from lockstep_examples.detection.roi_align import RoIAlign
 from lockstep_examples.detection.whole_batch import Sampler
@@ -46,7 +47,7 @@ def collate(rows):
 
 
 def train_and_predict(make_trainer):
-    model, loader = detector(**UNEVEN), DataLoader(samples(), batch_size=3, collate_fn=collate)
+    model, loader = detector(**UNEVEN), DataLoader(samples(), batch_size=3, collate_fn=lockstep.per_shard(collate))
     model.make_optimizer = lambda parameters: torch.optim.SGD(parameters, lr=1e-3)
     trainer = make_trainer(max_epochs=1, limit_val_batches=0, strategy_options={"strict": True})
     trainer.fit(model, loader)
@@ -74,7 +75,7 @@ def test_the_losses_are_torchvisions_when_nothing_is_left_to_chance():
     net, batch = detector(48, **everything).net, collate(samples()[:3])
     with torch.no_grad():
         ours = net(*batch)
-        net.transform.__class__, net.rpn.__class__ = GeneralizedRCNNTransform, RegionProposalNetwork
+        net.__class__, net.rpn.__class__ = torchvision.models.detection.FasterRCNN, RegionProposalNetwork
         net.roi_heads.__class__ = RoIHeads
         for part in (net.rpn, net.roi_heads):
             part.fg_bg_sampler = BalancedPositiveNegativeSampler(10**5, 0.5)
@@ -91,7 +92,7 @@ def test_a_step_leaves_the_shared_generators_alone_and_draws_new_sizes_each_time
         drew.append(host_state() != before)
 
     model.training_step = watched
-    model.net.transform.register_forward_hook(lambda _, inputs, output: shapes.add(output[0].image_sizes[0]))
+    model.net.rpn.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].image_sizes[0]))
     loader = DataLoader(samples()[1:2] * 2, batch_size=2, collate_fn=collate)
     on("single1", lambda make: make(max_epochs=8, limit_val_batches=0, precision="32-true").fit(model, loader))
     assert drew == [False] * 8

@@ -126,3 +126,40 @@ def test_a_yolo_folder_given_to_another_reader_is_named_as_one(tmp_path, reader)
     write(tmp_path / "notes.json", "{}")  # as Label Studio adds
     with pytest.raises(UsageError, match=r"has YOLO labels\. Read them with data=yolo"):
         reader(root=str(tmp_path)).load()
+
+
+def write_darknet(root, stems):
+    for at, stem in enumerate(stems):
+        write_picture(root / "obj" / f"{stem}.png", (20 + at, 20))
+        (root / "obj" / f"{stem}.txt").write_text(f"{at % 2} 0.5 0.5 0.5 0.5")
+    (root / "obj.names").write_text("cat\ndog\n")
+
+
+def test_pictures_whose_names_differ_in_letter_case_keep_their_own_labels(tmp_path):
+    write_darknet(tmp_path, ["A", "a", "B", "b"])
+    (tmp_path / "obj/B.txt").unlink()
+    split = YOLO(str(tmp_path)).read_splits()["train"]
+    found = {split.pictures[box[-1]].name: name for box, name in zip(split.boxes, split.names, strict=True)}
+    assert found == {"obj/A.png": "cat", "obj/a.png": "dog", "obj/b.png": "dog"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"), [("train = data/train.txt\nvalid = data/test.txt", "test"), ("", "valid")]
+)
+def test_darknets_lists_give_the_splits(tmp_path, settings, name):
+    write_darknet(tmp_path, "abc")
+    (tmp_path / "obj.data").write_text(settings)
+    (tmp_path / "train.txt").write_text("data/obj/a.png\n")
+    (tmp_path / f"{name}.txt").write_text("data/obj/b.png\ndata/obj/c.png\n")
+    assert {split: len(part) for split, part in YOLO(str(tmp_path)).load().items()} == {"train": 1, "val": 2}
+
+
+def test_an_added_picture_brings_no_training_picture_into_the_scores(tmp_path):
+    def names(data):
+        return {split: {picture.name for picture, _ in part.items} for split, part in data.load_labelled().items()}
+
+    write_darknet(tmp_path, "bcdefghijk")
+    before = names(trained := YOLO(str(tmp_path)))
+    write_picture(tmp_path / "obj/a.png", (50, 20))
+    (later := YOLO(str(tmp_path))).load_state_dict(trained.state_dict())
+    assert (names(later)["val"], names(later)["test"]) == (before["val"], {"obj/a.png"})

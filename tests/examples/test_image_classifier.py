@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchvision
-from harness import evaluate, metrics, train
+from harness import evaluate, metrics, stock_trainer, train
 from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
 
 from lockstep import UsageError
+from lockstep.callbacks.mistakes import Mistakes
 from lockstep_examples.data.digits import bundled_digits
 from lockstep_examples.models.image_classifier import ImageClassifier
 from lockstep_examples.pictures import confusion_matrix
@@ -66,3 +68,59 @@ def test_the_confusion_matrix_has_true_classes_down_and_keeps_the_most_confused(
     assert axes.images[0].get_array().tolist() == [[0.25, 0.75], [0, 1]]
     assert [label.get_text() for label in axes.get_yticklabels()] == ["$b$", "d"]
     assert axes.get_title() == "3 of 6 right (2 of 4 classes shown)"
+
+
+def step(model, labels):
+    """The loss of one batch of plain pictures, whose shade is their label, and what the network got and gave."""
+    calls = []
+    model.net.register_forward_hook(
+        lambda _, inputs, logits: calls.append((inputs[0] * model.std + model.mean, logits))
+    )
+    model.log = lambda *_, **__: None
+    loss = model.training_step([labels.float().view(-1, 1, 1, 1).repeat(1, 3, 32, 32), labels], 0)
+    return loss, *calls[0]
+
+
+@pytest.mark.parametrize("options", [{"mixup": 5}, {"cutmix": 5}, {"mixup": 5.0, "cutmix": 5.0}])
+def test_a_mixed_pictures_label_is_each_classes_share_of_it_and_is_smoothed(options):
+    torch.manual_seed(0)
+    model = ImageClassifier(["a", "b"], 32, label_smoothing=0.2, **options)
+    loss, pictures, logits = step(model, torch.tensor([0, 1, 1, 0]))
+    share = pictures.mean((1, 2, 3))
+    assert 0.01 < share[1] < 0.99
+    target = 0.8 * torch.stack([1 - share, share], 1) + 0.1
+    assert loss.item() == pytest.approx(-(target * logits.log_softmax(1)).sum(1).mean().item(), abs=1e-5)
+
+
+def test_balanced_weights_make_the_loss_a_mean_over_the_classes():
+    labels = torch.tensor([0, 0, 0, 1])
+    loss, _, logits = step(ImageClassifier(["a", "b"], 32, class_weights="balanced", class_counts=[30, 10]), labels)
+    each = -logits.log_softmax(1)[range(4), labels]
+    assert loss.item() == pytest.approx(((each[:3].mean() + each[3]) / 2).item())
+
+
+@pytest.mark.filterwarnings("ignore")  # the stock Trainer's advice
+@pytest.mark.parametrize(("backbone", "head"), [("small", "net.17."), ("timm/resnet10t", "net.fc.")])
+def test_a_frozen_backbone_keeps_its_weights_and_its_statistics(backbone, head):
+    model = ImageClassifier(["a", "b"], 32, backbone, freeze=True)
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    loader = DataLoader(TensorDataset(torch.rand(4, 3, 32, 32), torch.tensor([0, 1, 0, 1])), 4)
+    stock_trainer(precision="32-true").fit(model.train(), loader, loader)
+    changed = [key for key, value in model.state_dict().items() if not torch.equal(value, before[key])]
+    assert changed == [f"{head}weight", f"{head}bias"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_class_has_its_precision_and_recall_and_the_surest_mistake_is_drawn_first(tmp_path):
+    class Reader(ImageClassifier):
+        def forward(self, pictures):
+            return 5 * pictures[:, :, 0, 0]  # the brightest channel is the class
+
+    colours = torch.tensor([[1, 0, 0], [0.4, 0, 0], [0, 1, 0], [0, 0.6, 0], [0.8, 0, 0]])
+    data = TensorDataset(colours[:, :, None, None].repeat(1, 1, 32, 32), torch.tensor([0, 1, 1, 2, 2]))
+    trainer = stock_trainer(callbacks=[Mistakes(tmp_path, count=2)])
+    (values,) = trainer.test(Reader(["r", "g", "b"], 32), DataLoader(data, 2), verbose=False)
+    found = [values[f"test/{score}/{name}"] for score in ("precision", "recall") for name in "rgb"]
+    assert found == pytest.approx([1 / 3, 1 / 2, 0, 1, 1 / 2, 0])
+    sheet = Image.open(tmp_path / "test_mistakes.png")
+    assert (sheet.width, [sheet.getpixel((x, 80)) for x in (80, 240)]) == (328, [(204, 0, 0), (0, 153, 0)])

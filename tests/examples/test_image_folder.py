@@ -1,6 +1,8 @@
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -72,14 +74,71 @@ def test_a_split_that_lacks_a_class_or_spells_it_otherwise_keeps_the_trainings_l
     assert data.load()["val"][0][1] == 1
 
 
-def test_a_changed_folder_is_not_split_as_if_it_were_the_trainings(tmp_path, capsys):
-    trained = ImageFolder(write(tmp_path, *several("a", "b")))
+def distinct(root, *names):
+    for name in names:
+        write(root, name, grey=len(list(root.rglob("*.png"))))
+    return str(root)
+
+
+def after(trained):
+    (later := ImageFolder(trained.root)).load_state_dict(trained.state_dict())
+    return files(later)
+
+
+def test_a_changed_folder_is_scored_on_its_old_test_pictures_and_its_new_ones(tmp_path):
+    trained = ImageFolder(distinct(tmp_path, *several("a", "b")))
     before = files(trained)
-    (later := ImageFolder(str(tmp_path))).load_state_dict(trained.state_dict())
-    assert files(later) == before
-    write(tmp_path, "a/new.png")
-    assert {split: len(names) for split, names in files(later).items()} == {"test": 21}
-    assert "is not as it was in training" in capsys.readouterr().err
+    assert after(trained) == before
+    distinct(tmp_path, "a/new.png")
+    (tmp_path / before["train"][0]).rename(tmp_path / "b/moved.png")
+    later = after(trained)
+    assert (later.pop("val"), set(later.pop("test"))) == (before["val"], {*before["test"], "a/new.png"})
+    assert {split: len(names) for split, names in later.items()} == {"predict": 21}
+
+
+def test_a_training_picture_that_is_moved_into_the_test_folder_is_not_scored(tmp_path):
+    trained = ImageFolder(distinct(tmp_path, *several("train/a", "train/b", "val/a", "test/a", count=2)))
+    before = files(trained)
+    (tmp_path / "train/a/0.png").rename(tmp_path / "test/a/moved.png")
+    assert after(trained)["test"] == before["test"]
+
+
+@pytest.mark.parametrize(
+    "crop", [v2.RandomCrop(8), partial(v2.RandomResizedCrop, scale=(1 / 64, 1 / 64), ratio=(1, 1))]
+)
+def test_a_random_crop_has_the_detail_of_the_full_picture(tmp_path, crop):
+    write(tmp_path, *several("a", "b"))
+    for path in tmp_path.glob("*/*"):
+        Image.fromarray(np.indices((64, 64)).sum(0) % 2 == 0).save(path)  # a thumbnail of it is plain grey
+    pixels = ImageFolder(str(tmp_path), size=8, transforms=[crop]).load()["train"][0][0]
+    assert (pixels.shape, pixels.unique().tolist()) == ((3, 8, 8), [0, 1])
+
+
+def test_evaluation_takes_the_central_square(tmp_path):
+    write(tmp_path, *several("a", "b"))
+    for path in tmp_path.glob("*/*"):
+        Image.fromarray(np.pad(np.full((10, 10), 255, np.uint8), ((5, 5), (15, 15)))).save(path)
+    least = [ImageFolder(str(tmp_path), size=8, crop=crop).load()["val"][0][0].min() for crop in (0.5, None)]
+    assert least == [1, 0]
+
+
+def test_deep_pictures_share_one_scale_which_new_pictures_keep(tmp_path):
+    write(tmp_path / "old", *several("a", "b"))
+    write(tmp_path / "new", "dim.png")
+    for path in tmp_path.rglob("*.png"):
+        Image.new("I;16", (4, 4), 4095 if path.parent.name == "b" else 816).save(path)
+    trained = ImageFolder(str(tmp_path / "old"), size=4)
+    assert {(label, round(float(image.mean()), 3)) for image, label in trained.load()["train"]} == {(0, 0.2), (1, 1)}
+    (new := ImageFolder(images=str(tmp_path / "new"))).load_state_dict(trained.state_dict())
+    assert new.load()["predict"][0][0].mean() == pytest.approx(0.2)
+
+
+def test_what_pillow_opens_is_a_picture_and_other_files_are_counted(tmp_path, capsys):
+    write(tmp_path, "train/a/0.tga", "train/b/0.pcx", "val/a/0.jp2")
+    Image.new("RGB", (9, 9)).save(tmp_path / "val/a/no suffix", "JPEG")
+    (tmp_path / "val/a/1.dcm").write_bytes(b"DICM")
+    assert files(ImageFolder(str(tmp_path)))["val"] == ["val/a/0.jp2", "val/a/no suffix"]
+    assert "cannot be opened as pictures: 1 (first: val/a/1.dcm)" in capsys.readouterr().err
 
 
 def test_new_pictures_are_scaled_as_in_training_and_only_training_is_augmented(tmp_path):

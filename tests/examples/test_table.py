@@ -145,6 +145,63 @@ def test_the_training_table_keeps_its_splits_when_saved_again(homes, load):
         np.testing.assert_equal(arrays(again, split), arrays(trained, split))
 
 
+def prices(data, split):
+    return set(arrays(data, split)[2]) if split in data.splits else set()
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)], ids=["appended", "sorted anew"])
+def test_an_edited_table_is_scored_on_its_old_test_rows_and_its_new_ones(homes, load, order):
+    trained = load(homes)
+    edited = pd.concat([homes, pd.DataFrame({"area": [55.5], "city": "bern", "price": 7})])[order]
+    later = load(edited, trained)
+    assert prices(later, "test") == prices(trained, "test") | {7}
+    assert (prices(later, "val"), prices(later, "train")) == (prices(trained, "val"), set())
+    assert arrays(later, "predict")[2].tolist() == edited.price.tolist()
+
+
+def test_neither_another_seed_nor_an_excerpt_brings_training_rows_into_the_test(homes, load):
+    trained = load(homes)
+    assert prices(load(homes, trained, split_seed=1), "test") == prices(trained, "test")
+    assert list(load(homes[homes.price.isin(prices(trained, "train"))], trained).splits) == ["predict"]
+
+
+def test_an_id_tells_equal_rows_apart_and_a_row_number_does_not(homes, load):
+    trained = load(homes.assign(id=[f"A{row}" for row in range(ROWS)]))
+    others = load(homes[1:].assign(id=[f"B{row}" for row in range(1, ROWS)]), trained)
+    assert len(others.splits["test"]) == ROWS - 1
+    trained = load(homes.assign(id=range(ROWS)))
+    assert prices(load(homes[::-1].assign(id=range(ROWS)), trained), "test") == prices(trained, "test")
+
+
+def test_a_row_whose_class_was_corrected_still_counts_as_trained_on(homes, load):
+    trained = load(homes.assign(price=["a", "b"] * (ROWS // 2)), task="classification")
+    later = load(homes.assign(price=["b", "a"] * (ROWS // 2)), trained, task="classification")
+    assert later.rows["test"].tolist() == trained.rows["test"].tolist()
+
+
+def test_a_groups_rows_stay_in_one_split_and_each_group_validates_in_one_fold(homes, load):
+    homes["owner"] = np.arange(ROWS) % 20
+    validated = []
+    for fold in range(3):
+        data = load(homes, group="Owner", folds=3, fold=fold)
+        train, val, test = (set(homes.owner[data.rows[split]]) for split in ("train", "val", "test"))
+        assert sorted([*train, *val, *test]) == list(range(20))
+        validated += val
+    assert (sorted([*validated, *test]), "owner" in data.columns) == (list(range(20)), False)
+    visits = pd.DataFrame({"area": 1, "city": "bern", "price": [1, 2], "owner": [min(train), 99]})
+    assert prices(load(pd.concat([homes, visits]), data, group="owner"), "test") == prices(data, "test") | {2}
+
+
+@pytest.mark.parametrize("style", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y %H:%M", "%d %b %Y", "%Y%m%d"])
+def test_the_latest_rows_test_and_those_before_them_validate(homes, load, style):
+    days = np.random.default_rng(1).permutation(ROWS) // 2  # two rows a day, which must stay together
+    data = load(
+        homes.assign(sold=(pd.Timestamp("2023-12-20") + pd.to_timedelta(days, "D")).strftime(style)), time="sold"
+    )
+    found = [sorted(set(days[data.rows[split]])) for split in ("train", "val", "test")]
+    assert (found, "sold" in data.columns) == ([[*range(21)], [*range(21, 25)], [*range(25, 30)]], False)
+
+
 def test_a_code_matches_however_it_is_written(homes, load):
     trained = load(homes.assign(zip=["0150", "8001"] * (ROWS // 2)), features=["area"], categorical=["zip"])
     new = load(pd.DataFrame({"area": 1, "zip": [8001.0, 150.0, None]}), trained)
@@ -176,6 +233,11 @@ def test_a_new_file_without_a_feature_is_refused(homes, load):
         ({}, {"encoding": "elvish"}, "unknown encoding"),
         ({}, {"task": "classification"}, "60 different values.*experiment=regression"),
         ({"price": "yes"}, {"task": "classification"}, "the same in every training row"),
+        ({"sold": ["01/02/2024", "02/01/2024"] * 30}, {"time": "sold"}, "the day or the month"),
+        ({"sold": "soon"}, {"time": "sold"}, "Line 2 has 'soon'"),
+        ({"sold": 2024}, {"time": "sold"}, "gives 0, 0, 60 rows"),
+        ({"owner": [1, None] * 30}, {"group": "owner"}, "Line 3 has no 'owner'"),
+        ({}, {"time": "area", "folds": 3}, "later rows"),
         ({"price": 1}, {}, "the same in every training row"),
         ({"price": None}, {}, "0 rows have a value"),
     ],
@@ -205,11 +267,15 @@ def test_the_id_column_is_kept_as_written_and_is_no_feature(homes, load, column,
 @pytest.mark.parametrize(
     ("cells", "classes", "numbers"),
     [
-        (["Mild", "None", "MILD ", "?"], ["Mild", "None"], [0, 1, 0, -1]),
-        (["10", "9.0", "9", ""], ["9", "10"], [1, 0, 0, -1]),
+        (["Mild", "None", "Mild ", "?"], ["Mild", "None"], [0, 1, 0, -1]),
+        (["10", "9", "9", "NA"], ["9", "10"], [1, 0, 0, -1]),
+        (["NA", "EU", "NA", ""], ["EU", "NA"], [1, 0, 1, -1]),
+        (["+", "-", "-", "?"], ["+", "-"], [0, 1, 1, -1]),
+        (["Aa", "AA", "aa", ""], ["AA", "Aa", "aa"], [1, 0, 2, -1]),
+        (["007", "7", "-1", ""], ["7", "007", "-1"], [1, 0, 2, -1]),
     ],
 )
-def test_a_target_of_words_or_codes_becomes_classes(homes, load, cells, classes, numbers):
+def test_a_target_of_words_or_codes_becomes_classes_as_written(homes, load, cells, classes, numbers):
     data = load(homes.assign(price=cells * (ROWS // 4)), task="classification")
     assert (data.model_args()["classes"], arrays(data, "predict")[2].tolist()) == (classes, numbers * (ROWS // 4))
     assert sum(len(data.splits[split]) for split in ("train", "val", "test")) == ROWS * 3 // 4

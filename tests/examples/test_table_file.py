@@ -1,17 +1,21 @@
 """A file as people save it gives the values of a clean one, or an error that names the cause."""
 
 import csv
+import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import UsageError
 from lockstep_examples.data import table_file
-from lockstep_examples.data.table_cells import Cells, parse
+from lockstep_examples.data.table_cells import Cells
 from lockstep_examples.data.table_file import read_table
+from lockstep_examples.data.table_numbers import read_amounts
+from lockstep_examples.data.table_totals import note_rows, total_rows
 
 CLEAN = "living area,city,price\n1250.5,Köln,-3\n80.25,Zürich,4000\n,Köln,5\n"
 GERMAN = "living area;city;price\n1.250,5;Köln;-3\n80,25;Zürich;4.000\n;Köln;5\n"
@@ -36,6 +40,7 @@ SAVED = {
     "header spelling": " Living  Area , CITY,Price \n" + "".join(ROWS),
     "dashes for units": HEADER + "-,,-\n" + "".join(ROWS),
     "repeated header": HEADER + HEADER.join(ROWS),
+    "titled sections": "North,,\n" + HEADER + ROWS[0] + ",,\nSouth,,\nin euros\n" + HEADER + "".join(ROWS[1:]),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "trailing separator below the header": HEADER + "".join(ROWS).replace("\n", ",\n"),
     "total and note": CLEAN + "1330.75,Total,4002\n\nSource: the land registry\n",
@@ -51,13 +56,15 @@ def read(tmp_path):
     def read(content, encoding=None, decimal=None):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Cells(read_table(path, ["price"], encoding), [], decimal)
+        sheet = read_table(path, ["price"], encoding)
+        sheet = sheet.without(note_rows(sheet))
+        return Cells(sheet.without(total_rows(Cells(sheet))), [], decimal)
 
     return read
 
 
 def assert_clean(cells):
-    assert list(cells.table) == ["living area", "city", "price"]
+    assert list(cells.sheet.columns) == ["living area", "city", "price"]
     np.testing.assert_array_equal(cells.numbers("living area"), [1250.5, 80.25, np.nan])
     np.testing.assert_array_equal(cells.numbers("price"), [-3, 4000, 5])
     assert cells.labels("city").tolist() == ["köln", "zürich", "köln"]
@@ -72,14 +79,22 @@ def test_parquet_reads_like_csv(read):
     city = pd.Categorical(["Köln", "Zürich", "Köln"])
     table = pd.DataFrame({"Living Area": [1250.5, 80.25, None], "city": city, "price": [-3, 4000, 5]})
     assert_clean(read(table.to_parquet()))
-    assert read(table.assign(tags=[[1], [], [2]]).to_parquet()).filled("tags").empty
+    assert not read(table.assign(tags=[[1], [], [2]]).to_parquet()).is_filled("tags").any()
+
+
+def test_a_workbook_with_a_title_reads_like_csv(read):
+    content, rows = io.BytesIO(), [[1250.5, "Köln", -3], [80.25, "Zürich", 4000], [None, "Köln", 5]]
+    pd.DataFrame([["Homes", None, None], [None] * 3, HEADER.strip().split(","), *rows]).to_excel(
+        content, header=False, index=False
+    )
+    assert_clean(read(content.getvalue()))
 
 
 def test_rows_and_their_lines_survive_chunking(read, monkeypatch):
     monkeypatch.setattr(table_file, "CHUNK_CELLS", 6)
     cells = read(CLEAN.replace("Zürich", '"Zürich\n"'))
     assert_clean(cells)
-    assert cells.table.index.tolist() == [2, 3, 5]
+    assert cells.sheet.lines.tolist() == [2, 3, 5]
 
 
 def test_another_code_page_gets_a_notice_and_an_option(read, capsys):
@@ -106,8 +121,8 @@ def test_two_decimal_marks_in_a_column_are_refused(read):
 
 def test_spreadsheet_formats_keep_their_value():
     cells = {"$1,200.50": 1200.5, "7 €": 7, "12.5%": 0.125, "(4)": -4, "4-": -4, "−4": -4, "1'000": 1000, "1E3": 1000}
-    cells |= dict.fromkeys(["1,2", "12 kg", "inf", "1e999", "1-2", "1 2"], np.nan)
-    np.testing.assert_array_equal(parse(pd.Series(list(cells)), "point"), list(cells.values()))
+    cells |= dict.fromkeys(["1,2", "inf", "1e999", "1-2", "1 2"], np.nan)
+    np.testing.assert_array_equal(read_amounts(pa.array(list(cells))).by_mark["point"], list(cells.values()))
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -124,7 +139,7 @@ def test_what_a_csv_writer_wrote_comes_back_exactly(tmp_path_factory, rows, deli
         csv.writer(file, delimiter=delimiter).writerows([("price", "note"), *written])
     cells = Cells(read_table(path, ["price"]), [], None)
     assert cells.numbers("price").tolist() == [number for number, _ in rows]
-    assert cells.table["note"].tolist() == [text.strip() for _, text in rows]
+    assert cells.sheet.columns["note"].to_pylist() == [text.strip() for _, text in rows]
 
 
 @pytest.mark.parametrize(
@@ -161,9 +176,9 @@ def test_a_missing_file_is_named(tmp_path):
         read_table(tmp_path / "nowhere.csv", [])
 
 
-@pytest.mark.parametrize("last", ["Total,2,5", "Shell,,"])
-def test_a_last_row_with_a_known_category_is_data(read, last):
-    assert len(read(f"brand,pumps,price\nTotal,1,3\nShell,4,4\n{last}\n").table) == 3
+@pytest.mark.parametrize("last", ["Total,2,5", "Shell,,", "Sum,9,9"])
+def test_a_last_row_that_is_neither_a_sum_nor_a_note_is_data(read, last):
+    assert len(read(f"brand,pumps,price\nTotal,1,3\nShell,4,4\n{last}\n").sheet.lines) == 3
 
 
 def test_short_rows_are_filled_with_a_notice(read, capsys):

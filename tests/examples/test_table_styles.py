@@ -126,6 +126,7 @@ def test_a_unit_may_be_spelt_in_several_ways_or_be_left_off(load):
         ("{} kmpl", "{} km/kg", "kmpl on line 2, km/kg on line 7"),
         ("${}", "{} €", r"\$ on line 2, € on line 7"),
         ("{}k", "{}", "k on line 2, none on line 7"),
+        ("{}%", "{}", "% on line 2, none on line 7"),
         ("{} mW", "{} MW", "mW on line 2, MW on line 7"),
     ],
 )
@@ -147,6 +148,12 @@ def test_a_new_file_must_have_the_unit_of_training_or_none(load):
     assert_holds(load(text_of(ROWS), state), ROWS)
     with pytest.raises(UsageError, match="'distance' is in mi, and the model was trained on km"):
         load(text_of(changed(2, lambda _, value: f"{value} mi")), state)
+
+
+def test_a_new_file_must_not_leave_off_the_percent_sign(load):
+    state = load(text_of(changed(1, lambda _, value: f"{value}%"))).state_dict()
+    with pytest.raises(UsageError, match="'economy' has no unit, and the model was trained on %"):
+        load(text_of(ROWS), state)
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +180,14 @@ def test_commas_between_cells_put_a_decimal_comma_in_doubt(load, trained_in_germ
 def test_parquets_numbers_have_no_decimal_mark(load, trained_in_german):
     content = pd.DataFrame({"city": ["Köln"], "economy": [20], "distance": [45.125]}).to_parquet()
     assert values(load(content, trained_in_german, decimal="comma"), "distance") == pytest.approx([45.125], abs=0.01)
+
+
+def test_parquet_keeps_its_types_and_its_index_is_no_feature(load):
+    table = pd.DataFrame(ROWS, columns=NAMES).assign(zip=["01067", "80331"] * 20, ward=pd.Categorical([3, 1] * 20))
+    for index in (pd.Index(np.arange(40) % 7), pd.Index(np.arange(40) * 1.5, name="depth")):
+        data = load(table.set_axis(index).to_parquet())
+        kinds = {name: column["kind"] for name, column in data.columns.items()}
+        assert kinds == dict.fromkeys(("city", "zip", "ward"), "category") | dict.fromkeys(NAMES[1:3], "number")
 
 
 @pytest.mark.parametrize("target", ["price", ROWS[0][3], ROWS[9][3], "Köln"])
@@ -243,7 +258,8 @@ def test_a_total_that_does_not_add_up_is_kept_and_named(load, capsys):
     assert "Line 11 ('Total Recall') counts as data" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("word", ["total loss", "Subtotal", "grand total"])
 @pytest.mark.parametrize("every", [2, 3, 25])
-def test_a_category_called_total_is_data(load, every):
-    rows = [["total loss" if at % every == 1 else "dent", _draw.randint(1, 3)] for at in range(300)]
+def test_a_category_called_total_is_data(load, every, word):
+    rows = [[word if at % every == 1 else "dent", _draw.randint(1, 3)] for at in range(300)]
     assert len(load(text_of(rows, ["damage", "price"])).splits["predict"]) == 300

@@ -11,10 +11,11 @@ import torch
 from harness import assert_same, checkpoint, evaluate, metrics, on, train
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import xopen
 
 from lockstep import UsageError
-from lockstep_examples.data import text
-from lockstep_examples.data.text import PADDING, Text, samples
+from lockstep_examples.data import text_file, text_overlap
+from lockstep_examples.data.text import PADDING, Text
 from lockstep_examples.models.language_model import LanguageModel
 
 _draw = random.Random(0)
@@ -46,7 +47,7 @@ def everything(data):
 def test_the_samples_are_the_text_in_pieces_no_longer_than_asked(tmp_path_factory, content, length):
     path = tmp_path_factory.getbasetemp() / "pieces.txt"
     path.write_bytes(content.encode())
-    pieces = list(samples(path, "utf_8", length))
+    pieces = list(text_file.TextFile(path, "utf_8", length).index())
     assert b"".join(pieces) == content.encode()
     assert all(0 < len(piece) <= length for piece in pieces)
 
@@ -73,7 +74,7 @@ def test_a_text_as_people_save_it_gives_the_same_batches(load, content, name):
 
 @pytest.mark.parametrize("shift", range(3))
 def test_a_letter_across_the_end_of_the_examined_start_is_still_utf_8(load, monkeypatch, shift):
-    monkeypatch.setattr(text, "START_BYTES", 64)
+    monkeypatch.setattr(text_file, "START_BYTES", 64)
     content = "a" * shift + "東京東京東京東\n" * 50
     assert len(b"".join(chain(*everything(load(content))))) == len(content.encode())
 
@@ -100,6 +101,36 @@ def test_a_long_line_is_never_held_whole(load):
     tracemalloc.stop()
     assert count > 7_000_000
     assert peak < 1_000_000
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.txt.xz", "a.txt.bz2", "a.txt.zst"])
+def test_a_short_run_sees_all_parts_of_a_long_file_and_a_whole_one_each_line(load, tmp_path, name):
+    with xopen(tmp_path / name, "wt", encoding="utf-16", threads=0) as file:
+        file.write("".join(f"{line:039}\n" for line in range(10_000)))
+    train, val, test = (
+        [int(row) for row in part]
+        for part in everything(load((tmp_path / name).read_bytes(), name, shuffle_buffer=2000))
+    )
+    assert {line // 2500 for line in train[:100]} == {line // 2500 for line in val[:200]} == {0, 1, 2, 3}
+    assert sorted(train + val + test) == list(range(10_000))
+
+
+@pytest.mark.parametrize("gap", [" ", "\n"], ids=["one line", "many lines"])
+def test_an_edited_text_is_tested_on_nothing_that_was_trained_on(load, gap):
+    def words(part):
+        return {word for row in part for word in row.split() if len(word) == 7}
+
+    old, new = (gap.join(f"{_draw.getrandbits(28):07x}" for _ in range(count)) + gap for count in (3000, 300))
+    trained = load(old, "old.txt", length=128)
+    later = load(old[:800] + "an edit" + gap + "x" * 47 + gap + old[800:] + new, state=trained.state_dict(), length=128)
+    tested = words(rows(later.test_dataloader()))
+    assert len(tested & words([new.encode()])) > 280
+    assert not tested & words(rows(trained.train_dataloader()))
+
+
+def test_a_text_too_long_to_remember_whole_is_not_tested_once_it_is_edited(load, monkeypatch):
+    monkeypatch.setattr(text_overlap, "MOST_SAMPLES", 20)
+    assert list(load(PROSE + "More.\n", state=load().state_dict()).splits) == ["predict"]
 
 
 def test_another_text_is_tested_whole(load):

@@ -22,7 +22,7 @@ class Classifier(pl.LightningModule):
 class Accuracy(pl.Callback):
     def on_validation_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         predictions = outputs["predictions"]
-        assert predictions.shape == (256 // trainer.world_size,)
+        assert predictions.shape == (256,)
         assert predictions.dtype == torch.int64
         assert outputs["loss"].shape == ()
         assert torch.equal(predictions, pl_module.layer(batch[0]).argmax(1))

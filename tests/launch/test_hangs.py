@@ -11,12 +11,13 @@ import time
 import psutil
 import pytest
 import pytorch_lightning as pl
-from harness import QUIET, ROOT, Job, checkpoint, metrics, start_ranks, train, until
+from harness import QUIET, ROOT, Job, assert_same_run, checkpoint, metrics, start_ranks, train, until
 from PIL import Image
 from subjects import TOY, Lines, Toy, layout
 
 import lockstep
 from lockstep.distributed import group
+from lockstep.run import cli
 
 ENDLESS = ("trainer.max_epochs=100000", "scheduler=none")
 OUTLASTING = """
@@ -48,8 +49,9 @@ def ends(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "where"), [("ddp3", "Rank 1 failed"), ("dp2", "The run failed")])
+@pytest.mark.slow
 def test_a_workers_error_is_shown_once_with_its_traceback(ends, name, where):
-    output = ends(name, "raise train 2 1", "data.num_workers=1", "+model.dropout=0.0", within=20)
+    output = ends(name, f"raise train 2 {int(name != 'dp2')}", "data.num_workers=1", "+model.dropout=0.0", within=20)
     assert where in output
     assert output.count("Traceback") == output.count("ZeroDivisionError: a bug in the user's model") == 1
     assert "subjects.py" in output
@@ -94,9 +96,11 @@ def test_a_worker_that_dies_is_named(ends, fault, words):
         ("ddp2", "SIGSTOP train 2 1", (), "Rank 1 is behind", "in training_step"),
         ("ddp2", "SIGSTOP train 2 0", (), "Rank 0 is behind", "in training_step"),
         ("ddp2", "hold train 2 1", (), "Rank 1 is behind", "in training_step"),
-        ("dp3", "loop train 2 2", ("+model.dropout=0.0",), "Replica 2 (cpu) is behind", "in training_step"),
+        ("dp3", "loop train 2 0", (), "The run is behind", "in training_step"),
         ("single1", "SIGSTOP train 2 0", (), "The run is behind", "in training_step"),
         ("single1", "loop test * 0", (), "The run is behind", "in evaluation_step"),
+        ("ddp2", "SIGSTOP download * 0", (), "Rank 0 is behind", "in prepare_data"),
+        ("ddp2", "loop download * 0", (), "Rank 0 is behind", "in prepare_data"),
     ],
 )
 def test_a_stall_is_named_with_its_stack(ends, name, fault, options, who, stack):
@@ -107,11 +111,56 @@ def test_a_stall_is_named_with_its_stack(ends, name, fault, options, who, stack)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["sleep0.6 val * *", "sleep11 download * *"])
-def test_slow_but_moving_work_is_not_a_stall(fault, tmp_path):
-    options = ("timeout=8", "trainer.max_epochs=1", "+data.val=90", f"output_dir={tmp_path}")
-    train(*TOY, *layout("ddp2"), *options, FAULT=fault).succeeds()
-    assert metrics(tmp_path)["val/samples"] == 90
+@pytest.mark.parametrize(
+    ("fault", "options"),
+    [
+        ("sleep0.5 val * *", ("+data.val=90",)),
+        ("compute8 callback 0 1", ()),
+        ("grind8 callback 0 0", ()),
+        ("trickle8 download * 0", ()),
+        ("compute8 loader * 1", ("data.num_workers=1",)),
+    ],
+)
+def test_work_is_not_a_stall_and_the_other_ranks_wait_for_it(fault, options, tmp_path):
+    options += ("timeout=4", "trainer.max_epochs=1", "+callbacks.slow._target_=mishaps.Sampling")
+    once = {"FAULT_ONCE": "1"} if "val" not in fault else {}
+    mark = tmp_path / "mark"
+    job = train(*TOY, *layout("ddp2"), *options, f"output_dir={tmp_path}", FAULT=fault, FAULT_MARK=str(mark), **once)
+    job.succeeds()
+    assert mark.exists() and metrics(tmp_path)["test/samples"] == 9
+    if fault.startswith("compute"):
+        assert "Rank 1 has been at" in job.output and "Rank 0 has been at" not in job.output, job.output
+
+
+@pytest.mark.slow
+def test_a_named_pipe_as_data_ends_the_run_with_the_line_that_reads_it(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    job = train(*TOY, "data._target_=mishaps.Piped", f"+data.path={tmp_path}/pipe", "timeout=2").wait(60)
+    assert job.status == 1
+    assert "no progress for 2 s" in job.output and "Path(self.path).read_bytes()" in job.output
+
+
+@pytest.mark.slow
+def test_a_breakpoint_stops_the_first_rank_for_as_long_as_the_user_likes(tmp_path):
+    def typing(arguments):
+        os.dup2(os.open(tmp_path / "keys", os.O_RDWR), 0)
+        sys.stdin = os.fdopen(0)
+        return cli.train(arguments)
+
+    os.mkfifo(tmp_path / "keys")
+    job = Job(
+        typing,
+        *TOY,
+        *layout("ddp2"),
+        "timeout=3",
+        "+callbacks.slow._target_=mishaps.Sampling",
+        FAULT="breakpoint callback 0 *",
+    )
+    until(lambda: "(Pdb)" in job.output)
+    time.sleep(6)
+    (tmp_path / "keys").write_text("p place * 2\ncontinue\n")
+    assert "callbackcallback" in job.succeeds().output
+    assert job.output.count("(Pdb)") == 2
 
 
 def running(tmp_path, *options, **environment):
@@ -129,7 +178,7 @@ def test_workers_and_their_loaders_end_when_the_parent_is_killed(tmp_path):
     job.wait().leaves_nothing(30)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the parent", "to every process"])
 def test_a_signal_saves_says_how_to_resume_and_exits_non_zero(number, send, tmp_path):
     job = running(tmp_path)
@@ -148,6 +197,66 @@ def test_a_signal_to_every_process_saves_whatever_the_logger(logger, tmp_path):
     assert "Traceback" not in job.output, job.output
     last_logged = (tmp_path / "metrics.csv").read_text().splitlines()[-1].split(",")[1]
     assert checkpoint(tmp_path)["global_step"] == int(last_logged) + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_run_saves_when_its_terminal_closes_unless_under_nohup(nohup, tmp_path):
+    command = [sys.executable, ROOT / "train.py", *TOY, *layout("ddp2"), *ENDLESS, "callbacks=[checkpoints,progress]"]
+    command = ["setsid", "--ctty", *(["nohup"] if nohup else []), *command, f"output_dir={tmp_path}"]
+    window, terminal = os.openpty()
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stdin=terminal, stdout=terminal, stderr=terminal
+    ) as run:
+        try:
+            until((tmp_path / "checkpoints" / "last.ckpt").exists)
+            os.close(window)
+            if nohup:
+                step = checkpoint(tmp_path)["global_step"]
+                until(lambda: checkpoint(tmp_path)["global_step"] > step + 20)
+                run.terminate()
+            assert run.wait(60) == 128 + (signal.SIGTERM if nohup else signal.SIGHUP)
+        finally:
+            run.kill()
+            os.close(terminal)
+    last_logged = (tmp_path / "metrics.csv").read_text().splitlines()[-1].split(",")[1]
+    assert checkpoint(tmp_path)["global_step"] == int(last_logged) + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fault", "options", "step"),
+    [
+        ("single1", "loop train-rows 6 0", (), 6),
+        ("ddp2", "loop train-rows 6 1", (), 6),
+        ("ddp2", "loop val-rows-read 45 1", ("data.num_workers=1", "+data.val=70"), None),
+        ("ddp2", "loop train-rows-read 13 1", ("data.num_workers=1",), None),
+        ("single1", "loop train-rows 5 0", ("+data.stream=true", "scheduler=none"), 5),
+        ("ddp2", "loop train-rows 5 1", ("+data.stream=true", "scheduler=none", "+data.train=60"), 5),
+    ],
+)
+def test_a_signal_saves_while_a_loader_hangs_and_the_run_resumes_exactly(name, fault, options, step, tmp_path):
+    command, mark = (*TOY, *layout(name), "data._target_=mishaps.Hanging", *options), tmp_path / "mark"
+    job = train(*command, f"output_dir={tmp_path}/run", FAULT=fault, FAULT_MARK=str(mark))
+    until(mark.exists)
+    time.sleep(2)  # a worker reads ahead, and the steps must catch up with it
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait(40).leaves_nothing().status == 143, job.output
+    assert "Error" not in job.output, job.output
+    last_logged = (tmp_path / "run" / "metrics.csv").read_text().splitlines()[-1].split(",")[1]
+    assert checkpoint(tmp_path / "run")["global_step"] == (step or int(last_logged) + 1)
+    train(*command, f"output_dir={tmp_path}/run", "resume=true").succeeds()
+    train(*command, f"output_dir={tmp_path}/unbroken").succeeds()
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["single1", "ddp2"])
+def test_a_killed_loader_worker_gives_a_short_error(ends, name):
+    output = ends(name, "SIGKILL loader * 0", "data.num_workers=2", within=30)
+    assert "A loader worker was killed by SIGKILL" in output
+    assert "Traceback" not in output, output
 
 
 def script_with_loader_workers(arguments):

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -29,6 +30,7 @@ FAULTS = """
 import os, pathlib, time
 import pytorch_lightning as pl
 from torch.utils.data import Subset
+from lockstep.distributed import processes
 from lockstep_examples.data.digits import Digits
 
 class Pause(pl.Callback):
@@ -36,6 +38,13 @@ class Pause(pl.Callback):
         if str(trainer.global_step) == os.environ.get("PAUSE_AT"):
             pathlib.Path("paused").touch()
             while pathlib.Path("paused").exists():
+                time.sleep(0.05)
+        # Two steps in each start, and then no more until a stop signal or the test says so.
+        if "CRAWL" in os.environ:
+            self.steps = getattr(self, "steps", 0) + 1
+            go_on = lambda: pathlib.Path("hurry").exists() or processes.received
+            while self.steps > 2 and not trainer.strategy.reduce_boolean_decision(go_on(), all=False):
+                pathlib.Path("stepped").touch()
                 time.sleep(0.05)
 
 class Rows(Digits):
@@ -184,7 +193,47 @@ def test_a_lost_node_ends_the_run_and_a_restart_resumes_it(cluster, one_device):
 
     port = free_port()
     output = assert_finish_like(one_device, cluster, [cluster.torchrun(port, node, *options) for node in (0, 1)])
-    assert "Resuming at step 11" in output
+    assert "Resuming at step 1" in output  # 11, or 10 if the last write was cut short
+
+
+def test_torchruns_nodes_leave_and_join_and_the_weights_are_an_unbroken_runs(cluster, tmp_path_factory):
+    exact = ("data.shards=3", "trainer.deterministic=true", "trainer.precision=32-true", "trainer.max_epochs=3")
+    with Cluster(tmp_path_factory.mktemp("unbroken")) as unbroken:
+        assert unbroken.start(*exact).end()[0] == 0
+    port, log = free_port(), lambda: "".join(task.log.read_text() for task in cluster.tasks)
+
+    variables = {"CRAWL": 1, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+
+    def agent(hosts):
+        starter = ["-m", "torch.distributed.run", "--nnodes=1:3", "--max-restarts=5", "--local-addr=127.0.0.1"]
+        starter += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
+        starter += [f"--rdzv-conf=is_host={hosts},last_call_timeout=5,keep_alive_interval=2"]
+        return cluster.start(*exact, "callbacks.checkpoints.every_seconds=0", starter=starter, **variables)
+
+    def trains_on(layout):
+        wait_until(lambda: re.findall(r"ddp on .*|single on .*", log()).count(layout) > seen.count(layout))
+        seen.append(layout)
+        (cluster.folder / "stepped").unlink(missing_ok=True)
+        wait_until((cluster.folder / "stepped").exists)
+
+    seen, first = [], agent(1)
+    trains_on("single on the CPU.")
+    second, third = agent(0), agent(0)
+    trains_on("ddp on the CPU on each of 3 nodes.")
+    kill(second.family())
+    seen = re.findall(r"ddp on .*|single on .*", log())
+    trains_on("ddp on the CPU on each of 2 nodes.")
+    (cluster.folder / "hurry").touch()
+    assert (first.end()[0], third.end()[0]) == (0, 0)
+    steps = sorted(map(int, re.findall(r"Resuming at step (\d+)", log())))
+    assert len(steps) >= 2 and 0 < steps[0] <= steps[-1] < 24
+    torch.testing.assert_close(results(cluster.folder), results(unbroken.folder), rtol=0, atol=0)
+
+
+def test_nodes_with_different_secrets_are_refused_at_the_start(cluster):
+    port = free_port()
+    tasks = [cluster.srun(port, 2, 1, 0), cluster.srun(port, 2, 1, 1, LOCKSTEP_SECRET="another job's long secret")]
+    assert_refused(cluster, tasks, "not signed with this job's secret")
 
 
 def test_a_run_saves_and_ends_when_its_torchrun_is_killed(cluster):

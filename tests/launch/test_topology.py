@@ -124,6 +124,11 @@ def test_a_step_smaller_than_its_job_counts_its_own_tasks(plan):
     assert plan(srun(1, 2, SLURM_NTASKS=8, SLURM_NNODES=4), 2).size == 2
 
 
+@pytest.mark.parametrize(("asked", "restarts"), [(1, 0), (1, 3), (3, 3)])
+def test_the_number_of_nodes_follows_an_elastic_torchrun(plan, asked, restarts):
+    assert plan(torchrun(2, TORCHELASTIC_MAX_RESTARTS=restarts), num_nodes=asked).size == 2
+
+
 def test_torchrun_inside_srun_decides_the_ranks(plan):
     assert workers(plan(srun(2, 1) | torchrun(2, 2, node=1, local=1), 2, num_nodes=2)) == {3: "cuda:1"}
 

@@ -48,6 +48,7 @@ def history(folder):
     ]
 
 
+@pytest.mark.slow
 def test_every_logger_gets_the_same_keys_steps_and_pictures_under_every_strategy(tmp_path):
     options = (
         "experiment=classifier",
@@ -62,7 +63,7 @@ def test_every_logger_gets_the_same_keys_steps_and_pictures_under_every_strategy
         train(*options, *layout(name), f"output_dir={folder}").succeeds().leaves_nothing()
         table, rows = pd.read_csv(folder / "metrics.csv"), history(folder)
         events = EventAccumulator(str(folder / "tensorboard")).Reload()
-        for key in ("train/loss", "val/accuracy", "test/loss"):
+        for key in ("train/loss", "val/accuracy", "test/loss", "train/lr", "perf/data_wait"):
             expected = [pytest.approx(pair) for pair in table[["step", key]].dropna().itertuples(False, None)]
             assert [(row["trainer/global_step"], row[key]) for row in rows if key in row] == expected
             assert [(event.step, event.value) for event in events.Scalars(key)] == expected
@@ -70,13 +71,19 @@ def test_every_logger_gets_the_same_keys_steps_and_pictures_under_every_strategy
         assert [event.step for event in events.Images("val/pictures")] == [3, 7]
         sheets = [json.loads(path.read_text()) for path in folder.glob("wandb/offline-run-*/files/media/table/test/*")]
         assert [(sheet["columns"], len(sheet["data"])) for sheet in sheets] == [
-            (["index", "image", "prediction", "target"], 32)
+            (["index", "image", "prediction", "target", "confidence"], 32)
         ]
         config = {item.key: item.value_json for update in of_kind(folder, "config") for item in update.update}
         assert json.loads(config["optimizer"])["lr"] == json.loads(config["scheduler"])["max_lr"] == 0.01
         models = [artifact for artifact in of_kind(folder, "artifact") if artifact.type == "model"]
         assert [[entry.path for entry in artifact.manifest.contents] for artifact in models] == [["best.ckpt"]]
-        seen.append((table, [sorted(row) for row in rows], (folder / "test_samples.png").read_bytes()))
+        seen.append(
+            (
+                table.drop(columns=["perf/samples_per_second", "perf/data_wait"]),
+                [sorted(row) for row in rows],
+                (folder / "test_samples.png").read_bytes(),
+            )
+        )
     for table, keys, picture in seen[1:]:
         pd.testing.assert_frame_equal(table, seen[0][0], atol=1e-9)
         assert (keys, picture) == seen[0][1:]

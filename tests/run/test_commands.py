@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from harness import ROOT, assert_same, checkpoint, evaluate, metrics, train
 from PIL import Image
 from subjects import TOY, Points, Toy, layout
 
+from lockstep.run import cli
 from lockstep.run_folder import predictions
 
 
@@ -119,9 +121,35 @@ def test_seed_zero_is_a_seed_and_runs_started_together_get_their_own_folders(tmp
         ("debug=profiler", "trainer.precision=16-mixed", "trainer.gradient_clip_val=1", "strategy=dp"),
     ],
 )
+@pytest.mark.slow
 def test_the_config_groups_combine(options, tmp_path):
     train("experiment=classifier", "trainer.gpus=2", *options, f"output_dir={tmp_path}").succeeds()
     assert metrics(tmp_path)["test/loss"] < 2.6
+
+
+@pytest.mark.parametrize(
+    ("name", "profiler", "row", "traces"),
+    [
+        ("dp2", "debug=profiler", "training_step", 1),
+        pytest.param("ddp2", "debug=profiler", "training_step", 2, marks=pytest.mark.slow),
+        ("single1", "+trainer.profiler=simple", "run_training_batch", 0),
+    ],
+)
+def test_a_profiler_prints_its_table_and_writes_a_trace_for_each_rank(name, profiler, row, traces, tmp_path):
+    job = train(*TOY, "+data.train=70", *layout(name), profiler, f"output_dir={tmp_path}").succeeds()
+    assert job.output.count("FIT Profiler Report") == 1
+    assert row in job.output
+    found = [json.loads(file.read_text()) for file in tmp_path.glob("profile/*training_step*.json")]
+    assert [any(each["name"] == "aten::tanh" for each in trace["traceEvents"]) for trace in found] == [True] * traces
+
+
+def test_the_version_is_the_projects(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["lockstep", "--version"])
+    assert cli.main() == 0
+    assert (
+        capsys.readouterr().out
+        == f"lockstep {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
+    )
 
 
 def test_fsdp_trains_what_one_device_does_and_is_given_its_blocks(run, tmp_path):
@@ -219,7 +247,7 @@ def test_values_that_hydra_cannot_parse_are_quoted_and_another_data_keeps_the_ex
         "job",
     ]
     data = yaml.safe_load(subprocess.check_output([sys.executable, ROOT / "train.py", *arguments]))["data"]
-    assert (data["path"], data["target"], data["shards"]) == ("Häuser=1.csv", "price (USD)", 4)
+    assert (data["path"], data["target"], data["batch_size"]) == ("Häuser=1.csv", "price (USD)", 128)
 
 
 def test_a_run_records_its_origin_and_no_secret(tmp_path):
@@ -230,7 +258,16 @@ def test_a_run_records_its_origin_and_no_secret(tmp_path):
         subprocess.run([*git, *command], cwd=tmp_path, check=True)
     (tmp_path / "notes.py").write_text(f"new = '{secret}'\n")
     (tmp_path / "train.py").write_text((ROOT / "train.py").read_text())
-    options = ["+note=${oc.env:MY_API_TOKEN}", f"+typed={secret}", "logger=[tensorboard,wandb]", "debug=fdr"]
+    (tmp_path / "mine.py").write_text(
+        "from lockstep_examples.models.denoiser import Denoiser\n"
+        "class Model(Denoiser):\n"
+        "    def __init__(self, note, typed, url, api_key, password='pear-in-code'):\n"
+        "        super().__init__()\n"
+        "        self.save_hyperparameters()\n"
+    )
+    options = ["model._target_=mine.Model", "+model.note=${oc.env:MY_API_TOKEN}", f"+model.typed={secret}"]
+    options += ["+model.url=redis://:pear-in-url@host?token=pear-in-query", "+model.api_key=pear-by-name"]
+    options += ["logger=[tensorboard,wandb]", "debug=fdr"]
     environment = {**os.environ, "MY_API_TOKEN": secret}
     subprocess.run([sys.executable, "train.py", *options, "output_dir=run"], cwd=tmp_path, env=environment, check=True)
     (start,) = json.loads((tmp_path / "run" / "run.json").read_text())
@@ -239,6 +276,5 @@ def test_a_run_records_its_origin_and_no_secret(tmp_path):
     assert start["command"].startswith("python train.py")
     assert start["packages"]["torch"] == torch.__version__.split("+")[0]
     assert start["hardware"]["cores"] > 0
-    assert not [
-        path for path in (tmp_path / "run").rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
-    ]
+    stored = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    assert not [path for path, content in stored.items() if secret.encode() in content or b"pear-" in content]

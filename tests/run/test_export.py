@@ -96,6 +96,14 @@ def test_a_file_that_would_be_wrong_is_not_written(name, words, tmp_path):
     assert not list(tmp_path.glob("*model.pt2*"))
 
 
+@pytest.mark.parametrize("blocked", ["model.pt2", "model.pt2.json"])
+def test_an_export_that_cannot_be_written_leaves_nothing_in_the_way_of_the_next(blocked, tmp_path):
+    run = ROOT / "tests" / "data" / "released" / "classifier"
+    (tmp_path / f".{blocked}.partial").symlink_to("/dev/full")
+    export(run, tmp_path / "model.pt2").refuses(blocked, "No space")
+    assert not list(tmp_path.iterdir())
+
+
 def test_bad_options_are_refused_and_no_file_is_overwritten(tmp_path):
     (tmp_path / "old.onnx").write_text("kept")
     export(tmp_path, tmp_path / "old.onnx").refuses("old.onnx exists")

@@ -104,11 +104,11 @@ GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc123", "requested_revision": "
 @pytest.mark.parametrize(
     ("record", "source"),
     [
-        ({"url": "https://me:SECRET@example.com/a.git", **GIT}, "git+https://example.com/a.git@abc123"),
-        ({"url": "https://SECRET@example.com:8443/a.git", **GIT}, "git+https://example.com:8443/a.git@abc123"),
-        ({"url": "ssh://git:SECRET@example.com/a.git", **GIT}, "git+ssh://git@example.com/a.git@abc123"),
+        ({"url": "https://me:HUNTER2@example.com/a.git", **GIT}, "git+https://example.com/a.git@abc123"),
+        ({"url": "https://HUNTER2@example.com:8443/a.git", **GIT}, "git+https://example.com:8443/a.git@abc123"),
+        ({"url": "ssh://git:HUNTER2@example.com/a.git", **GIT}, "git+ssh://git@example.com/a.git@abc123"),
         ({"url": "file:///a", "subdirectory": "b", **GIT}, "git+file://localhost/a@abc123#subdirectory=b"),
-        ({"url": "https://example.com/a.whl?token=SECRET", "archive_info": {}}, "https://example.com/a.whl"),
+        ({"url": "https://example.com/a.whl?token=HUNTER2", "archive_info": {}}, "https://example.com/a.whl"),
         ({"url": "file:///my%20clone", "dir_info": {"editable": True}}, "file:///my%20clone"),
     ],
 )
@@ -118,7 +118,7 @@ def test_the_requirement_is_where_lockstep_came_from_without_credentials(record,
     files = contents(tmp_path / "acorn")
     assert files["requirements.txt"].splitlines()[-1] == f"lockstep-lightning @ {source}"
     assert "-e ." not in files["requirements.txt"]
-    assert "SECRET" not in "".join(files.values())
+    assert "HUNTER2" not in "".join(files.values())
 
 
 def test_a_source_that_is_gone_is_pointed_out(installed_from, tmp_path, capsys):

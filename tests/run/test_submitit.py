@@ -2,8 +2,11 @@
 
 import os
 import signal
+import time
+from contextlib import suppress
 
 import pandas as pd
+import psutil
 import pytest
 from harness import assert_same, checkpoint, train, until
 from subjects import TOY, layout
@@ -35,7 +38,16 @@ def test_submitit_runs_the_trials_locally_and_one_may_diverge(tmp_path):
     assert len(list(tmp_path.glob("sweep/.submitit/*/*_result.pkl"))) == 2
 
 
-def test_a_slurm_job_saves_when_warned_is_requeued_and_ends_like_an_unbroken_run(tmp_path):
+def signal_the_task(tmp_path, number):
+    """As SLURM does: to each of its processes."""
+    task = psutil.Process(int((tmp_path / "task.pid").read_text()))
+    for process in [*task.children(recursive=True), task]:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@pytest.mark.parametrize("preempted", [False, True], ids=["time limit", "pre-emption"])
+def test_a_slurm_job_saves_when_warned_is_requeued_and_ends_like_an_unbroken_run(preempted, tmp_path):
     (tmp_path / "bin").mkdir()
     for name, script in SLURM.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
@@ -44,9 +56,15 @@ def test_a_slurm_job_saves_when_warned_is_requeued_and_ends_like_an_unbroken_run
     environment = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "FAULT": "sleep2 train 5 0", "FAULT_MARK": "mark"}
     job = train("-m", *TOY, *layout("ddp2"), *launcher, "output_dir=sweep", cwd=tmp_path, **environment)
     until((tmp_path / "mark").exists, 250)
-    os.kill(int((tmp_path / "task.pid").read_text()), signal.SIGUSR2)
+    log = tmp_path / "sweep" / "trial" / "output.log"
+    if preempted:  # SIGTERM comes first, and here the workers have saved and ended before the warning follows
+        signal_the_task(tmp_path, signal.SIGTERM)
+        until(lambda: not psutil.Process(int((tmp_path / "task.pid").read_text())).children())
+        time.sleep(2)
+    signal_the_task(tmp_path, signal.SIGUSR2)
     job.succeeds()
     assert "--partition=small" in (tmp_path / "job.sh").read_text()
-    assert "Resuming at step" in (tmp_path / "sweep" / "trial" / "output.log").read_text()
+    assert "Resuming at step" in log.read_text()
+    assert "most recent call" not in log.read_text()
     train(*TOY, "output_dir=alone", cwd=tmp_path).succeeds()
     assert_same(checkpoint(tmp_path / "sweep" / "trial")["state_dict"], checkpoint(tmp_path / "alone")["state_dict"])

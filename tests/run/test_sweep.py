@@ -1,4 +1,6 @@
+import os
 import shlex
+import sys
 
 import numpy as np
 import pandas as pd
@@ -8,13 +10,16 @@ from PIL import Image
 from subjects import TOY, layout
 
 from lockstep import UsageError
-from lockstep.config import settings
+from lockstep.config import options, settings
 from lockstep.config.options import Request
+from lockstep.config.space import Space
 from lockstep.launch import topology
 from lockstep.run import runners
+from lockstep.run.trials import print_closing
 from lockstep.run_folder import summary
 
 
+@pytest.mark.slow
 def test_a_sweep_under_ddp_gives_each_trial_its_own_settings_and_goes_on_after_a_failure(tmp_path):
     sweep = (
         "-m",
@@ -110,6 +115,24 @@ def test_trials_side_by_side_overlap_and_the_printed_command_repeats_the_best(tm
     command = shlex.split(job.output.partition("best setting:\n")[2].splitlines()[0])
     train(*command[2:], "output_dir=again", cwd=tmp_path).succeeds()
     assert metrics(tmp_path / "again")["val/rmse"] == min(metrics(folder)["val/rmse"] for folder in folders)
+
+
+@pytest.mark.parametrize("program", [["/bin/lockstep", "train"], ["train.py"]])
+def test_the_best_settings_command_names_its_program_and_no_fold(program, tmp_path, monkeypatch, capsys):
+    given = ["-m", "experiment=regression", "data.folds=2", "data.fold=0,1", "optimizer.lr=0.1,0.2"]
+    monkeypatch.setattr(sys, "argv", [*program, *given])
+    request = options.parse("train", given)
+    best = summary.Trial("", {"optimizer.lr": "0.2", "data.fold": "0"}, "finished", {"val/rmse": 1}, "val/rmse", "min")
+    print_closing(tmp_path, Space(request, request.compose()), [best])
+    start = "python train.py" if program == ["train.py"] else "lockstep train"
+    assert f"\n  {start} experiment=regression optimizer.lr=0.2\n" in capsys.readouterr().out
+
+
+def test_trials_side_by_side_share_only_the_cores_that_the_sweep_may_use(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    config = settings.resolve(Request("train", ["trainer.gpus=0"]).compose())
+    assert [slot.threads for slot in runners.slots([config], 2)] == [4, 4]
 
 
 @pytest.mark.parametrize(("gpus", "count", "shares"), [(2, None, [[0, 1], [2, 3]]), (1, 3, [[0], [1], [2]])])

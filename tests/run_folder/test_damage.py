@@ -1,6 +1,5 @@
 """A run folder that has lost a file, or holds a damaged one, loses no work and gives no wrong number."""
 
-import json
 import shutil
 import zipfile
 from unittest.mock import Mock
@@ -65,11 +64,11 @@ def test_a_checkpoint_with_zeros_in_a_tensor_is_refused_by_every_reader(tmp_path
 
 
 def test_no_block_of_zeros_anywhere_in_a_checkpoint_changes_what_is_read(tmp_path):
-    content, path, whole = FORMAT_1.read_bytes(), tmp_path / "model.ckpt", stored.read(FORMAT_1)
+    content, path, whole = FORMAT_1.read_bytes(), tmp_path / "model.ckpt", stored.read(FORMAT_1, output_dir="run")
     for at in range(0, len(content), 199):
         path.write_bytes(content[:at] + bytes(len(content[at : at + 64])) + content[at + 64 :])
         try:
-            read = stored.read(path)
+            read = stored.read(path, output_dir="run")
         except lockstep.UsageError:
             continue
         torch.testing.assert_close(read["state_dict"], whole["state_dict"], rtol=0, atol=0)
@@ -164,8 +163,7 @@ def test_another_damaged_file_is_named_and_the_run_can_do_without_it(name, stopp
 
 
 def test_a_checkpoint_without_data_class_still_finds_what_the_data_had_fitted():
-    content = checkpoint(ROOT / "tests" / "data" / "released" / "cars")
-    del content["lockstep"]["data_class"]
+    content = stored.read(ROOT / "tests" / "data" / "released" / "cars" / "checkpoints" / "last.ckpt")
     assert stored.data_state(content) is content["AutoMPG"]
 
 
@@ -174,23 +172,3 @@ def test_data_that_does_not_fit_in_memory_is_named(library, tmp_path):
     (tmp_path / "large.csv").write_bytes(bytes(3 * 2**20))
     data = ("data._target_=mishaps.Huge", f"+data.path={tmp_path}/large.csv", f"+data.library={library}")
     train(*data).refuses("Memory ran out", "large.csv (3 MB)")
-
-
-@pytest.mark.slow
-def test_findings_are_kept_across_a_kill_and_repeated_once_in_the_summary(tmp_path):
-    command = (*TOY, *layout("ddp2"), "+callbacks.x._target_=mishaps.Finding", f"output_dir={tmp_path}", "resume=true")
-    first, other = "The loss1 is 0.25 whole and 0.5 cut.", "The loss2 is 0.25 whole and 0.5 cut."
-    train(*command, FINDING=first, FAULT="SIGKILL train 5 0").wait()
-    train(*command, FINDING="The loss1 is 1e-05 whole and 3 cut.", FAULT="SIGTERM train 6 0").wait()
-    for job in (train(*command, FINDING=other).succeeds(), train(*command).succeeds()):  # the second only reports
-        summary = job.output.partition("samples")[2]
-        assert (summary.count(first), summary.count(other), summary.count("Warning")) == (1, 1, 2)
-    starts = json.loads((tmp_path / "run.json").read_text())
-    assert [start["findings"] for start in starts] == [[first], [first], [first, other]]
-
-
-def test_an_evaluation_keeps_and_repeats_its_findings(runs, tmp_path):
-    finding, found = "The loss depends on the cut.", "+callbacks.x._target_=mishaps.Finding"
-    options = (f"ckpt_path={runs}/whole/checkpoints/best.ckpt", "trust=[subjects]", found, f"output_dir={tmp_path}")
-    assert f"Warning: {finding}" in evaluate(*options, FINDING=finding).succeeds().output.rpartition("samples")[2]
-    assert json.loads((tmp_path / "run.json").read_text())[0]["findings"] == [finding]

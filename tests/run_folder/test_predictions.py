@@ -43,3 +43,14 @@ def test_identifiers_come_last_stay_text_and_replace_no_column(written):
 def test_fields_that_do_not_line_up_are_named(written):
     with pytest.raises(UsageError, match="'label' has 2, 'loss' has 1"):
         written([{"label": [1, 2], "loss": torch.tensor(0.5)}])
+
+
+def test_a_class_comes_back_as_it_is_spelt_and_a_formula_stays_text(written):
+    classes, formulas = ["-1", "007", "+", "-", "-1.5e3", "+/-"], ["-1+A1", "+SUM(1)", "=1", "@x", "-A1", "\t=1"]
+    assert [row[1] for row in written([classes + formulas])[1:]] == classes + [f"'{text}" for text in formulas]
+
+
+def test_the_true_value_stands_beside_a_single_prediction(written):
+    batch = {"prediction": ["a"], "confidence": [1]}
+    assert written([batch], {}, ["b"]) == [["index", "prediction", "target", "confidence"], ["0", "a", "b", "1"]]
+    assert written([torch.zeros(1, 3)], {}, [7])[0] == ["index", "prediction"]

@@ -1,5 +1,6 @@
 """A checkpoint from a stranger is data."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,26 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     evaluate(f"ckpt_path={tmp_path}/later.ckpt").refuses("Upgrade")
 
 
+@pytest.mark.parametrize(
+    ("place", "whole_folder", "inside"),
+    [("checkpoints", True, "."), ("checkpoints", False, "."), (".", False, "."), ("checkpoints", True, "code")],
+)
+def test_the_folder_that_it_came_in_is_not_the_project(place, whole_folder, inside, tmp_path):
+    if whole_folder:
+        shutil.copytree(ROOT / "tests" / "data" / "released" / "classifier", tmp_path, dirs_exist_ok=True)
+    here, file = tmp_path / inside, tmp_path / place / "stranger.ckpt"
+    for each in (here / "configs", file.parent):
+        each.mkdir(parents=True, exist_ok=True)
+    source = "from lockstep_examples.models.classifier import Classifier\nopen('ran', 'w')\nclass Net(Classifier): ..."
+    (here / "net.py").write_text(source)
+    (here / "configs" / "eval.yaml").write_text((ROOT / "configs" / "eval.yaml").read_text().replace("[]", "[net]"))
+    tampered(file.parent, lambda config: config["model"].update(_target_="net.Net"))
+    evaluate(f"ckpt_path={file}", cwd=here).refuses("net.Net", "trust=")
+    assert not (here / "ran").exists()
+    if place == ".":
+        evaluate(f"ckpt_path={file}", "trust=[net]", cwd=here).succeeds()
+
+
 def test_a_forks_own_class_loads_without_fuss(tmp_path):
     source = "from lockstep_examples.models.classifier import Classifier\n\nclass Mine(Classifier): ...\n"
     (tmp_path / "mine.py").write_text(source)
@@ -88,4 +109,4 @@ def test_a_forks_own_class_loads_without_fuss(tmp_path):
         "experiment=classifier", "model._target_=mine.Mine", "trainer.max_steps=3", "output_dir=run", cwd=tmp_path
     ).succeeds()
     evaluate("ckpt_path=run/checkpoints/best.ckpt", "output_dir=eval", cwd=tmp_path).succeeds()
-    assert metrics(tmp_path / "eval") == metrics(tmp_path / "run")
+    assert metrics(tmp_path / "eval").items() >= metrics(tmp_path / "run").items()  # it adds validation by class

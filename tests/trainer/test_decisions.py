@@ -1,6 +1,5 @@
 """Ranks that disagree take one decision and go on, and what cannot be made right is refused."""
 
-import threading
 from unittest import mock
 
 import pytest
@@ -10,7 +9,7 @@ from harness import QUIET, assert_same, on, start_ranks
 from oracle import Net, batches
 from pytorch_lightning.callbacks import EarlyStopping, Timer
 from subjects import Lines, Points, Toy
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics import MeanAbsoluteError
 
 import lockstep
@@ -120,7 +119,9 @@ def poisoned(kind):
 def test_a_shard_that_is_not_finite_stops_all_before_the_weights_are_harmed(layout, kind):
     def run(make_trainer):
         model, data = poisoned(kind)
-        with pytest.raises(lockstep.UsageError, match=rf"{kind} is not finite at step 1 .* samples 10, 11\."):
+        with pytest.raises(
+            lockstep.UsageError, match=rf"{kind} is not finite at step 1 .* samples 7, 8, 9, 10, 11, 12, 13\."
+        ):
             make_trainer(limit_val_batches=0).fit(model, DataLoader(data, 7))
         return all(value.isfinite().all() for value in model.state_dict().values())
 
@@ -141,25 +142,11 @@ def test_by_option_all_skip_that_batch_as_if_it_were_not_there(layout, kind):
         assert_same(result, without)
 
 
-def test_dp_replicas_run_at_the_same_time():
-    meeting, threads = threading.Barrier(3, timeout=60), set()
-
-    class Meeting(Net):
-        def training_step(self, batch, batch_idx):
-            if batch_idx > 1:  # the first two batches are rehearsed
-                meeting.wait()
-                threads.add((threading.get_ident(), id(self.net[0].weight)))
-            return super().training_step(batch, batch_idx)
-
-    on("dp3", lambda make: make(max_steps=4, limit_val_batches=0).fit(Meeting(), batches()))
-    assert len({thread for thread, _ in threads}) == len({weight for _, weight in threads}) == 3
-
-
 def test_collectives_do_not_grow_with_logged_values_and_evaluation_sends_no_outputs():
     class Chatty(Net):
         def __init__(self, keys):
             super().__init__()
-            self.keys, self.mae, self.marks = keys, MeanAbsoluteError(), []
+            self.keys, self.mae, self.marks, self.steps = keys, MeanAbsoluteError(), [], []
 
         def evaluation_step(self, batch, stage):
             pictures = torch.ones(len(batch[0]), 100_000)
@@ -168,6 +155,7 @@ def test_collectives_do_not_grow_with_logged_values_and_evaluation_sends_no_outp
 
         def training_step(self, batch, batch_idx):
             self.log_dict({f"value {at}": 1.0 for at in range(self.keys)})
+            self.steps.append(group.current.traffic["collectives"])
             return super().training_step(batch, batch_idx)
 
         def on_train_epoch_start(self):
@@ -177,11 +165,11 @@ def test_collectives_do_not_grow_with_logged_values_and_evaluation_sends_no_outp
         models = [Chatty(1), Chatty(200)]
         for model in models:
             make_trainer(max_epochs=3).fit(model, batches(), batches())
-        return [model.marks[2] - model.marks[1] for model in models]
+        return [(model.steps[2] - model.steps[1], model.marks[2] - model.marks[1]) for model in models]
 
     few, many = on("ddp2", run)[0]
-    assert few["collectives"] == many["collectives"]
-    assert few["bytes"] < 100_000
+    assert few[0] == many[0] <= 6
+    assert few[1]["bytes"] < 200_000  # one sample's output has four times as many
 
 
 def with_attributes(**attributes):
@@ -191,29 +179,12 @@ def with_attributes(**attributes):
     return model
 
 
-class Replacing(Net):
-    def on_train_batch_start(self, batch, batch_idx):
-        batch[0] = batch[0] * 2
-
-
-class InPlace(Net):
-    def on_train_batch_start(self, batch, batch_idx):
-        batch[0].mul_(2)
-
-
 @pytest.mark.parametrize(
     ("model", "data", "options", "words"),
     [
         (with_attributes(training_step_end=print), batches(), {}, "def training_step"),
         (with_attributes(validation_step_end=print), batches(), {}, "on_validation_batch_end"),
-        (with_attributes(lazy=torch.nn.LazyLinear(1)), batches(), {}, "lazy layers"),
-        (Net(), DataLoader(Points(5, 0), None), {}, "batch_size"),
-        (Net(), DataLoader(Points(5, 0), sampler=DistributedSampler(range(5), 2, 0)), {}, "DistributedSampler"),
         (Net(), batches(), {"deterministic": True, "strategy": lockstep.DPStrategy(shards=1)}, "pinned at 1"),
-        (Replacing(), batches(), {}, "on_after_batch_transfer"),
-        (Net(), iter(batches()), {}, "one device with one shard"),
-        (with_attributes(training_step=lambda self, dataloader_iter: None), batches(), {}, "takes dataloader_iter"),
-        (InPlace(), batches(), {}, "on_after_batch_transfer"),
     ],
 )
 def test_what_cannot_be_made_right_is_refused_before_any_step(model, data, options, words):
@@ -239,13 +210,6 @@ def test_a_split_that_each_rank_draws_for_itself_is_refused(tmp_path):
     start_ranks(2, run, tmp_path).refuses("different data", "manual_seed")
 
 
-def test_too_few_pinned_shards_get_a_notice(capsys):
-    on("dp3", lambda make: make().fit(Toy(), Lines(shards=2)))
-    assert "pinned at 2" in capsys.readouterr().err
-    on("dp2", lambda make: make().fit(Toy(), Lines(shards=2)))
-    assert capsys.readouterr().err == ""
-
-
 @pytest.mark.parametrize("layout", ["dp1", "dp3", "ddp2"])
 def test_reduce_in_a_step_gives_the_whole_batchs_value(layout):
     class Reducing(Net):
@@ -259,7 +223,7 @@ def test_reduce_in_a_step_gives_the_whole_batchs_value(layout):
         assert_same(predictions, expected)
 
 
-def test_adding_up_a_total_that_is_already_whole_is_pointed_out(tmp_path):
+def test_adding_up_a_total_that_is_already_whole_leaves_it_so():
     class Counting(Net):
         total = 0
 
@@ -267,14 +231,13 @@ def test_adding_up_a_total_that_is_already_whole_is_pointed_out(tmp_path):
             self.total += len(batch[0])
 
         def on_validation_epoch_end(self):
-            self.trainer.strategy.reduce(torch.tensor(self.total), reduce_op="sum")
+            self.reduced = int(self.trainer.strategy.reduce(torch.tensor(self.total), reduce_op="sum"))
 
     def run(make_trainer):
-        (trainer := make_trainer()).fit(Counting(), batches(), batches())
-        return trainer.strategy.findings
+        make_trainer().validate(model := Counting(), batches(), verbose=False)
+        return model.reduced
 
-    [finding] = on("ddp2", run)[0]
-    assert "reduce outside a step" in finding
+    assert on("ddp2", run) == [30, 30]
 
 
 def test_each_predict_draws_new_numbers_and_ddp_works_in_inference_mode():

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import CPU, FSDP_CAN_REDO_A_STEP, QUIET, assert_same, on
+from harness import CPU, QUIET, assert_same, on
 from oracle import fit, plain_loop
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
@@ -43,16 +43,14 @@ class Model(lockstep.Module):
         hidden, chosen = self.body(x), x[:, 1] > 1.2
         if chosen.any():
             hidden = hidden + chosen[:, None] * self.rare(hidden)
-        if self.case == "memory for two rows" and len(x) > 2 and self.trainer.world_size > 1:
-            raise torch.OutOfMemoryError
         return self.head(hidden) * self.scale
 
     def training_step(self, batch, batch_idx):
         x, y = batch
         if self.case == "a skipped batch":
             return self(x).square().mean() + (self.scale * x[:, 0].abs()).sqrt().mean()  # finite, unlike its gradient
-        if self.case == "sync points":
-            z = lockstep.gather_rows(self(x))
+        if self.case == "in-batch negatives":
+            z = nn.functional.dropout(self(x), 0.2)
             return nn.functional.cross_entropy(z @ z.T, torch.arange(len(z)))
         if self.case == "a sum":
             return self(x).square().sum() / 10
@@ -65,7 +63,7 @@ class Model(lockstep.Module):
         return self(batch[0])
 
     def on_before_optimizer_step(self, optimizer):
-        if self.case != "a skipped batch":
+        if self.case != "a skipped batch" and self.current_epoch < 4:  # SWA adds an epoch without gradients
             weight, epoch = self.head.weight, {"on_step": False, "on_epoch": True, "batch_size": 1}
             self.log("norm", weight.grad.norm(), **epoch)
             self.log("reads", weight.norm().item() + float(weight.grad.abs().sum()) + bool(weight.max() > 0.3), **epoch)
@@ -81,12 +79,11 @@ class Model(lockstep.Module):
 CASES = {
     "uneven shards, and layers that few ranks or none use": {},
     "more shards than ranks": {"shards": 5, "accumulate_grad_batches": 3},
-    **({"memory for two rows": {"shards": "auto"}} if FSDP_CAN_REDO_A_STEP else {}),
     "ignored labels": {"accumulate_grad_batches": 2},
     "a sum": {"gradient_clip_algorithm": "value"},
     "a skipped batch": {"strategy_options": {"nonfinite": "skip"}, "accumulate_grad_batches": 2},
-    "sync points": {},
-    "whole-batch BatchNorm": {"sync_batchnorm": True},
+    "in-batch negatives": {},
+    "whole-batch BatchNorm": {},
 }
 
 
@@ -111,6 +108,49 @@ class Manual(Model):
         super().__init__()
         self.automatic_optimization = False
 
+    def training_step(self, batch, batch_idx):
+        """Two optimizers in turn. The second sees the first one's new weights, and none of its gradients."""
+        for optimizer in self.optimizers():
+            with self.toggled_optimizer(optimizer):
+                self.manual_backward(super().training_step(batch, batch_idx))
+                self.manual_backward(self(batch[0]).square().mean())
+                self.log("norm", nn.utils.clip_grad_norm_(self.parameters(), 0.5), on_epoch=True)
+                optimizer.step()
+            optimizer.zero_grad() if batch_idx % 3 else self.zero_grad()
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+    def configure_optimizers(self):
+        others = [*self.rare.parameters(), *self.head.parameters()]
+        return torch.optim.SGD([*self.body.parameters(), self.scale], 0.1, 0.9), torch.optim.Adam(others, 0.02)
+
+
+class Raw(Manual):
+    def training_step(self, batch, batch_idx):
+        self(batch[0]).sum().backward()
+
+
+def manually(make_trainer):
+    (trainer := make_trainer()).fit(model := Manual(), loader())
+    return model.state_dict(), float(trainer.callback_metrics["norm"])
+
+
+AVERAGES = {
+    "EMA": lambda: lockstep.callbacks.EMA(0.9),
+    "WeightAveraging": pl.callbacks.WeightAveraging,
+    "SWA": lambda: pl.callbacks.StochasticWeightAveraging(0.05, 2, 1, device=None),
+}
+
+
+def averaged(name, folder, make_trainer):
+    """With a stop and a resume in the middle."""
+    saver = pl.callbacks.ModelCheckpoint(folder, f"{name}-{{epoch}}", save_top_k=-1, enable_version_counter=False)
+    for start, callbacks in ((None, [saver]), (folder / f"{name}-epoch=2.ckpt", [])):
+        trainer = make_trainer(max_epochs=4, callbacks=[AVERAGES[name](), *callbacks], enable_checkpointing=not start)
+        trainer.fit(model := Model("whole-batch BatchNorm"), loader(), loader(), ckpt_path=start, weights_only=False)
+    return model.state_dict(), float(trainer.callback_metrics["val/loss"])
+
 
 class Early(Model):
     def __init__(self):
@@ -134,10 +174,9 @@ class Curious(Model):
 
 REFUSED = {
     "under fsdp takes every rank": (Curious, {}),
-    "manual optimisation": (Manual, {}),
+    "Call self.manual_backward": (Raw, {}),
     "equal bits across layouts": (Model, {"deterministic": True, "shards": 3}),
-    "sync points or whole-batch BatchNorm with several shards": (partial(Model, "sync points"), {"shards": 4}),
-    "the callback WeightAveraging": (Model, {"callbacks": [pl.callbacks.WeightAveraging()]}),
+    "the callback ModelPruning": (Model, {"callbacks": [pl.callbacks.ModelPruning("l1_unstructured")]}),
     "inside configure_optimizers": (Early, {}),
     "uses head.weight outside": (Regularised, {}),
 }
@@ -166,6 +205,8 @@ def results(folder):
     def run(ddp):
         found = {case: lifetime(case, fsdp) for case in CASES}
         found |= {precision: fit(precision, 2)(fsdp) for precision in ("64-true", "bf16-mixed", "16-mixed")}
+        found |= {name: averaged(name, folder, fsdp) for name in AVERAGES}
+        found |= {blocks: manually(partial(fsdp, blocks=blocks)) for blocks in ((), ("Linear",), ("Sequential",))}
         relay(folder, "fsdp", fsdp, "single", 2)
         relay(folder, "ddp", ddp, "fsdp", 3)
         return found | {words: refusal(*case) for words, case in REFUSED.items()}
@@ -183,6 +224,16 @@ def test_training_evaluation_and_hooks_give_what_one_device_gives(results, case)
 @pytest.mark.parametrize(("precision", "tolerance"), [("64-true", 1e-12), ("bf16-mixed", 1e-6), ("16-mixed", 1e-6)])
 def test_clipping_and_accumulation_match_a_plain_loop_with_the_same_shards(results, precision, tolerance):
     assert_same(results[2][precision], plain_loop(precision, 2, shards=3), tolerance)
+
+
+@pytest.mark.parametrize("blocks", [(), ("Linear",), ("Sequential",)])
+def test_manual_optimisation_gives_what_one_device_gives(results, blocks):
+    assert_same([rank[blocks] for rank in results], on("dp1", manually) * 3)
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+def test_weight_averaging_gives_what_one_device_gives(results, name, tmp_path):
+    assert_same([rank[name] for rank in results], on("dp1", partial(averaged, name, tmp_path)) * 3)
 
 
 def test_a_run_moves_from_one_device_to_fsdp_to_ddp_through_ordinary_checkpoints(results, folder):

@@ -2,13 +2,9 @@
 
 import pytest
 import pytorch_lightning as pl
-import torch
 from harness import assert_same, on, stock_trainer
 from oracle import Net, batches
 from pytorch_lightning.plugins import DoublePrecision
-from torch.utils.data import DataLoader, default_collate
-
-from lockstep.callbacks import Pictures
 
 SHARED = ["on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"]
 SHARED += ["on_train_batch_start", "on_train_batch_end"]
@@ -53,26 +49,3 @@ def test_a_profiler_sees_the_step_the_backward_and_the_optimizer():
         return {name.rpartition(".")[2] for name in trainer.profiler.recorded_durations}
 
     assert {"training_step", "backward", "optimizer_step"} <= on("dp1", run)[0]
-
-
-@pytest.mark.parametrize(("subclass", "sizes"), [(False, [2, 2]), (True, [2, 2, 4])])
-def test_pictures_cost_no_second_collation_unless_a_subclass_may_read_the_batch(subclass, sizes, tmp_path):
-    collated = []
-
-    def collate(samples):
-        collated.append(len(samples))
-        return default_collate(samples)
-
-    class Echo(Net):
-        def evaluation_step(self, batch, stage):
-            return batch
-
-    callback = (type("Own", (Pictures,), {}) if subclass else Pictures)(tmp_path)
-    loader = DataLoader(torch.arange(4.0), 4, collate_fn=collate)
-    on(
-        "dp2",
-        lambda make: make(callbacks=[callback], strategy_options={"rehearse": False}).validate(
-            Echo(), loader, verbose=False
-        ),
-    )
-    assert collated == sizes

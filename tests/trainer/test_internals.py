@@ -7,6 +7,7 @@ import ast
 import hashlib
 import inspect
 import json
+import re
 import textwrap
 from operator import attrgetter
 from pathlib import Path
@@ -20,6 +21,7 @@ from lockstep import messages
 from lockstep.trainer import internals, loops, notebook, strategies
 
 HASHES = Path(__file__).with_name("lightning_methods.json")
+PRIVATE = Path(__file__).with_name("private_names.txt")
 SUBCLASSES = [loops.FitLoop, loops.EpochLoop, loops.Optimization, loops.EvaluationLoop, loops.PredictionLoop]
 SUBCLASSES += [internals.SignalConnector, internals.ScriptLauncher, notebook.ForkLauncher]
 SUBCLASSES += [strategies.DPStrategy, strategies.DDPStrategy]
@@ -113,6 +115,27 @@ def test_no_method_of_lightnings_that_we_replace_or_copy_has_changed():
     assert current_hashes() == json.loads(HASHES.read_text())
 
 
+def private_names():
+    """The private attributes and modules that the core uses, and does not define."""
+    used, defined = set(), set()
+    for path in Path(internals.__file__).parents[1].rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined.add(node.name)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined.add(node.id)
+            elif isinstance(node, ast.Attribute):
+                is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
+                (defined if is_own else used).add(node.attr)
+            elif isinstance(node, ast.ImportFrom) and not node.module.startswith("lockstep"):
+                used.update(f"{node.module}.{each.name}" for each in node.names)
+    return sorted(name for name in used - defined if re.search(r"(^|\.)_[^_]", name))
+
+
+def test_every_private_name_of_another_library_is_listed():
+    assert private_names() == PRIVATE.read_text().split()
+
+
 def test_the_hash_sees_a_change_of_code_but_not_of_comments():
     plain = body_hash("def f(x):\n    return x + 1")
     assert plain == body_hash('def f(x):\n    """Add."""\n    return x+1  # one')
@@ -130,3 +153,4 @@ def test_an_untested_release_gets_one_notice(release, notices, monkeypatch, caps
 
 if __name__ == "__main__":
     HASHES.write_text(json.dumps(current_hashes(), indent=1) + "\n")
+    PRIVATE.write_text("\n".join(private_names()) + "\n")

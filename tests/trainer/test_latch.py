@@ -13,10 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
-from lockstep.distributed import group
 
 LAYOUTS = [("dp1", None), ("dp1", 3), ("dp2", None), ("ddp2", None), ("ddp3", 5)]
-QUIET_STEPS = slice(4, 7)  # after the rehearsals, and before the epoch's end
+QUIET_STEPS = slice(4, 7)  # before the epoch's end
 
 
 class Logging(pl.LightningModule):
@@ -107,13 +106,12 @@ class Reads(TorchDispatchMode, pl.Callback):
 
 
 def reads(layout, shards, model, command="fit", **strategy_options):
-    """Each rank's, in each step. Ranks send their tensors as they would between GPUs."""
+    """Each rank's, in each step."""
 
     def run(make_trainer):
         counter = Reads()
         trainer = make_trainer(shards, strategy_options, callbacks=[counter], gradient_clip_val=1, max_epochs=1)
-        with mock.patch.object(group, "THROUGH_THE_HOST", set()):
-            return counter.during(lambda: getattr(trainer, command)(model, loader()))
+        return counter.during(lambda: getattr(trainer, command)(model, loader()))
 
     return on(layout, run)
 
@@ -132,8 +130,8 @@ def test_a_step_that_may_be_skipped_reads_once(layout, shards):
         assert counts[QUIET_STEPS] == [1] * 3
 
 
-def test_a_shards_cross_entropy_reads_only_its_count_of_labels():
-    assert [counts[QUIET_STEPS] for counts in reads("ddp2", None, Classifying())] == [[1] * 3] * 2
+def test_cross_entropy_reads_nothing_for_its_count_of_labels():
+    assert [counts[QUIET_STEPS] for counts in reads("ddp2", None, Classifying())] == [[0] * 3] * 2
 
 
 def test_the_tensors_in_a_long_history_are_not_copied_and_compared_in_every_step():
@@ -161,12 +159,12 @@ def test_reading_changes_no_bit():
 
 
 @pytest.mark.parametrize("poison", ["loss", "gradient"])
-@pytest.mark.parametrize(("layout", "samples"), [("dp2", "50, 51, 52, 53, 54"), ("ddp3", "52, 53, 54")])
-def test_all_stop_with_the_weights_from_before_the_bad_batch_and_no_checkpoint(layout, samples, poison, tmp_path):
+@pytest.mark.parametrize("layout", ["dp2", "ddp3"])
+def test_all_stop_with_the_weights_from_before_the_bad_batch_and_no_checkpoint(layout, poison, tmp_path):
     def run(make_trainer):
         model, saver = Logging(poison), pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=7)
         trainer = make_trainer(callbacks=[saver], enable_checkpointing=True, limit_val_batches=0)
-        with pytest.raises(lockstep.UsageError, match=rf"{poison} is not finite at step 4 .* samples {samples}\."):
+        with pytest.raises(lockstep.UsageError, match=rf"{poison} is not finite at step 4 .* samples 44, .* 54\."):
             trainer.fit(model, loader(poisoned=[53]))
         return model.state_dict(), trainer.global_step
 
@@ -174,10 +172,3 @@ def test_all_stop_with_the_weights_from_before_the_bad_batch_and_no_checkpoint(l
     for found in on(layout, run):
         assert_same(found, (good.state_dict(), 7))
     assert not list(tmp_path.iterdir())
-
-
-def test_a_rehearsal_does_not_take_a_diverged_step_for_a_finding():
-    [trainer] = on("dp2", lambda make: make(strategy_options={"strict": True}, limit_val_batches=0))
-    with pytest.raises(lockstep.UsageError, match="loss is not finite at step 0"):
-        trainer.fit(Logging("loss"), loader(poisoned=[0]))
-    assert trainer.global_step == 1

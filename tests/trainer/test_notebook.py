@@ -41,8 +41,8 @@ def test_a_notebook_fits_twice_tests_and_predicts_as_one_device_does(tmp_path):
         results = session(lockstep.DDPStrategy(), 2), session("auto", 1)
         Path("results").write_bytes(pickle.dumps(results))
         trainer = pl.Trainer(strategy=lockstep.DDPStrategy(), accelerator="cpu", devices=2, max_epochs=1, **QUIET)
-        with pytest.raises(lockstep.UsageError, match="Cannot cut the batches of a generator"):
-            trainer.fit(Net(), (batch for batch in batches()))
+        with pytest.raises(lockstep.UsageError, match="is from Lightning 1"):
+            trainer.fit(type("Old", (Net,), {"training_step_end": print})(), batches())
         return 0
 
     Job(cells, cwd=tmp_path).succeeds().leaves_nothing()

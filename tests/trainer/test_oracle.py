@@ -109,7 +109,7 @@ def test_deterministic_float32_is_equal_bit_for_bit(layout):
         assert_same(result, on("dp1", run)[0], 0)
 
 
-def test_batch_norm_keeps_shard_zeros_statistics_and_never_those_of_validation():
+def test_batch_norm_keeps_the_whole_batchs_statistics_and_never_those_of_validation():
     class Careless(lockstep.Module):
         def __init__(self):
             super().__init__()
@@ -126,7 +126,7 @@ def test_batch_norm_keeps_shard_zeros_statistics_and_never_those_of_validation()
         make_trainer(shards=3, max_epochs=1).fit(model, loader, loader)
         return model.norm.running_mean.item(), model.norm.num_batches_tracked.item()
 
-    assert on("dp1", run) + on("dp2", run) + on("ddp2", run) == [(1.0, 1)] * 4
+    assert on("dp1", run) + on("dp2", run) + on("ddp2", run) == [(pytest.approx(4, abs=1e-12), 1)] * 4
 
 
 def test_a_replicas_first_product_is_rounded_as_on_one_device():

@@ -200,6 +200,7 @@ def test_any_type_of_batch_works(layout, kind):
 
 
 @pytest.mark.parametrize("kind", ["drop_last", "generator", "sampler", "batch_sampler", "workers"])
+@pytest.mark.slow
 def test_loader_options_keep_their_meaning(layout, kind):
     def data():
         generator = torch.Generator().manual_seed(3)
@@ -311,6 +312,7 @@ def test_stock_checkpointing_and_early_stopping_decide_as_on_one_device(layout, 
 
 
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 3}, {"save_on_train_epoch_end": False}, {}])
+@pytest.mark.slow
 def test_a_stock_checkpoint_resumes_exactly(layout, when, tmp_path):
     class Plateau(Plain):
         def configure_optimizers(self):
@@ -359,8 +361,8 @@ def test_callbacks_get_outputs_that_line_up_with_their_batch(layout):
             self.sizes, self.rows = [], lockstep.Rows()
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            self.sizes.append(None if batch is None else len(batch[1]))
-            assert outputs is None if batch is None else torch.equal(outputs["y"], batch[1])
+            self.sizes.append(len(batch[1]))
+            assert torch.equal(outputs["y"], batch[1])
 
         def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
             assert torch.equal(outputs, batch[1] > 0)
@@ -375,8 +377,7 @@ def test_callbacks_get_outputs_that_line_up_with_their_batch(layout):
         return watcher.sizes, watcher.gathered
 
     results, data = on(layout, run), Points(23, 23)
-    expected = {"dp3": [[7, 7, 7, 2]], "ddp3": [[3, 3, 3, 1], [2, 2, 2, 1], [2, 2, 2, None]]}
-    assert [sizes for sizes, _ in results] == expected[layout]
+    assert [sizes for sizes, _ in results] == [[7, 7, 7, 2]] * len(results)
     assert_same(results[-1][1], {"x": data.x.double(), "positive": data.y > 0}, 0)
 
 

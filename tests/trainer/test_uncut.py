@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
 import lockstep
-from lockstep.trainer.uncut import UncutRunner
 
 
 class Normed(Net):
@@ -231,17 +230,3 @@ def test_the_rate_finder_works_when_a_rank_has_no_rows(tmp_path):
         return finder.optimal_lr.results["loss"], model.state_dict()
 
     assert_same(on("ddp3", run), [run(stock_trainer)] * 3)
-
-
-@pytest.mark.parametrize(("dropout", "deterministic", "reseeds"), [(0.5, False, 1), (0.5, True, 4), (0.0, False, 4)])
-def test_a_gpus_generator_is_reseeded_once_an_epoch_for_an_rnn_with_dropout(dropout, deterministic, reseeds):
-    trainer, generator = mock.MagicMock(lightning_module=Net()), mock.Mock()
-    trainer.lightning_module.rnn = nn.LSTM(2, 2, 2, dropout=dropout)
-    layout = mock.Mock(devices=[torch.device("cuda", 0)], seed=0, ordered=deterministic)
-    trainer.datamodule = None
-    with mock.patch("torch.cuda.default_generators", [generator]):
-        runner = UncutRunner(trainer, layout, None, False)
-        for key in [("epoch", 0), *((("train", 0, at),) for at in range(3))]:
-            runner.reseed(*key)
-    assert generator.manual_seed.call_count == reseeds
-    assert len({call.args for call in generator.set_offset.call_args_list}) == 4 - reseeds

@@ -19,69 +19,48 @@ FLAWED = """
 import time, numpy as np, pytorch_lightning as pl, torch
 from torch import nn
 
-CALLS = []
-
 class Flawed(pl.LightningModule):
     def __init__(self, flaw):
         super().__init__()
-        middle = {"dropout": nn.Dropout(), "norm": nn.BatchNorm1d(8)}.get(flaw, nn.Tanh())
-        self.net, self.flaw = nn.Sequential(nn.Linear(4, 8), middle, nn.Linear(8, 2)), flaw
-        self.seen, self.rows, self.rng = [], 0, np.random.default_rng(0)
+        self.net, self.flaw = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2)), flaw
+        self.seen = []
+
+    def factor(self, flaw):
+        return self.trainer.num_devices if self.flaw == flaw else 1
 
     def training_step(self, batch, batch_idx):
-        output = self.net(batch[0])
-        errors = (output - batch[1][:, None]).square()
-        if self.flaw == "sum":
-            return errors.sum()
-        if self.flaw == "float32":
-            return errors.float().mean()
-        if self.flaw == "mask":
-            return (errors * (batch[0][:, :2] > -0.5)).sum() / (batch[0][:, :2] > -0.5).sum().clamp(min=1)
-        if self.flaw == "contrastive":
-            return nn.functional.cross_entropy(output @ output.T, torch.arange(len(output)))
-        if self.flaw == "global":
-            CALLS.append(1)
-            return errors.mean() / len(CALLS)
-        if self.flaw == "generator":
-            return errors.mean() * self.rng.random()
-        if self.flaw == "choosy" and len(output) == 3:
-            raise ValueError("three rows")
-        if self.flaw == "rmse":
-            self.log("rmse", errors.mean().sqrt(), on_epoch=True)
+        errors = (self.net(batch[0]) - batch[1][:, None]).square()
+        if self.factor("raises") == 3:
+            raise ValueError("three devices")
+        if self.flaw == "unseeded":
+            return errors.mean() * np.random.default_rng().random()
+        self.log("rmse", errors.mean().sqrt() * self.factor("log"), on_epoch=True)
         self.log("seconds", time.time() % 1)
-        return errors.mean()
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        if self.flaw == "hook" and batch is not None:
-            self.rows += len(batch[0])
+        return errors.float().mean() if self.flaw == "float32" else errors.mean() * self.factor("loss")
 
     def validation_step(self, batch, batch_idx):
-        self.seen.append(batch[1].std() if self.flaw == "list" else batch[1].max())
-        return batch[1].std() if self.flaw == "output" else batch[1]
+        self.seen.append(batch[1].std() * self.factor("list"))
+        return batch[1] * self.factor("output")
 
     def on_validation_epoch_end(self):
         self.seen.clear()
 
     def predict_step(self, batch, batch_idx):
-        return batch[1].cumsum(0) if self.flaw == "prediction" else batch[1]
+        return batch[1] * self.factor("prediction")
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.01)
+        return torch.optim.SGD(self.parameters(), 0.01)
 """
 # What differs first, and the cause.
 FLAWS = {
-    "mask": ("the tensor net.0.weight", "lockstep.mean_over(value, count)"),
-    "contrastive": ("the tensor net.0.weight", "lockstep.gather_rows(x)"),
-    "global": ("step ", "state or random numbers that Lockstep cannot see"),
-    "generator": ("step ", "self.rng is a private random generator"),
-    "dropout": ("the tensor net.0.weight", "With dropout"),
-    "norm": ("the tensor net.0.weight", "With BatchNorm"),
-    "choosy": ("the run fails", "every number of rows"),
-    "rmse": ("the logged value rmse", "The logged value rmse"),
-    "hook": ("self.rows, under ddp", "self.rows is changed by on_train_batch_end"),
-    "list": ("self.seen", "self.seen depends on how the batch is cut"),
-    "output": ("the outputs of validation_step", "The output of validation_step"),
-    "prediction": ("the outputs of predict_step", "The output of predict_step"),
+    "loss": ("the tensor net.0.weight", "the number of devices"),
+    "norm": ("the tensor net.0.weight", "sync_batchnorm=false"),
+    "unseeded": ("step ", "a generator without a seed"),
+    "raises": ("the run fails", "an error under this layout"),
+    "list": ("self.seen", "the number of devices"),
+    "log": ("the logged value rmse", "the number of devices"),
+    "output": ("the outputs of validation_step", "the number of devices"),
+    "prediction": ("the outputs of predict_step", "the number of devices"),
 }
 
 
@@ -97,7 +76,7 @@ def check(flaw, folder, *options):
     "flaw", [pytest.param(flaw, marks=[pytest.mark.slow] * (at % 4 > 0)) for at, flaw in enumerate(FLAWS)]
 )
 def test_a_flaw_is_caught_and_its_cause_named(flaw, tmp_path):
-    job = check(flaw, tmp_path)
+    job = check(flaw, tmp_path, f"trainer.sync_batchnorm={flaw != 'norm'}")
     assert job.status == 1, job.output
     first, cause = job.output.partition("MISMATCH")[2].split("Likely cause")
     assert FLAWS[flaw][0] in first
@@ -108,8 +87,7 @@ def test_a_flaw_is_caught_and_its_cause_named(flaw, tmp_path):
     ("flaw", "option"),
     [
         ("float32", "seed=0"),
-        pytest.param("norm", "trainer.sync_batchnorm=true", marks=pytest.mark.slow),
-        pytest.param("dropout", "data.shards=3", marks=pytest.mark.slow),
+        pytest.param("none", "data.shards=3", marks=pytest.mark.slow),
     ],
 )
 def test_what_is_right_passes_though_it_logs_the_time(flaw, option, tmp_path):
@@ -149,19 +127,19 @@ def test_a_resnet_on_tiny_pictures_and_a_hugging_face_model_pass():
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     pictures = DataLoader([(torch.rand(3, 32, 32), at % 3) for at in range(24)], 8)
-    assert lockstep.verify(ResNet, pictures, shards=2, max_epochs=1, accelerator="mps").ok
+    assert lockstep.verify(ResNet, pictures, max_epochs=1, accelerator="mps").ok
     assert lockstep.verify(Gpt, sentences()).coarse
 
 
 @pytest.mark.slow
 def test_the_function_returns_a_report_or_raises_it():
     class Summing(pl.LightningModule):
-        def __init__(self, declare):
+        def __init__(self, by_devices):
             super().__init__()
-            self.layer, self.declare = nn.Linear(4, 1), declare
+            self.layer, self.by_devices = nn.Linear(4, 1), by_devices
 
         def training_step(self, batch, batch_idx):
-            return self.declare(self.layer(batch[0]).square().sum())
+            return self.layer(batch[0]).square().sum() / (self.trainer.num_devices if self.by_devices else 1)
 
         def validation_step(self, batch, batch_idx):
             self.log("mean", self.layer(batch[0]).mean())
@@ -172,8 +150,8 @@ def test_the_function_returns_a_report_or_raises_it():
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     loader = DataLoader(Points(50, 0), 16, shuffle=True)
     torch.ones(500, 500).mm(torch.ones(500, 500))  # a process that has used its threads
-    report = lockstep.verify(Summing(lockstep.summed), loader, loader)
+    report = lockstep.verify(Summing(False), loader, loader)
     assert np.max([found["weights"] for found in report.differences.values()]) < 1e-12
     assert "mean" in report.differences["ddp on 3"]
-    with pytest.raises(AssertionError, match="The loss of training_step depends"):
-        lockstep.verify(lambda: Summing(torch.sqrt), loader, callbacks=[pl.Callback()], logger=False)
+    with pytest.raises(AssertionError, match="the number of devices"):
+        lockstep.verify(lambda: Summing(True), loader, callbacks=[pl.Callback()], logger=False)

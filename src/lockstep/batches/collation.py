@@ -1,9 +1,11 @@
-"""What all kinds of loader have in common: their interface, collating shards, and loader workers."""
+"""What all kinds of loader have in common: their interface, collating, and loader workers."""
 
+import io
 import multiprocessing
+import pickle
 import random
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,28 +15,24 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lockstep.batches.randomness import derive, seed_host
-from lockstep.batches.shards import Batch, Shard
 from lockstep.distributed import processes
+from lockstep.distributed.group import Group
+from lockstep.messages import UsageError
+from lockstep.sharding.world import World
 
 ENOUGH_SHARED_MEMORY = 256 * 2**20
 
 
-class Cutting(NamedTuple):
-    """How the batches of one epoch are cut, and what this process loads of them."""
+class Batch(NamedTuple):
+    """One batch of all ranks."""
 
-    shard_count: int
-    own: range  # the numbers of this process's shards
-    whole: bool = False  # also its samples collated as one, for a hook that reads the batch
-    everything: bool = False  # `Batch.load` will be asked for all rows of every batch
+    indices: list[int]  # of its samples
+    open: Callable[[], Any]  # gives its data. All ranks call it together, since each may hold only its own rows.
+    numbered: bool = True  # else the indices only count the rows, and do not tell which samples those are
 
-    def mine(self, parts: list) -> list:
-        return [parts[number] for number in self.own if parts[number]]
-
-    def batch(self, indices: list[list[int]], data: list, load: Any) -> Batch:
-        """`data` holds this process's shards that have rows, and then the whole if that was asked for."""
-        shards = [Shard(number, indices[number], part) for number, part in zip(self.own, data, strict=False)]
-        shards = [shard for shard in shards if shard.indices]
-        return Batch(indices, shards, data[-1] if self.whole and shards else None, load)
+    @property
+    def rows(self) -> int:
+        return len(self.indices)
 
 
 class Position(NamedTuple):
@@ -50,12 +48,14 @@ class Position(NamedTuple):
 
 
 class Loader:
-    """Reads one of the user's loaders, the `original`, as batches of shards."""
+    """Reads one of the user's loaders, the `original`, as batches. There is a `world` if they are cut."""
 
-    def __init__(self, original: Any, seed: int) -> None:
-        self.original, self.seed = original, seed
+    can_hang = True  # false where no code of the user's runs
 
-    def batches(self, epoch: int, start: Position, cutting: Cutting) -> Iterator[tuple[Batch, Position]]:
+    def __init__(self, original: Any, seed: int, group: Group, world: World | None) -> None:
+        self.original, self.seed, self.group, self.world = original, seed, group, world
+
+    def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
         """The rest of a lap. Each batch comes with the position after it."""
         raise NotImplementedError
 
@@ -70,17 +70,41 @@ class Loader:
         return (self.seed, epoch, "lap", lap) if lap else (self.seed, epoch)
 
 
-def collate(function: Any, seed: int, indices: list, shards: list[list], whole: bool) -> list:
-    """Collate each shard's samples, and with `whole` also all of them together."""
-    jobs = list(zip(indices, shards, strict=True))
-    if whole and shards:
-        jobs.append(([], [sample for samples in shards for sample in samples]))
-    collated = []
-    for key, samples in jobs:
-        seed_host(derive(seed, key))
-        # Collators often pop a key, and the same samples may be collated again.
-        collated.append(function([dict(sample) if type(sample) is dict else sample for sample in samples]))
-    return collated
+def collate(function: Any, seed: int, key: Any, samples: Any) -> Any:
+    seed_host(derive(seed, key))
+    # Collators often pop a key, and the same samples may be collated again.
+    return function(
+        [dict(each) if type(each) is dict else each for each in samples] if type(samples) is list else samples
+    )
+
+
+class _Pickler(pickle.Pickler):
+    """Takes only a tensor's own elements. torch would write all of the memory that it is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.layout != torch.strided:
+            return NotImplemented
+        content = value.detach().cpu().flatten().clone().view(torch.uint8).numpy()
+        return _tensor, (content, value.dtype, tuple(value.shape))
+
+
+def _tensor(content: Any, dtype: torch.dtype, shape: tuple) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.view(-1).view(torch.uint8).numpy()[:] = content
+    return tensor
+
+
+def packed(value: Any) -> Any:
+    """In a loader worker, one message, where its queue would open a file for each tensor."""
+    if get_worker_info() is None:
+        return value
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def unpacked(value: Any) -> Any:
+    return pickle.loads(value) if isinstance(value, bytes) else value
 
 
 class WorkerStart:
@@ -105,8 +129,37 @@ def worker_options(original: DataLoader) -> dict[str, Any]:
 def start(loader: DataLoader) -> Iterator:
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     forks = loader.num_workers and method in ("fork", None)  # a fork server would keep the mask for good
-    with processes.stop_signals_held() if forks else nullcontext():
+    with processes.stop_signals_held() if forks else nullcontext(), processes.noting_loader_workers():
         return iter(loader)
+
+
+def unless_stuck(batches: Iterator, group: Group, may_stop: Callable[[], bool], save: Callable[[], None]) -> Iterator:
+    """The batches, until a stop signal finds a rank's loader stuck. All ranks then `save` and stop.
+
+    They agree on that before each step, since a rank that has begun one has no state left to resume from.
+    """
+    while True:
+        if not may_stop():
+            batch = next(batches, None)
+        else:
+            batch, stuck = None, None
+            try:
+                try:
+                    with processes.abandonable():
+                        batch = next(batches, None)
+                except processes.Interrupted as stop:
+                    stuck = stop  # kept until after the save, since freeing a loader waits for its workers
+                number = max(group.exchange("the loading of a batch", processes.received if stuck else 0))
+            except UsageError:  # on all ranks at once, if the stuck one has missed an exchange of the loader's own
+                if not (number := processes.received):
+                    raise
+            if number:
+                save()
+                processes.received = 0
+                raise processes.Interrupted(number)
+        if batch is None:
+            return
+        yield batch
 
 
 def unchanged(item: Any) -> Any:

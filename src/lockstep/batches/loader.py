@@ -1,6 +1,6 @@
-"""Loads this process's shards of each batch by index, in an order that depends on the seed and the epoch alone."""
+"""Loads this process's samples of each batch by index, in an order that depends on the seed and the epoch alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from lockstep.batches import collation
-from lockstep.batches.collation import Cutting, Loader, Position
+from lockstep.batches import collation, whole
+from lockstep.batches.collation import Batch, Loader, Position
 from lockstep.batches.randomness import derive, host_state, seed_host
-from lockstep.batches.shards import Batch, Shard, cut
 from lockstep.distributed.group import Group
 from lockstep.messages import notice
+from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.per_shard import PerShard
+from lockstep.sharding.world import World
 
 
 class TensorRows(TensorDataset):
@@ -26,20 +28,22 @@ class _Job(NamedTuple):
     """What a worker loads of one batch."""
 
     seed: int
-    shards: list[list[int]]
-    whole: bool
+    groups: list[list[int]]  # of samples: the batch, or this process's shards
+    collates: bool  # each group. Else the samples are handed over as they are.
 
 
 class _Collator(Dataset):
-    """Fetches and collates the shards of one batch, in a loader worker if there are any."""
+    """Fetches and collates the samples of one batch, in a loader worker if there are any."""
 
     def __init__(self, loader: DataLoader) -> None:
         self.dataset, self.collate = loader.dataset, loader.collate_fn
         self.draws = False  # whether the data set has been seen to draw random numbers
 
     def __getitem__(self, job: _Job) -> list:
-        shards = [self._samples(job.seed, indices) for indices in job.shards]
-        return collation.collate(self.collate, job.seed, job.shards, shards, job.whole)
+        groups = [self._samples(job.seed, indices) for indices in job.groups]
+        if not job.collates:
+            return collation.packed(groups)
+        return [collation.collate(self.collate, job.seed, *each) for each in zip(job.groups, groups, strict=True)]
 
     def _samples(self, seed: int, indices: list[int]) -> list:
         # A seed for each sample makes augmentation independent of shards and workers. Only random data pays for it.
@@ -60,34 +64,75 @@ class _Collator(Dataset):
 
 
 class IndexedLoader(Loader):
-    """A DataLoader over a data set with indices. A resumed run loads nothing that it skips."""
+    """A DataLoader over a data set with indices. A resumed run loads nothing that it skips.
 
-    def __init__(self, original: DataLoader, seed: int, group: Group, device: torch.device) -> None:
-        super().__init__(original, seed)
-        self.group, self.device = group, device
+    torch's own collate function, and one that is declared `per_shard`, make each shard's part directly. Any other may
+    look across samples, so the ranks swap their samples and it gets them all.
+    """
+
+    def __init__(
+        self, original: DataLoader, seed: int, group: Group, world: World | None, device: torch.device
+    ) -> None:
+        super().__init__(original, seed, group, world)
+        self.device, self._collate = device, original.collate_fn
+        self._by_shard = world is not None and (self._collate is default_collate or isinstance(self._collate, PerShard))
+        self._to_rehearse = world is not None and world.rehearse and isinstance(self._collate, PerShard)
         self._jobs: list[_Job] = []
         self._orders_drawn = 0
         self._lap: tuple = (None, 0, [])  # the current one's key, the orders drawn before it, and its order
         self._tensors = self._resident_tensors()
+        self.can_hang = not self._tensors
         self._inner: Any = None
 
-    def batches(self, epoch: int, start: Position, cutting: Cutting) -> Iterator[tuple[Batch, Position]]:
+    def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
         key = self.key(epoch, start.lap)
-        if not start.done or key != self._lap[0]:  # else the rest of this lap is cut anew
+        if not start.done or key != self._lap[0]:  # else the rest of this lap is planned anew
             orders = max(start.orders, epoch, self._orders_drawn)
             self._lap = key, orders, self._order(key, orders)
         _, orders, order = self._lap
-        plan = [cut(indices, cutting.shard_count) for indices in order[start.done :]]
-        jobs = []
-        for at, indices in enumerate(plan, start.done):
-            jobs.append(_Job(derive(*key, at), cutting.mine(indices), cutting.whole))
-            if cutting.everything:
-                jobs.append(_Job(derive(*key, at), [list(chain(*indices))], False))
+        if self._to_rehearse and (first := next((each for each in order if len(each) > 1), None)):
+            self._rehearse(first)
+        by_shard = self._by_shard
+        jobs = [self._job(derive(*key, at), indices) for at, indices in enumerate(order[start.done :], start.done)]
         loaded = self._take(jobs) if self._tensors else self._run(jobs, derive(*key, self.group.rank))
-        for at, indices in enumerate(plan, start.done):
-            data, everything = next(loaded), next(loaded) if cutting.everything else None
-            load = partial(self._load, (*key, at), indices, everything)
-            yield cutting.batch(indices, data, load), Position(start.lap, at + 1, orders=orders)
+        for at, job in enumerate(jobs, start.done):
+            position, indices = Position(start.lap, at + 1, orders=orders), order[at]
+            yield Batch(indices, partial(self._open, job, indices, by_shard, next(loaded))), position
+            if by_shard != self._by_shard:
+                yield from self.batches(epoch, position)
+                return
+
+    def _job(self, seed: int, indices: list[int]) -> _Job:
+        if self.world is None or not (self._by_shard or self.world.peers):
+            return _Job(seed, [indices], True)
+        return _Job(seed, whole.own_rows(indices, self.world.shards, self.world.mine), self._by_shard)
+
+    def _open(self, job: _Job, indices: list[int], by_shard: bool, loaded: Any) -> Any:
+        if self.world is not None and by_shard:
+            try:
+                return whole.joined(self.world, len(indices), loaded, self._collate)
+            except NeedsWhole as reason:
+                self._by_shard = False
+                whole.give_up(self.world, self._collate, str(reason))
+                loaded = self._load_now(job._replace(collates=False))
+        elif job.collates:
+            return loaded[0]
+        groups = list(chain(*self.group.exchange("the samples of a batch", collation.unpacked(loaded))))
+        if not all(isinstance(samples, list) for samples in groups):  # `__getitems__` has made batches of them
+            return self.group.broadcast("a batch", self._load_now(_Job(job.seed, [indices], True)))[0]
+        return collation.collate(self._collate, job.seed, indices, list(chain(*groups)))
+
+    def _rehearse(self, indices: list[int]) -> None:
+        assert self.world is not None
+        own = whole.own_rows(indices, self.world.shards, range(1))[0]
+        reason = None
+        if self.group.rank == 0:
+            [samples] = collation.unpacked(self._load_now(_Job(0, [own if len(own) > 1 else indices[:2]], False)))
+            reason = whole.why_not_by_shard(self._collate, samples)
+        self._to_rehearse = False
+        if reason := self.group.broadcast("the rehearsal of a collate function", reason):
+            self._by_shard = False
+            whole.give_up(self.world, self._collate, reason)
 
     def catch_up(self, epoch: int, end: Position, exhausted: bool) -> None:
         self._draw_until(end.orders + 1)
@@ -95,19 +140,11 @@ class IndexedLoader(Loader):
     def close(self) -> None:
         self._inner = None  # torch ends the workers with their loader
 
-    def _load(self, key: tuple, indices: list, everything: list | None, ranges: Sequence[range]) -> list[Shard]:
-        everyone = list(chain(*indices))
-        parts = [[everyone[at] for at in positions] for positions in ranges]
-        if everything and parts == [everyone]:
-            data = [everything.pop()]
-        elif self._tensors:
-            data = [[tensor[part] for tensor in self._tensors] for part in parts]
-        else:
-            # A data set that is meant for workers may open files, which the next epoch's workers must not inherit.
-            loader = self._inner_loader([_Job(derive(*key), parts, False)], num_workers=1, persistent_workers=False)
-            with collation.host_generators_kept():
-                [data] = collation.start(loader)
-        return [Shard(number, part, data[number]) for number, part in enumerate(parts)]
+    def _load_now(self, job: _Job) -> Any:
+        # A data set that is meant for workers may open files, which the next epoch's workers must not inherit.
+        with collation.host_generators_kept():
+            [loaded] = collation.start(self._inner_loader([job], num_workers=1, persistent_workers=False))
+        return loaded
 
     def _order(self, key: tuple, earlier_orders: int) -> list[list[int]]:
         self._draw_until(earlier_orders)
@@ -139,13 +176,12 @@ class IndexedLoader(Loader):
         return [tensor.to(self.device) if fits else tensor for tensor in data.tensors]
 
     def _take(self, jobs: list[_Job]) -> Iterator[list]:
-        batches = [[*job.shards, list(chain(*job.shards))] if job.whole and job.shards else job.shards for job in jobs]
-        parts = [indices for shards in batches for indices in shards]
+        parts = [indices for job in jobs for indices in job.groups]
         # The whole epoch's row numbers at once, which on a GPU is also one copy instead of one a step.
         numbers = torch.from_numpy(np.fromiter(chain(*parts), np.int64)).to(self._tensors[0].device)
         rows = iter(numbers.split([len(indices) for indices in parts]) if parts else ())
-        for shards in batches:
-            yield [[tensor.index_select(0, own) for tensor in self._tensors] for own in islice(rows, len(shards))]
+        for job in jobs:
+            yield [[tensor.index_select(0, own) for tensor in self._tensors] for own in islice(rows, len(job.groups))]
 
     def _run(self, jobs: list[_Job], worker_seed: int) -> Iterator[list]:
         self._jobs[:] = jobs

@@ -1,4 +1,4 @@
-"""Noise that belongs to a sample, and not to the shard that it happens to be in."""
+"""Noise that belongs to a sample, and not to its place in a batch."""
 
 import dataclasses
 import sys
@@ -10,11 +10,13 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from lockstep.batches.randomness import derive, keyed_normal
-from lockstep.batches.shards import ShardContext, running
+from lockstep.sharding import world as worlds
+from lockstep.sharding.tensor import Sharded, sharded
+from lockstep.sharding.world import Samples
 
 
 def randn_like(rows: Tensor) -> Tensor:
-    """Normal noise for a tensor with one row per sample. A sample gets the same noise however the batch is cut.
+    """Normal noise for a tensor with one row per sample. A sample's noise does not depend on its neighbours.
 
     In training the noise is new at every step. In evaluation it is the same in every epoch.
     """
@@ -26,20 +28,28 @@ def _keyed_like(rows: Tensor) -> Tensor:
     context = _context()
     if context is None:
         return torch.randn_like(rows)
-    indices = context.shard.indices
+    indices = context.indices
     if len(rows) != len(indices):
         raise ValueError(f"lockstep.randn_like needs one row per sample: {len(indices)}, not {len(rows)}")
     context.draws += 1
-    seed = derive(context.noise_seed, context.draws)
-    return keyed_normal(seed, indices, rows[0].numel(), rows.dtype, rows.device).view(rows.shape)
+    seed = derive(context.seed, context.draws)
+
+    def noise(own: list[int], like: Tensor) -> Tensor:
+        return keyed_normal(seed, own, like.shape[1:].numel(), like.dtype, like.device).view(like.shape)
+
+    if type(rows) is not Sharded or rows.axis or not rows.cut.in_order or not rows.cut.world.in_step:
+        return noise(indices, rows)
+    parts = [noise(indices[at : at + len(part)], part) for at, part in zip(rows.cut.starts, rows.parts, strict=True)]
+    rows.cut.world.origin = seed
+    return sharded(parts, 0, rows.cut, range(rows.ndim))
 
 
-def _context() -> ShardContext | None:
+def _context() -> Samples | None:
     """Activation checkpointing runs a function again in the backward pass, which must draw what the first run drew.
 
     So the count of draws at the function's start is kept on torch's record of that call, which both runs can reach.
     """
-    context, frame, calls = running.context, sys._getframe(), []
+    context, frame, calls = worlds.samples, sys._getframe(), []
     while frame := frame.f_back:  # type: ignore[assignment]
         if frame.f_globals is vars(torch.utils.checkpoint) and (record := _record(frame)) is not None:
             calls.append((frame, vars(record)))
@@ -49,9 +59,7 @@ def _context() -> ShardContext | None:
                 record.update(lockstep_run=run, lockstep_again=dataclasses.replace(record["lockstep_start"]))
             context = record["lockstep_again"]
         elif context is not None:
-            record.setdefault(
-                "lockstep_start", ShardContext(context.shard._replace(data=None), context.noise_seed, context.draws)
-            )
+            record.setdefault("lockstep_start", dataclasses.replace(context))
     return context
 
 

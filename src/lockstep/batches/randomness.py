@@ -35,7 +35,7 @@ def host_state() -> tuple:
 def keyed_normal(seed: int, keys: list[int], width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """One row of normal noise per key. A hash of (seed, key, column) needs no generator, on any kind of device."""
     pairs = (width + 1) // 2
-    starts = _mix(torch.tensor(keys, device="cpu") + seed).to(device, non_blocking=True)
+    starts = _mix(torch.tensor(keys, dtype=torch.int64, device="cpu") + seed).to(device, non_blocking=True)
     bits = _mix(starts[:, None] + torch.arange(pairs, device=device) * 0x1E3779B97F4A7C15)
     # Each 64-bit hash gives two odd 24-bit integers: exact in float32, and never at the ends of (-1, 1).
     uniform = (bits.view(torch.int32)[:, :width] >> 7).bitwise_or_(1).to(torch.promote_types(dtype, torch.float32))

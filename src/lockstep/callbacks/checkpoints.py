@@ -8,9 +8,12 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from lockstep.distributed import processes
 from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.guard import guarded
+from lockstep.messages import UsageError, notice
+from lockstep.trainer.checkpoint_io import BackgroundWriter
 from lockstep.trainer.loops.common import ResumableCheckpoint
 
 
@@ -18,12 +21,11 @@ class Checkpoints(ResumableCheckpoint):
     """Writes last.ckpt after each epoch, every few minutes and on a stop signal, and best.ckpt when `monitor` improves.
 
     Until `monitor` has had a finite value, best.ckpt follows last.ckpt. The last but one becomes previous.ckpt.
+    The files are written while training goes on. To read `best_model_path` or `last_model_path` waits for them.
     """
 
     def __init__(self, dirpath: str | Path, monitor: str | None, mode: str = "min", every_seconds: float = 180) -> None:
         self.dirpath, self.monitor, self.mode, self.every_seconds = Path(dirpath), monitor, mode, every_seconds
-        self.best_model_path = str(self.dirpath / "best.ckpt")
-        self.last_model_path = str(self.dirpath / "last.ckpt")
         self.best_score: float | None = None
         self.best_values: dict[str, float] = {}  # of the validation that best.ckpt got
         self.state_in_best: dict[str, Any] | None = None  # on a resume: this callback's state in best.ckpt
@@ -33,8 +35,20 @@ class Checkpoints(ResumableCheckpoint):
         self._stopped = False
         self._kept = False  # whether the run has had a last.ckpt
         self._saved_at = time.monotonic()
+        self._writer = BackgroundWriter()
+
+    @property
+    def best_model_path(self) -> str:
+        self._writer.wait()
+        return str(self.dirpath / "best.ckpt")
+
+    @property
+    def last_model_path(self) -> str:
+        self._writer.wait()
+        return str(self.dirpath / "last.ckpt")
 
     def due(self) -> bool:
+        self._writer.check()
         return time.monotonic() - self._saved_at >= self.every_seconds
 
     def keep(self, trainer: pl.Trainer) -> None:
@@ -43,19 +57,39 @@ class Checkpoints(ResumableCheckpoint):
         self._stopped = trainer.should_stop and not any(left is not None and left <= 0 for left in remaining)
         if self.best_score is None:
             self.best_values = self._values
-            trainer.save_checkpoint(self.best_model_path, weights_only=False)
-        with _keeping_previous(Path(self.last_model_path)) if trainer.is_global_zero else nullcontext():
-            trainer.save_checkpoint(self.last_model_path, weights_only=False)
+            self._save(trainer, "best.ckpt")
+        self._save(trainer, "last.ckpt")
+        # The first is waited for too: a resume takes a history that has gone on without it for a sign of damage.
+        if trainer.strategy.reduce_boolean_decision(bool(processes.received) or not self._kept, all=False):
+            self._finish(trainer)
         self._saved_at, self._kept = time.monotonic(), True
+
+    def _save(self, trainer: pl.Trainer, name: str) -> None:
+        path = self.dirpath / name
+        around = _keeping_previous(path) if name == "last.ckpt" and trainer.is_global_zero else nullcontext()
+        with self._writer.taking_over(trainer.strategy.checkpoint_io, path, around):
+            trainer.save_checkpoint(str(path), weights_only=False)
+
+    def _finish(self, trainer: pl.Trainer) -> None:
+        self._writer.wait()
+        trainer.strategy.barrier("the writing of checkpoints")
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         trainer.should_stop |= self._stopped
         self._guards.enter_context(guarded(trainer.loggers))
 
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._writer.close()
+        self._finish(trainer)
+
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._guards.close()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        try:
+            self._writer.close()
+        except UsageError as error:  # which must not hide the error that ends the run
+            notice(f"Warning: {error}")
         self._guards.close()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -73,7 +107,7 @@ class Checkpoints(ResumableCheckpoint):
         sign = 1 if self.mode == "min" else -1
         if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score):
             self.best_score, self.best_values = score, self._values
-            trainer.save_checkpoint(self.best_model_path, weights_only=False)
+            self._save(trainer, "best.ckpt")
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -7,11 +7,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from lockstep.callbacks.stats import SHORT_NAMES
 from lockstep.images import save_image
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 
 MOST_PANELS = 12
+Rows = list[dict[str, Any]]
 
 
 class Curves(pl.Callback):
@@ -38,20 +40,49 @@ class Curves(pl.Callback):
         self.on_train_end(trainer, pl_module)
 
 
-def _draw(rows: list[dict[str, Any]]) -> Figure:
+def _draw(rows: Rows) -> Figure:
     panels: dict[str, list[str]] = {}
-    for key in dict.fromkeys(key for row in rows for key in row if key not in ("epoch", "step")):
+    for key in _keys(rows):
         panels.setdefault(key.split("/", 1)[-1].removesuffix("_epoch").removesuffix("_step"), []).append(key)
-    names = list(panels)[:MOST_PANELS]
-    columns = max(1, min(len(names), 3))
-    lines = max(1, math.ceil(len(names) / columns))
-    figure = Figure(figsize=(4.2 * columns, 3.2 * lines), layout="constrained")
-    for at, name in enumerate(names, 1):
-        axes = figure.add_subplot(lines, columns, at, xlabel="step")
-        axes.set_title(name, parse_math=False)
-        for key in panels[name]:
-            steps, values = zip(*((row["step"], row[key]) for row in rows if key in row), strict=True)
-            color = "C1" if key.startswith("val") else "C0"
-            axes.plot(steps, values, label=key.replace("$", r"\$"), color=color, marker="." if len(steps) < 30 else "")
+    figure, by_title = _panels(list(panels))
+    for title, axes in by_title.items():
+        for key in panels[title]:
+            _plot(axes, rows, key, label=key.replace("$", r"\$"), color="C1" if key.startswith("val") else "C0")
         axes.legend()
     return figure
+
+
+def draw_runs(runs: dict[str, Rows]) -> Figure:
+    """A panel for each key, with a line for each run."""
+    keys = _keys([row for rows in runs.values() for row in rows])
+    figure, by_key = _panels([key for key in keys if not key.startswith("test")] or keys)
+    lines = {}
+    for at, (name, rows) in enumerate(runs.items()):
+        style = {"color": f"C{at % 10}", "linestyle": ("-", "--", ":", "-.")[at // 10 % 4]}
+        for key in by_key.keys() & _keys(rows):
+            lines[name.replace("$", r"\$")] = _plot(by_key[key], rows, key, **style)
+    figure.set_figheight(figure.get_figheight() + 0.25 * len(lines))
+    figure.legend(lines.values(), lines, loc="outside lower center")
+    return figure
+
+
+def _keys(rows: Rows) -> list[str]:
+    """The model's own come first, since not all may get a panel."""
+    keys = dict.fromkeys(key for row in rows for key in row if key not in ("epoch", "step"))
+    return sorted(keys, key=lambda key: (key.count("/") > 1, key in SHORT_NAMES))
+
+
+def _panels(titles: list[str]) -> tuple[Figure, dict[str, Any]]:
+    titles = titles[:MOST_PANELS]
+    columns = max(1, min(len(titles), 3))
+    lines = max(1, math.ceil(len(titles) / columns))
+    figure = Figure(figsize=(4.2 * columns, 3.2 * lines), layout="constrained")
+    panels = {title: figure.add_subplot(lines, columns, at, xlabel="step") for at, title in enumerate(titles, 1)}
+    for title, axes in panels.items():
+        axes.set_title(title, parse_math=False)
+    return figure, panels
+
+
+def _plot(axes: Any, rows: Rows, key: str, **style: Any) -> Any:
+    steps, values = zip(*((row.get("step"), row[key]) for row in rows if key in row), strict=True)
+    return axes.plot(steps, values, marker="." if len(steps) < 30 else "", **style)[0]

@@ -11,6 +11,7 @@ from lockstep.callbacks.rows import Rows
 from lockstep.images import as_image, save_image
 from lockstep.lightning_api import pl
 from lockstep.loggers.guard import failure_reported
+from lockstep.sharding import lifetime
 from lockstep.trainer.internals import logger_step
 
 
@@ -19,8 +20,6 @@ class Pictures(pl.Callback):
 
     `draw` returns a PIL image or a matplotlib figure, which becomes val_samples.png or test_samples.png.
     """
-
-    _outputs_only = True  # so no batch is collated a second time for it. A subclass does not inherit this.
 
     def __init__(
         self, dirpath: str | Path, draw: Callable[..., Any] | None = None, rows: int = 16, every_n_epochs: int = 1
@@ -60,7 +59,7 @@ class Pictures(pl.Callback):
 class PredictionPictures(pl.Callback):
     """Saves the pictures that the module's `draw_predictions(batch, predictions)` returns by file name.
 
-    Each rank saves those of its own samples, batch by batch, so that a large folder needs no more memory than a small.
+    It saves them batch by batch, so that a large folder needs no more memory than a small.
     """
 
     def __init__(self, dirpath: str | Path) -> None:
@@ -69,6 +68,6 @@ class PredictionPictures(pl.Callback):
     def on_predict_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if outputs is not None:  # a rank may have no rows of the last batch
-            for name, picture in pl_module.draw_predictions(batch, outputs).items():
+        if outputs is not None and trainer.is_global_zero:
+            for name, picture in pl_module.draw_predictions(*lifetime.ordinary((batch, outputs))).items():
                 save_image(picture, self.dirpath / name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from lockstep.callbacks.stats import SHORT_NAMES, Stats
 from lockstep.lightning_api import pl
 
 FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
@@ -54,7 +55,9 @@ class Progress(pl.callbacks.ProgressBar):
     def _show(self, trainer: pl.Trainer) -> None:
         of = f"/{trainer.max_epochs}" if (trainer.max_epochs or -1) > 0 else ""
         self._bar.set_description_str(f"Epoch {trainer.current_epoch + 1}{of}", refresh=False)
-        self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
+        latest = next((each.latest for each in trainer.callbacks if isinstance(each, Stats)), {})  # type: ignore[attr-defined]
+        stats = {SHORT_NAMES[key]: value for key, value in latest.items()}
+        self._bar.set_postfix(trainer.progress_bar_metrics | stats, refresh=False)
 
     def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
         steps = trainer.estimated_stepping_batches

@@ -4,20 +4,11 @@ import warnings
 from typing import Any
 
 import hydra
+import optuna
 
+from lockstep.callbacks import study
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
-
-STUDY_NAME = "lockstep"
-
-
-def storage(path: str) -> Any:
-    """A journal file, which unlike SQLite can be shared by the nodes of a cluster."""
-    import optuna
-    from optuna.storages.journal import JournalFileBackend
-
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return optuna.storages.JournalStorage(JournalFileBackend(path))
 
 
 class Pruning(pl.Callback):
@@ -39,11 +30,9 @@ class Pruning(pl.Callback):
             trainer.should_stop = True
 
     def _report(self, value: float, ending: bool) -> bool:
-        import optuna
-
         pruner = hydra.utils.instantiate(self.pruner)
-        study = optuna.load_study(study_name=STUDY_NAME, storage=storage(self.study), pruner=pruner)
-        trial = optuna.Trial(study, self.trial)
+        loaded = optuna.load_study(study_name=study.NAME, storage=study.storage(self.study), pruner=pruner)
+        trial = optuna.Trial(loaded, self.trial)
         with warnings.catch_warnings(action="ignore"):  # a resumed trial may report a validation again
             trial.report(value, self.validations)
         if ending or not trial.should_prune():

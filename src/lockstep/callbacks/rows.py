@@ -1,20 +1,19 @@
-"""All ranks' rows, for callbacks."""
+"""Per-sample values of an epoch, for callbacks."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep.lightning_api import pl
-from lockstep.merging.joiner import Evidence, Joiner
-from lockstep.merging.rules import Parts
-from lockstep.merging.trees import ROUNDING
+from lockstep.sharding import lifetime
 
 CPU = torch.device("cpu")
 
 
 class Rows:
-    """Collects per-sample values in a batch-end hook, and returns those of all ranks in the data set's order.
+    """Collects per-sample values in a batch-end hook, and returns them in the data set's order.
 
     A value is a tensor or a list with one row per sample, or a dict or tuple of those. With a `limit`, only the first
     samples that the loader gives are kept.
@@ -30,15 +29,12 @@ class Rows:
         if self._full:
             return
         batch = trainer.strategy.executor.batch  # type: ignore[attr-defined]
-        self._parts.append((batch.own_indices, pl.utilities.move_data_to_device(value, CPU)))
-        # No rank can have more than `limit` of the first `limit` rows.
+        self._parts.append((batch.indices, pl.utilities.move_data_to_device(lifetime.ordinary(value), CPU)))
         self._full = self.limit is not None and sum(len(indices) for indices, _ in self._parts) >= self.limit
 
     def gather(self, trainer: pl.Trainer) -> Any:
-        """Call on every rank, in an epoch-end hook. Empties the collection; None if nothing was added."""
-        ranks = trainer.strategy.group.exchange("Rows.gather", self._parts)  # type: ignore[attr-defined]
-        self._parts, self._full = [], False
-        parts = [part for parts in ranks for part in parts]
+        """Call in an epoch-end hook. Empties the collection; None if nothing was added."""
+        parts, self._parts, self._full = self._parts, [], False
         indices = [index for own, _ in parts for index in own]
         merged = _joined([value for _, value in parts], [len(own) for own, _ in parts]) if parts else None
         return _select(merged, sorted(range(len(indices)), key=indices.__getitem__)[: self.limit], len(indices))
@@ -53,7 +49,12 @@ def _joined(values: list[Any], rows: list[int]) -> Any:
         isinstance(first, list) and [*map(len, values)] == rows and not _are_fields(values, rows)
     ):
         return tuple(_joined(list(field), rows) for field in zip(*values, strict=True))
-    return Joiner(Evidence(), CPU, ROUNDING[torch.float32]).join((), Parts(values, rows))
+    if isinstance(first, list):
+        return [item for value in values for item in value]
+    if getattr(first, "ndim", 0):
+        return torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values)
+    is_number = isinstance(first, float | torch.Tensor)  # one for each batch, such as a loss
+    return sum(value * count for value, count in zip(values, rows, strict=True)) / sum(rows) if is_number else first
 
 
 def _are_fields(values: list[list], rows: list[int]) -> bool:
@@ -66,7 +67,7 @@ def _are_fields(values: list[list], rows: list[int]) -> bool:
 def _select(value: Any, order: list[int], rows: int) -> Any:
     if isinstance(value, Mapping):
         return {key: _select(item, order, rows) for key, item in value.items()}
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | np.ndarray):
         return value[order] if value.shape[:1] == (rows,) else value
     if isinstance(value, list) and len(value) == rows:
         return [value[at] for at in order]

@@ -10,9 +10,8 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lockstep.callbacks.batch_size import CheckBatchSize
-from lockstep.callbacks.pruning import Pruning
 from lockstep.callbacks.schedules import CheckSchedules
-from lockstep.config import fit
+from lockstep.config import fit, starting_weights
 from lockstep.config.objects import instantiate, locate, parameters, respelled
 from lockstep.config.options import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
 from lockstep.config.settings import Config
@@ -21,9 +20,8 @@ from lockstep.distributed import group
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import LightningEnvironment, pl
 from lockstep.loggers.history import History
-from lockstep.messages import UsageError, notice
+from lockstep.messages import UsageError
 from lockstep.module import Module
-from lockstep.run_folder import stored
 from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 
 
@@ -36,24 +34,16 @@ def data(config: Config, state: dict | None = None) -> Any:
     if "_target_" in own:
         built, taken = instantiate("data", own, shared), parameters(locate("data", own["_target_"]))[0]
         fit.check_kinds(_model_class(config), built)
-    _set_late(built, {key: shared[key] for key in OPTIONAL_DATA_KEYS if key in shared and key not in taken})
+    for key in OPTIONAL_DATA_KEYS:
+        if key not in taken and shared.get(key, False) is not False:
+            owner = "the model has its own loaders" if built is None else f"{type(built).__name__} has no such argument"
+            raise UsageError(
+                f"data.{key} would be ignored, since {owner}. "
+                "Leave it out, or use a lockstep.DataModule that passes on its **kwargs."
+            )
     if state and built is not None:
         built.load_state_dict(state)
     return built
-
-
-def _set_late(data: Any, options: Config) -> None:
-    """The options that the data's `__init__` lacks: a subclass of DataModule need not pass on every argument."""
-    if isinstance(data, DataModule):
-        if options.keys() & {"folds", "fold"}:
-            data.use_fold(options.get("folds"), options.get("fold"))
-        if "drop_last" in options:
-            data.drop_last = options["drop_last"]
-    elif ignored := [key for key, value in options.items() if value is not False]:
-        owner = "the model has its own loaders" if data is None else f"{type(data).__name__} has no such argument"
-        raise UsageError(
-            f"data.{ignored[0]} would be ignored, since {owner}. Leave it out, or use a lockstep.DataModule."
-        )
 
 
 def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
@@ -130,25 +120,14 @@ def _compile(module: nn.Module) -> None:
             child.compile()
 
 
-def load_starting_weights(module: pl.LightningModule, config: Config) -> None:
-    """From `ckpt_path`, if given. What does not fit, such as a head for other classes, starts afresh."""
-    path = config["ckpt_path"]
-    if not path:
-        if isinstance(module, Module):
-            module.load_pretrained()
-        return
-    if config["trainer"]["precision"] == "64-true":
-        module.double()  # first, or the weights are rounded
-    own, given = module.state_dict(), stored.read(path, foreign=True)["state_dict"]
-    fitting = {key: given[key] for key in own if getattr(given.get(key), "shape", None) == own[key].shape}
-    if not fitting:
-        raise UsageError(
-            f"None of the weights in {path} fit {type(module).__name__}. Choose the experiment that it is from."
-        )
-    module.load_state_dict(fitting, strict=False)
-    fresh = [key for key in own if key not in fitting]
-    others = f" {len(fresh)} that do not fit start afresh: {', '.join(fresh[:6])}." if fresh else ""
-    notice(f"Starting from {len(fitting)} tensors of {path}.{others}")
+def load_starting_weights(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any]) -> None:
+    """From `ckpt_path`, if given, and else the model's own pretrained ones."""
+    if config["ckpt_path"]:
+        if config["trainer"]["precision"] == "64-true":
+            module.double()  # first, or the weights are rounded
+        starting_weights.load(module, config, from_data)
+    elif isinstance(module, Module):
+        module.load_pretrained()
 
 
 def instantiate_all(config: Config, key: str) -> list[Any]:
@@ -158,9 +137,9 @@ def instantiate_all(config: Config, key: str) -> list[Any]:
 
 
 def loggers(config: Config) -> list[Any]:
-    """Every run has a metrics.csv, whichever loggers are chosen."""
-    chosen = instantiate_all(config, "logger")
-    return chosen if any(isinstance(one, History) for one in chosen) else [History(config["output_dir"]), *chosen]
+    """Every run has a metrics.csv. It comes last, so that `trainer.logger` is the logger that the user chose."""
+    chosen = sorted(instantiate_all(config, "logger"), key=lambda one: isinstance(one, History))
+    return chosen if any(isinstance(one, History) for one in chosen) else [*chosen, History(config["output_dir"])]
 
 
 def _strategy_class(config: Config, spec: WorkerSpec) -> Any:
@@ -181,6 +160,7 @@ def trainer(
         config["seed"],
         parallel_devices=list(spec.devices),
         cluster_environment=LightningEnvironment(),
+        sync_batchnorm=config["trainer"].get("sync_batchnorm", True),
         strict=config.get("strict", False),
         rehearse=config.get("rehearse", True),
     )
@@ -198,12 +178,19 @@ def trainer(
     if "optimizer" in config:
         callbacks = [*callbacks, CheckSchedules(), CheckBatchSize(config["data"]["batch_size"])]
     if config.get("search"):
+        from lockstep.callbacks.pruning import Pruning  # Optuna is an extra
+
         callbacks = [*callbacks, Pruning(config["monitor"]["key"], **config["search"])]
     if options.get("enable_progress_bar") is False:
         callbacks = [one for one in callbacks if not isinstance(one, pl.callbacks.ProgressBar)]
     try:
-        return pl.Trainer(
+        built = pl.Trainer(
             accelerator=kind, strategy=strategy, callbacks=callbacks, logger=loggers, **defaults | options
         )
     except (TypeError, ValueError) as error:
         raise UsageError(f"The trainer's settings are not valid: {error}") from error
+    if options.get("profiler"):  # without a file name it would only log its table, and Lightning's log is silenced
+        profiler = built.profiler  # type: ignore[attr-defined]
+        profiler.dirpath = profiler.dirpath or f"{config['output_dir']}/profile"
+        profiler.filename = profiler.filename or "profile"
+    return built

@@ -1,10 +1,7 @@
 """Whether a model and its data fit each other."""
 
 import inspect
-import re
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from lockstep.config.settings import Config
@@ -37,32 +34,3 @@ def check_arguments(model_class: Any, config: Config, from_data: Mapping[str, An
             f"{', '.join(from_data) or 'no arguments'}. Add +model.{missing[0]}=VALUE, "
             "or choose data that fits the model."
         )
-
-
-@contextmanager
-def explaining_misfit() -> Iterator[None]:
-    """For a step that cannot even unpack its batch, the batch's parts say more than a traceback."""
-    try:
-        yield
-    except ValueError as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        unpacked = re.search(r"= batch\s*(#.*)?$", place.line or "") and "values to unpack" in str(error)
-        if not unpacked or "batch" not in frame.f_locals:
-            raise
-        raise UsageError(
-            f"The model and the data do not fit: a batch is {_describe(frame.f_locals['batch'])}, "
-            f"but {place.name} has `{place.line}` ({place.filename}:{place.lineno}). {_ADVICE}"
-        ) from error
-
-
-def _describe(batch: Any) -> str:
-    if isinstance(batch, Mapping):
-        return f"a dict with the keys {', '.join(map(str, batch))}"
-    if isinstance(batch, list | tuple):
-        return f"a list of {len(batch)} ({', '.join(map(_name, batch[:6]))})"
-    return f"one {_name(batch)}"
-
-
-def _name(part: Any) -> str:
-    return f"tensor {list(part.shape)}" if hasattr(part, "shape") else type(part).__name__

@@ -8,12 +8,12 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.config import settings
+from lockstep.config.settings import RUN_FOLDER
 from lockstep.messages import UsageError
 
 BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 USE_OUR_SEARCH = "Search with `-m hparams_search=optuna`, which takes the same intervals and hydra.sweeper.params."
 _LOGGING = "Lockstep prints its own messages and sets up no logging. Call logging.basicConfig in your code."
-_RUN_FOLDER = "<the run folder>"
 
 # What to do instead, for each setting that must keep Hydra's default.
 _REFUSED = {
@@ -66,13 +66,13 @@ def honour(config: DictConfig, default: DictConfig, typed: list[str]) -> None:
 
 def _choose_folder(config: DictConfig, hydra_key: str | None, typed: list[str]) -> None:
     """Leaves plain text or null in `output_dir`, from which `${hydra:runtime.output_dir}` is then derived."""
-    settings.publish_hydra(config, _RUN_FOLDER)
+    settings.publish_hydra(config, RUN_FOLDER)
     chosen = config.get("output_dir")
-    if hydra_key and "output_dir" not in typed and (chosen in (None, _RUN_FOLDER) or hydra_key in typed):
+    if hydra_key and "output_dir" not in typed and (chosen in (None, RUN_FOLDER) or hydra_key in typed):
         chosen = OmegaConf.select(config, hydra_key)
-    if chosen != _RUN_FOLDER and _RUN_FOLDER in str(chosen):
+    if chosen != RUN_FOLDER and RUN_FOLDER in str(chosen):
         raise UsageError("output_dir is the run folder, so it cannot lie under ${hydra:runtime.output_dir}.")
-    config.output_dir = None if chosen == _RUN_FOLDER else chosen
+    config.output_dir = None if chosen == RUN_FOLDER else chosen
 
 
 def _raw(node: DictConfig, key: str) -> Any:

@@ -1,7 +1,6 @@
 """From the command line to a config, through Hydra."""
 
 import argparse
-import difflib
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -16,29 +15,29 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep import extras, search_paths
-from lockstep.config import hydra_settings, settings
+from lockstep.config import added_keys, hydra_settings, manual, settings
 from lockstep.messages import UsageError
+from lockstep.run_folder import migration
 
 SUMMARIES = {
     "train": "Train a model, then test its best checkpoint.\n\n  experiment=vae strategy=ddp trainer.gpus=2 data=mnist",
     "eval": "Evaluate a checkpoint and write its predictions.\n\n  ckpt_path=RUN/checkpoints/best.ckpt data.path=NEW",
     "verify": "Check that an experiment computes the same on one device, dp and ddp.\n\n  experiment=vae",
+    "rerun": "Repeat a run, or a sweep's trial, in a new folder.\n\n  lockstep rerun RUN seed=1 trainer.gpus=2",
 }
 MOST_VALUES = 10_000  # of one key in a sweep, and of a whole grid
 # Null unless the user asks. A data module that cannot honour one is then refused.
 OPTIONAL_DATA_KEYS = ("drop_last", "folds", "fold")
 SHARED_DATA_KEYS = ("batch_size", "shards", "num_workers", "split_seed", *OPTIONAL_DATA_KEYS)
-# Lockstep's options that a config need not list, such as a project's own train.yaml.
-_NEED_NO_PLUS = (
-    *("strict=", "rehearse=", "parallel_trials=", "trainer.sync_batchnorm=", "scheduler.interval=", "optimizer.parts."),
-    *(f"data.{key}=" for key in OPTIONAL_DATA_KEYS),
-)
+# The sections whose `_target_` may be replaced on the command line, and the keys that each then keeps.
+_REPLACEABLE = {"model": (), "data": SHARED_DATA_KEYS, "hparams_search.sampler": ("seed",), "hparams_search.pruner": ()}
+_NEED_NO_PLUS = ("scheduler.interval=", "optimizer.parts.")  # any scheduler or optimizer takes these
 
 
 @dataclass
@@ -57,11 +56,18 @@ class Request:
 
     def compose(self, check: bool = True) -> DictConfig:
         """For a sweep, the config with the first of each key's values."""
-        overrides = [_add_or_set(_first(each)) for each in self.overrides if each not in self.on_stored_config]
+        overrides = _with_pluses([_first(each) for each in self.overrides if each not in self.on_stored_config])
         if any(each.startswith("hydra/launcher=submitit") for each in overrides):
             extras.require("submitit", "submitit", purpose="Hydra's submitit launcher")
         try:
-            config = new_hydra().compose_config(self.config_name, overrides, RunMode.RUN, from_shell=False)
+            folders = [each for each in overrides if each.lstrip("+").startswith("output_dir=")]
+            others = [each for each in overrides if each not in folders]
+            config = new_hydra().compose_config(self.config_name, others, RunMode.RUN, from_shell=False)
+            _untie_from_folder(config)  # while output_dir is still the one that the files name
+            for each in folders:
+                config.output_dir = value_of(each)
+            added = [key_of(each) for each in others if re.match(r"\++[\w.]+=", each)]
+            added_keys.check(config, [key for key in added if key not in groups()])
             if self.multirun:
                 config.hydra.mode = RunMode.MULTIRUN
             with open_dict(config):
@@ -87,17 +93,31 @@ class Request:
         if isinstance(error, MissingConfigException) and error.options:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
             return f"There is no {group} {name!r}. Choose from: {', '.join(error.options)}."
-        if found := re.match(r"Could not override '([^']+)'", text):
-            if found[1].startswith("hydra.sweeper."):
-                return f"There is no option {found[1]}. {hydra_settings.USE_OUR_SEARCH}"
-            if found[1].startswith("hparams_search.") and "hparams_search" not in map(key_of, self.overrides):
-                return f"{found[1]} is an option of a search. Add hparams_search=optuna."
-            groups = [each for each in self.overrides if key_of(each) in {*_groups(), "hydra/launcher"} - {found[1]}]
-            known = settings.flatten(OmegaConf.to_container(Request(self.config_name, groups, True).compose(False)))
-            close = difflib.get_close_matches(found[1], [*known, *_groups()], 1)
-            hint = f" Did you mean {close[0]}?" if close and close[0] != found[1] else ""
-            return f"There is no option {found[1]}.{hint} To add one, write +{found[1]}=VALUE. --help lists them."
-        return text
+        return (isinstance(error, ConfigCompositionException) and self._wrong_key()) or text
+
+    def _wrong_key(self) -> str | None:
+        """Finds the override that lacks a plus, or has one too many, by a config with only the groups chosen."""
+        overrides = _with_pluses([each for each in self.overrides if each not in self.on_stored_config])
+        chosen = [each for each in overrides if key_of(each) in groups() or re.search("[/@]", key_of(each))]
+        if chosen == overrides:
+            return None
+        known = settings.flatten(OmegaConf.to_container(Request(self.config_name, chosen, True).compose(False)))
+        for each in (each for each in overrides if each not in chosen):
+            key = key_of(each)
+            if each.startswith(f"+{key}") and known.get(key) is not None:
+                return f"The config has {key} already, so write it without the plus."
+            if each.startswith("+"):
+                known[key] = None
+            elif key.startswith("hydra.sweeper.") and key not in known:
+                return f"There is no option {key}. {hydra_settings.USE_OUR_SEARCH}"
+            elif key.startswith("hparams_search.") and "hparams_search" not in map(key_of, chosen):
+                return f"{key} is an option of a search. Add hparams_search=optuna."
+            elif not any(f"{name}.".startswith(f"{key}.") for name in known):
+                section, hint = key.rpartition(".")[0], added_keys.suggestion(key, [*known, *groups()])
+                if section in ("trainer", "model", "data") or f"{section}._target_" in known:
+                    hint += f" To add an argument, write +{key}=VALUE."
+                return f"There is no option {key}.{hint} --help lists them."
+        return None
 
 
 def key_of(override: str) -> str:
@@ -143,29 +163,47 @@ def _first(override: str) -> str:
     return values_of(override)[0]
 
 
-def parse(command: str, arguments: list[str]) -> Request:
+def read(command: str, arguments: list[str]) -> tuple[Request, argparse.Namespace]:
+    """The request, and the flags that only print."""
     parser = argparse.ArgumentParser(add_help=False, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.description = SUMMARIES[command]
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="choose from a group, or set an option")
     parser.add_argument("-h", "--help", action="store_true", help="show this, with the groups and the options")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in the interpolations")
-    if command == "train":
+    if command in ("train", "rerun"):
         parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as seed=1,2,3")
     given = parser.parse_intermixed_args(arguments)
+    given.usage = parser.format_help()
+    name = "train" if command == "verify" else command
+    request = Request(name, [*map(quoted, given.overrides)], getattr(given, "multirun", False))
+    typed = {key_of(each): each for each in request.overrides}
+    if command == "eval":
+        search_paths.distrust(str(value_of(typed["ckpt_path"])) if "ckpt_path" in typed else None, beside=True)
+    elif command == "rerun" or "ckpt_path" in typed:
+        search_paths.distrust()
     search_paths.make_code_importable()
-    request = Request(
-        "eval" if command == "eval" else "train", [*map(quoted, given.overrides)], getattr(given, "multirun", False)
-    )
-    if given.help or given.cfg:
-        config = request.compose(check=False)
-        if given.help:
-            groups = "\n".join(f"  {group}: {', '.join(names)}" for group, names in _groups().items())
-            folders = "\n".join(f"  {folder}" for folder in search_paths.config_folders())
-            print(f"{parser.format_help()}\nconfig folders:\n{folders}\n\ngroups:\n{groups}\n\nconfig:")
-        job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        print(yaml.safe_dump(settings.resolve(config), sort_keys=False) if given.resolve else OmegaConf.to_yaml(job))
+    return request, given
+
+
+def answer(request: Request, flags: argparse.Namespace) -> None:
+    """Exits after --help or --cfg."""
+    if flags.help:
+        listed = "\n".join(f"  {group}: {', '.join(names)}" for group, names in groups().items())
+        folders = "\n".join(f"  {folder}" for folder in search_paths.config_folders())
+        options = manual.explained(request.compose(check=False), "eval" if request.config_name == "eval" else "train")
+        print(f"{flags.usage}\nconfig folders:\n{folders}\n\ngroups:\n{listed}\n\noptions:\n{options}")
         raise SystemExit(0)
+    if flags.cfg:
+        config = request.compose(check=False)
+        job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        print(yaml.safe_dump(settings.resolve(config), sort_keys=False) if flags.resolve else OmegaConf.to_yaml(job))
+        raise SystemExit(0)
+
+
+def parse(command: str, arguments: list[str]) -> Request:
+    request, flags = read(command, arguments)
+    answer(request, flags)
     return request
 
 
@@ -181,12 +219,11 @@ def quoted(override: str) -> str:
     raise UsageError(f"Cannot read the option {override!r}. Write KEY=VALUE, as in trainer.max_epochs=5.")
 
 
-def _add_or_set(override: str) -> str:
-    """Hydra wants a plus exactly when the config lacks the key, which differs by release and by project."""
-    if override.startswith(_NEED_NO_PLUS):
-        return f"++{override}"
-    is_new_key = re.match(r"\+[\w.]+=(?![{\[])", override) and key_of(override) not in _groups()
-    return f"+{override}" if is_new_key else override
+def _with_pluses(overrides: list[str]) -> list[str]:
+    """Hydra wants a plus exactly when the config lacks the key, and it still sees a replaced class's arguments."""
+    keys = [key_of(each) for each in overrides]
+    replaced = tuple(f"+{section}." for section in _REPLACEABLE if f"{section}._target_" in keys)
+    return [f"++{each.lstrip('+')}" if each.startswith((*_NEED_NO_PLUS, *replaced)) else each for each in overrides]
 
 
 def new_hydra() -> Hydra:
@@ -204,20 +241,33 @@ def _hydras_defaults() -> DictConfig:
     return new_hydra().compose_config(None, [], RunMode.RUN).hydra
 
 
-def _groups() -> dict[str, list[str]]:
+def groups() -> dict[str, list[str]]:
     groups: dict[str, set[str]] = {}
     for path in (path for folder in search_paths.config_folders() for path in folder.glob("*/*.yaml")):
         groups.setdefault(path.parent.name, set()).add(path.stem)
     return {group: sorted(names) for group, names in sorted(groups.items())}
 
 
+def _untie_from_folder(config: DictConfig) -> None:
+    """An experiment may be a copy of some run's config.yaml."""
+    plain: Any = OmegaConf.to_container(config)
+    before = settings.flatten(plain)
+    migration.upgrade_config(plain)
+    with open_dict(config):
+        for key in config.keys() - plain.keys():
+            del config[key]
+    for key, value in settings.flatten(plain).items():
+        if isinstance(value, str) and value != before[key]:
+            OmegaConf.update(config, key, value)
+
+
 def _drop_arguments_of_replaced_classes(config: Any, overrides: list[str]) -> None:
     """With `model._target_=my.Model`, the experiment's arguments and pictures belong to another class."""
     keys = [key_of(each) for each in overrides]
-    for group, shared in (("model", ()), ("data", SHARED_DATA_KEYS)):
-        if f"{group}._target_" in keys:
-            for name in [name for name in config[group] if name not in shared]:
-                if not any(f"{key}.".startswith(f"{group}.{name}.") for key in keys):
-                    del config[group][name]
+    for section, shared in _REPLACEABLE.items():
+        if f"{section}._target_" in keys and (node := OmegaConf.select(config, section)):
+            for name in [name for name in node if name not in shared]:
+                if not any(f"{key}.".startswith(f"{section}.{name}.") for key in keys):
+                    del node[name]
     if "model._target_" in keys and not any(key.startswith("callbacks.pictures") for key in keys):
         config.callbacks.pop("pictures", None)

@@ -1,5 +1,6 @@
 """Resolves a config and checks all of it before any work begins. Needs no torch."""
 
+import copy
 import os
 import re
 from collections.abc import Callable
@@ -10,10 +11,13 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lockstep.messages import UsageError
+from lockstep.run_folder import paths
+from lockstep.run_folder.secrets import redacted
 
 Config = dict[str, Any]
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
 COMMAND_KEYS = ("hydra", "hparams_search", "parallel_trials")  # they steer the command, and are no part of a run
+RUN_FOLDER = "/<the run folder>"  # stands in for output_dir, to find the values that are made from it
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 _NAMES_A_FILE = re.compile(r"(^|_)(root|path|dir|file|images|annotations)$")
 
@@ -51,6 +55,7 @@ _DEVICES = _devices, "a count, a list of different indices such as [0,2], or -1 
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "seed": ((lambda value: _whole(0)(value) and value < 2**32), "a whole number from 0 to 4294967295"),
     "resume": _FLAG,
+    "restarts": _NATURAL,
     "compile": _FLAG,
     "strict": _FLAG,
     "rehearse": _FLAG,
@@ -104,6 +109,31 @@ def resolve(config: DictConfig) -> Config:
         plain[key] = None if plain.get(key) is None else os.path.expanduser(str(plain[key]))
     make_paths_absolute(plain.get("data") or {})
     return plain
+
+
+def stored_form(unresolved: DictConfig) -> Config:
+    """What config.yaml and the checkpoints hold: the resolved config, without secrets and not tied to its folder."""
+
+    def untied(value: Any, elsewhere: Any) -> Any:
+        if RUN_FOLDER not in str(elsewhere):
+            return value
+        if isinstance(value, dict):
+            return {key: untied(inner, elsewhere[key]) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(untied, value, elsewhere))
+        return str(elsewhere).replace(RUN_FOLDER, paths.OUTPUT_DIR)
+
+    moved = copy.deepcopy(unresolved)
+    moved.output_dir = RUN_FOLDER
+    elsewhere = resolve(moved)  # first, since resolving also tells Hydra the folder
+    config = untied(resolve(unresolved), elsewhere) | {"output_dir": None, "resume": False}
+    return redacted({key: value for key, value in config.items() if key not in paths.OF_THIS_START})
+
+
+def interpolations(unresolved: DictConfig) -> Config:
+    """By key, the text of each value that is made from others. A rerun's overrides must reach those too."""
+    flat = flatten(OmegaConf.to_container(unresolved))
+    return redacted({key: text for key, text in flat.items() if "${" in str(text) and not key.startswith(COMMAND_KEYS)})
 
 
 def publish_hydra(config: DictConfig, output_dir: str) -> None:

@@ -16,6 +16,7 @@ class Space:
     def __init__(self, request: Request, head: DictConfig) -> None:
         params = (head.hydra.sweeper.get("params") or {}).items()
         self._given = _by_key([*(options.quoted(f"{key}={value}") for key, value in params), *request.overrides])
+        self.config_name = request.config_name
         self._first = {key: values_of(each)[0] for key, each in self._given.items()}
         self.swept = [each for each in self._given.values() if len(set(values_of(each))) > 1]
         if "output_dir" in map(key_of, self.swept):
@@ -26,7 +27,7 @@ class Space:
         return list((self._first | _by_key(chosen)).values())
 
     def compose(self, chosen: list[str]) -> DictConfig:
-        return Request("train", self.filled(chosen), multirun=True).compose()
+        return Request(self.config_name, self.filled(chosen), multirun=True).compose()
 
     def grid(self) -> list[list[str]]:
         for each in self.swept:

@@ -1,36 +1,13 @@
-"""Copies between the devices of one process, for dp."""
+"""Checks the copies between the devices of one process, for dp."""
 
 from collections.abc import Sequence
 from itertools import permutations
-from typing import Any
 
 import torch
 
-from lockstep.distributed import buckets
 from lockstep.messages import UsageError
 
-COPY_BYTES = 64 * 2**20  # large enough to fill the link, and all the spare memory that a move needs
 TRIAL_LENGTH = 2**18
-
-
-def move(tensors: Sequence[Any], device: torch.device) -> list[Any]:
-    """The tensors on `device`, in a few large copies. None, and a tensor that is there already, stay as they are.
-
-    The copies have no autograd history, and are views of a few flat tensors.
-    """
-    moved, small = list(tensors), []
-    for at, tensor in enumerate(tensors):
-        if tensor is None or tensor.device == device:
-            continue
-        if tensor.layout == torch.strided and tensor.nbytes < COPY_BYTES:
-            small.append(at)
-        else:
-            moved[at] = tensor.detach().to(device)
-    for bucket in buckets.plan(tensors, small, COPY_BYTES):
-        flat, _ = bucket.pack(tensors, tensors[bucket.members[0]].device)
-        for at, view in bucket.views(flat.to(device)).items():
-            moved[at] = view
-    return moved
 
 
 def check_round_trip(devices: Sequence[torch.device]) -> None:

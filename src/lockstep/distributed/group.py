@@ -1,6 +1,5 @@
 """The ranks of a run, and every way in which they talk."""
 
-import pickle
 import sys
 import threading
 import time
@@ -20,10 +19,9 @@ from lockstep.messages import UsageError
 # The watchdog decides what a stall is. A backend that gave up first could not name the rank.
 BACKEND_TIMEOUT = timedelta(days=7)
 GRACE = 2.0  # seconds that failing ranks give each other
-SMALL_MESSAGE, LARGE_MESSAGE = 2**9, 2**16  # the range of sizes that an exchange makes room for in its first round
-REMEMBERED = 128  # exchanges, after which a long message no longer makes the frames large
+FRAME = 760  # bytes of a message that an exchange carries in its first round
 SHARED_BYTES = 64 * 2**20
-THROUGH_THE_HOST = {"cpu"}  # devices that need no waiting for, so their tensors are spared a second collective
+REQUEST = "a request"
 
 
 class PeerLostError(RuntimeError):
@@ -37,12 +35,12 @@ class Group:
     default group, which is NCCL on GPUs. They go as bytes, since NCCL lacks int16 and the wider unsigned types.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
-        self.rank, self.size, self.store = rank, size, store
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, key: bytes = b"") -> None:
+        self.rank, self.size, self.store, self._key = rank, size, store, key
         self.traffic: Counter[str] = Counter()
-        self.overdue: Callable[[], None] | None = None  # starts what must precede the next collective
+        self.servers: dict[str, Callable[[list], None]] = {}  # by kind of request
         self._control: Any = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT) if size > 1 else None
-        self._lengths = deque([0], maxlen=REMEMBERED)  # of the longest message in recent exchanges
+        self._tensors: Any = dist.group.WORLD if size > 1 else None  # kept, since a step does not see it
         self._works: list[Any] = []
         self._blocked = False
         self._queued: deque[tuple[Any, Any]] = deque()  # CUDA events before and after each collective on a GPU
@@ -53,26 +51,63 @@ class Group:
         # NCCL returns at once. Python then blocks at its next read of a value, which looks like a stall of its own.
         return self._blocked or any(before.query() and not after.query() for before, after in list(self._queued))
 
-    def exchange(self, topic: str, value: Any = None) -> list[Any]:
-        """Every rank's value, in one collective unless a value is larger than those before it."""
+    def exchange(self, topic: str, value: Any = None, where: str = "") -> list[Any]:
+        """Every rank's value. All must give the same `topic`. In a step, `where` is the user's line, for the error."""
         if self.size == 1:
             return [value]
-        values, longest = self._exchange(topic, value)
-        self._lengths.append(longest if longest <= LARGE_MESSAGE else 0)
-        return values
+        while True:
+            topics, places, values = zip(*self._exchange((topic, where, value)), strict=True)
+            if REQUEST not in topics:
+                break
+            requests = [each for other, each in zip(topics, values, strict=True) if other == REQUEST]
+            for kind in sorted({kind for kind, _ in requests}):
+                self.servers[kind]([wanted for other, wanted in requests if other == kind])
+            if topic == REQUEST:
+                return []
+        if len(set(topics)) > 1:
+            raise UsageError(_parted(topics, places))
+        return list(values)
 
-    def exchange_on(self, device: torch.device, topic: str, value: Any) -> list[Any]:
-        """`exchange` without waiting for a GPU: the value's tensors on it go straight to the other ranks' GPUs."""
-        if self.size == 1 or device.type in THROUGH_THE_HOST:
-            return self.exchange(topic, value)
-        data, own = pickling.dumps_apart(value, device)
-        pickles, sizes = zip(*self.exchange(topic, (data, len(own))), strict=True)
-        pairs = enumerate(zip(pickles, self.gather_tensors(own, sizes), strict=True))
-        return [value if rank == self.rank else pickling.loads_apart(*pair) for rank, pair in pairs]
+    def request(self, kind: str, wanted: Any) -> None:
+        """Have all ranks run `servers[kind]` together. The others do so at their next exchange, and then go on."""
+        self.exchange(REQUEST, (kind, wanted))
 
     def broadcast(self, topic: str, value: Any, source: int = 0) -> Any:
         """The source's value. However large it is, a rank holds it once."""
-        return value if self.size == 1 else self._exchange(topic, value if self.rank == source else None)[0][source]
+        return self.exchange(topic, value if self.rank == source else None)[source]
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """Start adding up a contiguous tensor over the ranks, in place. Returns the function that waits for it."""
+        with self.sending(tensor.nbytes):
+            work = dist.all_reduce(tensor, group=self._carrier(tensor), async_op=True)
+        device = tensor.device
+
+        def wait() -> None:
+            with self.awaiting(device):
+                work.wait()
+
+        return wait
+
+    def sum_in_order(self, terms: list[Tensor]) -> Tensor:
+        """All ranks' terms, added from the first to the last. Each rank passes the sum so far to the next."""
+        with torch.inference_mode(False):
+            total = torch.empty_like(terms[0], memory_format=torch.contiguous_format)
+            raw, carrier = total.view(-1).view(torch.uint8), self._carrier(total)
+        with self.collective(total):
+            if self.rank:
+                dist.recv(raw, group=carrier, group_src=self.rank - 1)
+            else:
+                total.copy_(terms[0])
+            for term in terms[self.rank == 0 :]:
+                total.add_(term)
+            if self.rank < self.size - 1:
+                dist.send(raw, group=carrier, group_dst=self.rank + 1)
+            dist.broadcast(raw, group=carrier, group_src=self.size - 1)
+        return total
+
+    def _carrier(self, tensor: Tensor) -> Any:
+        """NCCL takes no tensors from the host."""
+        return self._control if tensor.is_cpu and self._tensors.name() == "nccl" else self._tensors
 
     @torch.no_grad()
     def share(self, tensors: list[Tensor]) -> None:
@@ -83,7 +118,7 @@ class Group:
             with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
                 flat, views = bucket.pack(tensors, tensors[bucket.members[0]].device)
             with self.collective(flat):
-                dist.broadcast(flat.view(torch.uint8), 0)
+                dist.broadcast(flat.view(torch.uint8), group=self._carrier(flat), group_src=0)
             torch._foreach_copy_([tensors[at].detach() for at in views], list(views.values()))
 
     def gather_tensors(self, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -94,7 +129,7 @@ class Group:
             sent, received = tensor.new_zeros(max(sizes)), tensor.new_empty(self.size, max(sizes))
             sent[: sizes[self.rank]] = tensor.detach()
             with self.collective(sent):
-                dist.all_gather(list(received.view(torch.uint8)), sent.view(torch.uint8))
+                dist.all_gather(list(received.view(torch.uint8)), sent.view(torch.uint8), self._carrier(sent))
         return [row[:size] for row, size in zip(received, sizes, strict=True)]
 
     def report_failure(self, text: str) -> None:
@@ -123,8 +158,6 @@ class Group:
     @contextmanager
     def collective(self, sent: Tensor) -> Iterator[None]:
         """For a collective that is started and awaited in one go."""
-        if self.overdue is not None:
-            self.overdue()
         with self.sending(sent.nbytes), self.awaiting(sent.device):
             yield
 
@@ -158,26 +191,16 @@ class Group:
                 raise PeerLostError(f"Rank {self.rank} lost contact with another rank, which has ended.") from error
             raise
 
-    def _exchange(self, topic: str, value: Any) -> tuple[list[Any], int]:
-        message = pickling.dumps((topic, value))
+    def _exchange(self, own: tuple) -> list[tuple]:
+        message = pickling.dumps(own, self._key)
         with torch.inference_mode(False):
             messages = self._gather(message)
-        pairs = [(topic, value) if rank == self.rank else pickle.loads(data) for rank, data in enumerate(messages)]
-        if any(other != topic for other, _ in pairs):
-            places = "; ".join(f"rank {rank} is at {other}" for rank, (other, _) in enumerate(pairs))
-            raise UsageError(
-                f"The ranks took different paths: {places}. "
-                "Call save_checkpoint, all_gather, barrier and trainer.log_dir on every rank, and not inside a step."
-            )
-        return [value for _, value in pairs], max(map(len, messages))
+        return [own if rank == self.rank else pickling.loads(data, self._key) for rank, data in enumerate(messages)]
 
     def _gather(self, message: memoryview) -> list[Any]:
         """All ranks swap frames of one size: a length, and the message if it fits. Longer ones are then broadcast."""
-        if self.overdue is not None:
-            self.overdue()  # first, since it may have exchanges of its own, which change the frames' size
-        room = max(SMALL_MESSAGE, max(self._lengths) * 5 // 4)  # every rank has seen the same lengths
-        frame = len(message).to_bytes(8, "big") + (message if len(message) <= room else b"")
-        sent = torch.frombuffer(bytearray(frame.ljust(8 + room) * self.size), dtype=torch.uint8)
+        frame = len(message).to_bytes(8, "big") + (message if len(message) <= FRAME else b"")
+        sent = torch.frombuffer(bytearray(frame.ljust(8 + FRAME) * self.size), dtype=torch.uint8)
         received = torch.empty_like(sent)
         with self.sending(sent.nbytes), self.awaiting(sent.device):
             # One round, where all_gather takes one per rank. The works are kept: if gloo's thread held one last,
@@ -187,18 +210,30 @@ class Group:
         messages: list[Any] = []
         for rank, row in enumerate(received.numpy().reshape(self.size, -1)):
             length = int.from_bytes(row[:8], "big")
-            if length <= room:
+            if length <= FRAME:
                 messages.append(row[8 : 8 + length])
                 continue
             messages.append(message if rank == self.rank else bytearray(length))
             with self.sending(length):
                 whole = torch.frombuffer(messages[-1], dtype=torch.uint8)
-                self._works.append(dist.broadcast(whole, rank, self._control, async_op=True))
+                self._works.append(dist.broadcast(whole, group=self._control, async_op=True, group_src=rank))
         if len(self._works) > 1:
             with self.awaiting(sent.device):
                 for work in self._works[1:]:
                     work.wait()
         return messages
+
+
+def _parted(topics: Sequence[str], lines: Sequence[str]) -> str:
+    places = "; ".join(f"rank {rank} is at {line or topics[rank]}" for rank, line in enumerate(lines))
+    if not any(lines):
+        advice = "Call save_checkpoint, all_gather, barrier and trainer.log_dir on every rank, and not inside a step."
+    else:
+        advice = (
+            "In a step, every rank must use the batch's tensors and draw random numbers in the same order. Call "
+            "lockstep.gather_rows on a tensor before a branch on the rank reads it, and sort a set before a loop."
+        )
+    return f"The ranks took different paths: {places}. {advice}"
 
 
 current = Group()  # one per process, like torch's own default group; `rendezvous.join` replaces it

@@ -1,9 +1,10 @@
 """Turns the objects that ranks send each other into bytes."""
 
+import hmac
 import io
 import pickle
 import sys
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,31 +13,28 @@ from torch import Tensor
 
 from lockstep.messages import UsageError
 
-ALIGNMENT = 16  # bytes, the size of the widest number
+SIGNATURE = 32  # bytes
 
 
-def dumps(value: Any) -> memoryview:
-    """For `pickle.loads` in another rank of the same program."""
+def dumps(value: Any, key: bytes = b"") -> memoryview:
+    """For `loads` in another rank of the same program."""
     buffer = io.BytesIO()
     _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    with buffer.getbuffer() as content:
+        signature = hmac.digest(key, content, "sha256")
+    buffer.write(signature)
     return buffer.getbuffer()
 
 
-def dumps_apart(value: Any, device: torch.device) -> tuple[bytes, Tensor]:
-    """The value without its tensors on this device, and their bytes, which stay there. For `loads_apart`."""
-    buffer = io.BytesIO()
-    pickler = _ApartPickler(buffer, device)
-    pickler.dump(value)
-    return buffer.getvalue(), torch.cat(pickler.pieces)
-
-
-def loads_apart(data: bytes, flat: Tensor) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            return partial(_piece, flat) if found is _piece else found
-
-    return Unpickler(io.BytesIO(data)).load()
+def loads(data: Any, key: bytes = b"") -> Any:
+    """Only what was signed with the same key. See Note [Strangers]."""
+    content, signature = memoryview(data)[:-SIGNATURE], memoryview(data)[-SIGNATURE:]
+    if not hmac.compare_digest(hmac.digest(key, content, "sha256"), signature):
+        raise UsageError(
+            "A message was not signed with this job's secret, so it was not opened. If the nodes share no home "
+            "folder, set LOCKSTEP_SECRET to the same random text on each. Otherwise a stranger may have sent it."
+        )
+    return pickle.loads(content)
 
 
 class _Pickler(pickle.Pickler):
@@ -49,30 +47,10 @@ class _Pickler(pickle.Pickler):
             return _sparse, (value._indices(), value._values(), tuple(value.shape), value.is_coalesced())
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             return NotImplemented
+        if type(value) not in (Tensor, torch.nn.Parameter) and value.is_cpu:  # torchvision's Image, for one, stays one
+            return NotImplemented
         flat = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).view(-1)
         return _tensor, (flat.view(torch.uint8).numpy().tobytes(), value.dtype, tuple(value.shape), value.is_cuda)
-
-
-class _ApartPickler(_Pickler):
-    """Collects the bytes of the tensors on one device, and pickles only where they lie."""
-
-    def __init__(self, buffer: io.BytesIO, device: torch.device) -> None:
-        super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
-        self._padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device)
-        self.pieces, self._length = [self._padding[:0]], 0
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.layout != torch.strided or value.device != self._padding.device:
-            return super().reducer_override(value)
-        flat = torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value.detach()).view(-1)
-        start, gap = self._length, -flat.nbytes % ALIGNMENT
-        self.pieces += [flat.view(torch.uint8), self._padding[:gap]]
-        self._length += flat.nbytes + gap
-        return _piece, (start, start + flat.nbytes, value.dtype, tuple(value.shape))
-
-
-def _piece(flat: Tensor, start: int, stop: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return flat[start:stop].view(dtype).view(shape).clone()  # a view would keep all ranks' bytes alive
 
 
 def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], on_gpu: bool) -> Tensor:

@@ -6,17 +6,24 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
+from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # nohup has its way
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_HANG_UP)
+PATIENCE = 3.0  # seconds that a loader gets for a batch, once a stop signal has come
 _LAUNCHER = "LOCKSTEP_LAUNCHER_PID"
 
 supervised = False  # under Lockstep's own launcher, which ends whatever is left
 deferring = False  # training has begun, so a supervised rank stops only where all ranks do
 saves_on_signal = False  # a script's training writes a checkpoint before it stops
 received = 0  # the stop signal that the next step boundary will act on
+_abandonable = False
+_alarm = ExitStack()  # puts back the alarm that the program had
+_loader_workers: list[Any] = []
 
 
 class Interrupted(SystemExit):
@@ -26,14 +33,44 @@ class Interrupted(SystemExit):
         super().__init__(128 + number)
 
 
+def receive(number: int) -> None:
+    """For the handlers of stop signals."""
+    global received
+    received = number
+    if _abandonable:
+        _start_alarm()
+
+
+@contextmanager
+def abandonable() -> Iterator[None]:
+    """For a wait that may never end. `PATIENCE` seconds after a stop signal, it is left with `Interrupted`."""
+    global _abandonable
+    _abandonable = threading.current_thread() is threading.main_thread()
+    try:
+        if received and _abandonable:
+            _start_alarm()
+        yield
+    finally:
+        _abandonable = False
+        _alarm.close()
+
+
+def _start_alarm() -> None:
+    def give_up(_number: int, _frame: FrameType | None) -> None:
+        if _abandonable:
+            raise Interrupted(received)
+
+    _alarm.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
+    _alarm.callback(signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, PATIENCE))
+
+
 def defer_stop_signals(ctrl_c: bool) -> None:
     """Only note a signal. Saving or communicating from inside a handler would tear a step in half."""
     global deferring, saves_on_signal
     deferring, saves_on_signal = True, ctrl_c
 
     def note(number: int, _frame: FrameType | None) -> None:
-        global received
-        received = number
+        receive(number)
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C exits at once
 
@@ -93,6 +130,37 @@ def stop_signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def noting_loader_workers() -> Iterator[None]:
+    """Start loader workers in here, for `killed_loader_worker`."""
+    before = multiprocessing.active_children()
+    _loader_workers[:] = [worker for worker in _loader_workers if worker in before]
+    try:
+        yield
+    finally:
+        _loader_workers.extend(worker for worker in multiprocessing.active_children() if worker not in before)
+
+
+def killed_loader_worker(error: BaseException) -> str:
+    """A message, if that has caused the error. torch raises one of several, anywhere in the program."""
+    if not _loader_workers or not isinstance(error, RuntimeError | OSError | EOFError):
+        return ""
+    time.sleep(0.2)  # its connections break a moment before it has a status
+    statuses = [worker.exitcode or 0 for worker in _loader_workers]
+    killed = [status for status in statuses if status < 0 and status != -signal.SIGTERM]  # that one is torch's own
+    if not killed:
+        return ""
+    return f"A loader worker {how_it_died(killed[0])} Try fewer with data.num_workers, or 0 to load without them."
+
+
+def how_it_died(status: int) -> str:
+    hints = {
+        signal.SIGKILL: " The system does this when memory runs out.",
+        signal.SIGBUS: " That happens when /dev/shm is full.",
+    }
+    return f"was killed by {signal.Signals(-status).name}.{hints.get(-status, '')}"  # type: ignore[call-overload]
 
 
 def start_loader_worker() -> None:

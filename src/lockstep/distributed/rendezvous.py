@@ -1,10 +1,11 @@
 """How the ranks find each other at the start, without waiting for ever for one that will not come.
 
 Note [Rendezvous]
-The backends get a timeout of days, so that it is the watchdog that names a stall. But the watchdog starts with the
-first step, so every stage before it needs a deadline of its own:
+The backends get a timeout of days, so that it is the watchdog that names a stall. But the run's watchdog needs
+the ranks to have met, so every stage before that has a deadline of its own:
 
-1. The ranks meet at a store, and wait there until all have come (`JOIN_TIMEOUT`).
+1. The ranks meet at a store, and wait there until all have come (`JOIN_TIMEOUT`). On one machine it is a private
+   file, whose name they get from their launcher or from a TCP store. See Note [Strangers].
 2. On several machines, a throwaway gloo group shows that they can reach each other (`CONNECT_TIMEOUT`).
 3. The real groups are made, and a first all-reduce has NCCL connect, which it otherwise puts off (`BACKEND_START`).
 """
@@ -23,8 +24,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep.distributed import group, processes
+from lockstep.distributed import debugger, group, private, processes
 from lockstep.distributed.group import BACKEND_TIMEOUT, Group
+from lockstep.distributed.watchdog import Watchdog
 from lockstep.messages import UsageError, notice, silence_notices
 
 JOIN_TIMEOUT = timedelta(minutes=10)
@@ -32,48 +34,50 @@ CONNECT_TIMEOUT = timedelta(seconds=20)  # once all ranks have met
 BACKEND_START = timedelta(minutes=3)  # NCCL explores every node's hardware first
 
 
-def host(listener: socket.socket) -> Any:
-    """A store on a bound socket. Left to itself, a store listens on every interface."""
-    address, port = listener.getsockname()
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-
-
-def join(rank: int, size: int, address: str, port: int, backend: str, one_machine: bool, hosted: bool = False) -> Group:
-    """Meet the other ranks, once per process. Rank 0 hosts the store, unless a launcher has `hosted` it."""
+def join(rank: int, size: int, address: str, port: int, backend: str, one_machine: bool, file: str = "") -> Group:
+    """Meet the other ranks, once per process: in a launcher's private `file`, or else at the address."""
     if size == 1 or group.current.size > 1:
         return group.current
     if one_machine:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
-    hosts = rank == 0 and not hosted and not dist.is_torchelastic_launched()
     try:
-        store = _meet(_store(rank, size, address, port, one_machine, hosts), rank, size)
-    except (dist.DistError, OSError) as error:
+        if file:
+            store = private.meet_in(file, rank, size, JOIN_TIMEOUT)
+        else:
+            store = _meet(_store(rank, size, address, port, one_machine), rank, size)
+            store = _withdraw(store, rank, size) if one_machine else store
+    except (RuntimeError, OSError) as error:
         raise UsageError(
-            f"Rank {rank} of {size} could not meet the others at {address}:{port} ({str(error).splitlines()[0]}). "
+            f"Rank {rank} of {size} could not meet the others at {file or f'{address}:{port}'} "
+            f"({str(error).splitlines()[0]}). "
             "Check that every node was started, and that MASTER_ADDR and MASTER_PORT are reachable and free."
         ) from error
+    # See Note [Strangers].
+    key = (b"" if one_machine else private.secret()) + store.compare_set("key", "", os.urandom(32).hex())
     _trial = one_machine or _try_network(store, rank, size)  # open until every rank is done with it
-    with processes.patient_threads():
+    watchdog = Watchdog(Group(), BACKEND_START.total_seconds())
+    with watchdog.watching("the start of the backend"), processes.patient_threads():
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
             if backend == "nccl" and not processes.supervised:  # a worker ends without running destructors
                 atexit.register(_leave)
-        group.current = Group(rank, size, dist.PrefixStore("lockstep", store))
+        group.current = Group(rank, size, dist.PrefixStore("lockstep", store), key)
     silence_notices(rank > 0)
+    debugger.install(rank)
     if backend == "nccl":
         _avoid_hidden_gpus(group.current)
     _connect(group.current, torch.device(f"cuda:{torch.cuda.current_device()}" if backend == "nccl" else "cpu"))
     return group.current
 
 
-def _store(rank: int, size: int, address: str, port: int, one_machine: bool, hosts: bool) -> Any:
+def _store(rank: int, size: int, address: str, port: int, one_machine: bool) -> Any:
     if dist.is_torchelastic_launched():
         return next(dist.rendezvous("env://", rank, size, timeout=JOIN_TIMEOUT))[0]
     address = "127.0.0.1" if one_machine else address
-    if one_machine and hosts:
-        return host(socket.create_server((address, port)))
-    return dist.TCPStore(address, port, size, hosts, JOIN_TIMEOUT, wait_for_workers=False)
+    # Left to itself, a store listens on every interface.
+    listener = socket.create_server((address, port)).detach() if one_machine and rank == 0 else None
+    return dist.TCPStore(address, port, size, rank == 0, JOIN_TIMEOUT, False, master_listen_fd=listener)
 
 
 def _meet(store: Any, rank: int, size: int) -> Any:
@@ -82,15 +86,15 @@ def _meet(store: Any, rank: int, size: int) -> Any:
     torchrun keeps its store over restarts, and nodes count those differently. So rank 0 names the part, in answer
     to a ticket that no earlier start has used.
     """
-    if (other := int(store.compare_set("size", "", str(size)))) != size:
-        advice = "Give every node as many GPUs, and the same trainer.gpus."
-        store.set("refusal", f"The nodes have different numbers of devices, for {other} ranks or {size}. {advice}")
+    if (other := int(store.compare_set(_for_these_nodes("size"), "", str(size)))) != size:
+        problem = f"The nodes have different numbers of devices, for {other} ranks or {size}."
+        store.set(_for_these_nodes("refusal"), f"{problem} Give every node as many GPUs, and the same trainer.gpus.")
     ticket, part = uuid.uuid4().hex, None
     store.set(f"ticket {rank}", ticket)
     deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
     while part is None or part.add("present", 0) < size:
-        if store.check(["refusal"]):
-            raise UsageError(store.get("refusal").decode())
+        if store.check([refusal := _for_these_nodes("refusal")]):
+            raise UsageError(store.get(refusal).decode())
         if time.monotonic() > deadline:
             raise TimeoutError(f"some were still missing after {JOIN_TIMEOUT}")
         for key in (f"ticket {each}" for each in range(size) if rank == 0):
@@ -101,6 +105,20 @@ def _meet(store: Any, rank: int, size: int) -> Any:
             part.add("present", 1)
         time.sleep(0.02)
     return part
+
+
+def _for_these_nodes(key: str) -> str:
+    """A key that stops counting when torchrun goes on with more or fewer nodes."""
+    return f"{key} {os.environ.get('GROUP_WORLD_SIZE')}"
+
+
+def _withdraw(public: Any, rank: int, size: int) -> Any:
+    """From a store that every user of the machine can reach to a private one."""
+    if rank > 0:
+        return private.meet_in(public.get("private").decode(), rank, size, CONNECT_TIMEOUT)
+    with private.store_file() as file:
+        public.set("private", file)
+        return private.meet_in(file, rank, size, CONNECT_TIMEOUT)
 
 
 def _try_network(store: Any, rank: int, size: int) -> Any:
@@ -165,4 +183,4 @@ def announce_refusal(error: UsageError) -> None:
         with suppress(dist.DistError, OSError):
             socket.create_connection((address, port), 5).close()  # torch is noisy about a store that is gone
             store = dist.TCPStore(address, port, timeout=timedelta(seconds=5))
-            store.set("refusal", f"Another task was refused: {error} (On {socket.gethostname()}.)")
+            store.set(_for_these_nodes("refusal"), f"Another task was refused: {error} (On {socket.gethostname()}.)")

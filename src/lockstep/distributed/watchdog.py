@@ -1,4 +1,15 @@
-"""Ends a run that has stopped making progress, and says who is behind."""
+"""Ends a run in which no rank is working, and says who is behind.
+
+Note [Stalls]
+A run has stalled when no rank has shown a sign of life for `timeout` seconds. A call of `progress` is one. Once those
+calls stay away, a rank looks at itself several times per timeout, and tells the others through the store if it works:
+
+- It works if it or its children use the CPU or move bytes, if its GPU gets through its queue, or while it is `held`.
+- It does not while it waits for another rank, or for a GPU that never finishes, although CUDA spins in both cases.
+
+These threads need the interpreter. For a process that is stopped, or in C code that keeps the interpreter to itself,
+the launcher takes the same measurement from outside. An endless loop that computes is work, so it only gets a notice.
+"""
 
 import ctypes
 import json
@@ -7,75 +18,156 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from lockstep.distributed import activity
 from lockstep.distributed.group import Group
 
 TICK = 0.25
+LOOKS = 8  # in each timeout
 ROLL_CALL = 5.0  # seconds that the other ranks get to answer
 
 
 class Pulse(ctypes.Structure):
-    """What a launcher needs to know about a process that is too frozen to report itself."""
+    """What a worker and its launcher tell each other, in memory that they share."""
 
-    _fields_ = (("beats", ctypes.c_int64), ("under_way", ctypes.c_bool), ("ended", ctypes.c_bool))
+    _fields_ = (
+        ("beats", ctypes.c_int64),  # rises while the worker's interpreter runs
+        ("vouched", ctypes.c_int64),  # rises when the launcher sees a worker compute without beats
+        ("ended", ctypes.c_bool),  # the worker has said why it exits
+        ("lost", ctypes.c_bool),  # for a reason that a new start may cure
+    )
 
 
-pulse = Pulse()  # a worker replaces it with one in memory that it shares with its launcher
+pulse = Pulse()  # a worker replaces it with its launcher's
+_running: list["Watchdog"] = []  # only the last one counts time: a Trainer's relieves its worker's
+_holds: list[None] = []
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Counts as work. For a wait with a deadline of its own, or for the user."""
+    _holds.append(None)
+    try:
+        yield
+    finally:
+        _holds.pop()
 
 
 class Watchdog:
-    """A thread that ends the process once `progress` has not been called for `timeout` seconds."""
+    """Threads that end the process once the run has stalled for `timeout` seconds. See Note [Stalls]."""
 
     def __init__(self, group: Group, timeout: float | None) -> None:
         self.group, self.timeout = group, timeout
-        self.busy: dict[int, str] = {}  # the threads that are running a replica
-        self._doing, self._idle = "", 0.0
+        self._doing = ""
+        self._quiet = 0.0  # seconds since `progress`
+        self._idle = 0.0  # seconds since any sign of life on any rank
+        self._worked = 0  # looks that found this rank at work
         self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
 
     def progress(self, doing: str) -> None:
-        """Note a sign of life. The first one starts the clock, so start-up and downloads do not count."""
-        self._doing, self._idle = doing, 0.0
-        if self._thread is None and self.timeout:
-            self._stopped.clear()
-            pulse.under_way = True
-            self._thread = threading.Thread(None, self._watch, "watchdog", (threading.get_ident(),), daemon=True)
-            self._thread.start()
+        """Note a sign of life. The first one starts the clock."""
+        self._doing, self._quiet, self._idle = doing, 0.0, 0.0
+        if self.timeout and not self._threads:
+            self._stopped, self._main = threading.Event(), threading.get_ident()
+            _running.append(self)
+            # Apart, because a GPU's driver and the store can each block.
+            jobs: list[Callable] = [self._count, self._look, *([self._tell] if self.group.size > 1 else [])]
+            arguments = (self._stopped, self.timeout)
+            self._threads = [threading.Thread(None, job, "watchdog", arguments, daemon=True) for job in jobs]
+            for thread in self._threads:
+                thread.start()
 
     def stop(self) -> None:
-        if self._thread is not None:
+        if self._threads:
             self._stopped.set()
-            self._thread.join()
-        self._thread, pulse.under_way = None, False
+            self._threads[0].join()
+            for thread in self._threads[1:]:
+                thread.join(1)
+            _running.remove(self)
+        self._threads = []
 
-    def _watch(self, main_thread: int) -> None:
+    @contextmanager
+    def watching(self, doing: str) -> Iterator[None]:
+        self.progress(doing)
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def _count(self, stopped: threading.Event, timeout: float) -> None:
         # Ticks are counted and no clock is read, so a job that was suspended as a whole goes on afterwards.
-        while not self._stopped.wait(TICK):
-            self._idle = 0.0 if _compiling() else self._idle + TICK
-            if self.timeout and self._idle >= self.timeout:
-                self._end(main_thread)
+        vouched = pulse.vouched
+        while not stopped.wait(TICK):
+            in_charge = _running[-1] is self
+            self._quiet, self._idle = (self._quiet + TICK, self._idle + TICK) if in_charge else (0.0, 0.0)
+            if _holds or pulse.vouched > vouched:
+                vouched = pulse.vouched
+                self._note_work()
+            if self._idle >= timeout:
+                self._end()
 
-    def _end(self, main_thread: int) -> None:
-        frames = sys._current_frames()
-        threads = dict(self.busy) or {main_thread: ""}
-        where = f"Rank {self.group.rank}" if self.group.size > 1 else "The run"
-        own = "\n".join(
-            f"{name or where} is behind, at {self._doing}:\n{''.join(traceback.format_stack(frames[thread], 12))}"
-            for thread, name in threads.items()
+    def _look(self, stopped: threading.Event, timeout: float) -> None:
+        period = timeout / LOOKS
+        while not stopped.wait(period / 2):
+            looks, notice_at = 0, LOOKS
+            while self._quiet >= period:
+                meter = activity.Meter(os.getpid())
+                if stopped.wait(period):
+                    return
+                gpu_works = activity.wait_for_gpus() > TICK  # first: if it never returns, no CPU time counts
+                if not self.group.waiting and (gpu_works or meter.shows_work()):
+                    self._note_work()
+                    if (looks := looks + 1) == notice_at:
+                        notice_at *= 2
+                        self._say_still_working()
+
+    def _note_work(self) -> None:
+        self._idle, self._worked = 0.0, self._worked + 1
+
+    def _tell(self, stopped: threading.Event, timeout: float) -> None:
+        store, told, heard = None, 0, 0
+        with suppress(RuntimeError):  # the store's host has ended, which the next collective reports
+            while not stopped.wait(timeout / LOOKS / 2):
+                if self._quiet >= timeout / LOOKS:
+                    store, news = store or self.group.store.clone(), self._worked - told
+                    total = store.add("work", news)
+                    if total > heard:
+                        self._idle = 0.0
+                    told, heard = told + news, total
+
+    @property
+    def _name(self) -> str:
+        return f"Rank {self.group.rank}" if self.group.size > 1 else "The run"
+
+    def _say_still_working(self) -> None:
+        place = traceback.extract_stack(sys._current_frames()[self._main], 1)[0]
+        print(
+            f"\n{self._name} has been at {self._doing} for {self._quiet:.0f} s, and is still working: "
+            f"{place.filename}:{place.lineno}, in {place.name}.",
+            file=sys.stderr,
+            flush=True,
         )
+
+    def _end(self) -> None:
+        stack = traceback.format_stack(sys._current_frames()[self._main], 12)
+        own = f"{self._name} is behind, at {self._doing}:\n{''.join(stack)}"
         report = [own]
         if self.group.size > 1:
             # In a thread, because the store blocks when its host is the one that froze, and so can a GPU's driver.
             caller = threading.Thread(target=self._roll_call, args=(own, report), daemon=True)
             caller.start()
             caller.join(3 * ROLL_CALL)
-        self.group.report_failure(
-            f"no progress for {self.timeout:g} s.\n{''.join(report)}"
-            "If one step can really take this long, raise `timeout`."
-        )
-        pulse.ended = True
-        os._exit(1)
+        try:
+            self.group.report_failure(
+                f"no progress for {self.timeout:g} s.\n{''.join(report)}"
+                "Nothing was computed, read or written. If the run really has to wait this long, raise `timeout`."
+            )
+            pulse.ended = pulse.lost = True
+        finally:
+            os._exit(1)
 
     def _roll_call(self, own: str, report: list[str]) -> None:
         """All ranks run out of time together. Those that are not waiting for the others are behind."""
@@ -99,14 +191,3 @@ class Watchdog:
                 "between the GPUs: NCCL_DEBUG=INFO shows which ones NCCL uses.\n"
             )
             report[:] = answers if any(answers) else [network]
-
-
-def _compiling() -> bool:
-    """torch.compile can take minutes, and is start-up even though it happens inside a step."""
-    compiler = sys.modules.get("torch._dynamo.convert_frame")
-    if compiler is None or not hasattr(compiler, "compile_lock"):
-        return False
-    free = compiler.compile_lock.acquire(blocking=False)
-    if free:
-        compiler.compile_lock.release()
-    return not free

@@ -6,22 +6,22 @@ The launcher has imported torch but never used it, so a fork is safe, and a work
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from lockstep.distributed import rendezvous
-from lockstep.distributed.processes import STOP_SIGNALS, die_with_parent, signal_main_thread
-from lockstep.distributed.watchdog import Pulse
+from lockstep.distributed import private
+from lockstep.distributed.activity import Meter
+from lockstep.distributed.processes import STOP_SIGNALS, die_with_parent, how_it_died, signal_main_thread
+from lockstep.distributed.watchdog import LOOKS, Pulse
 from lockstep.launch import worker
 from lockstep.launch.topology import WorkerSpec
 
 TICK = 0.05
-START_UP_SILENCE = 300  # seconds for which loading a large file may hold the interpreter
 WIND_DOWN = 30  # seconds for rank 0 to close its loggers after a stop signal
 
 
@@ -34,36 +34,25 @@ class _Child:
     pulse: Pulse
     beats: int = 0
     silence: float = 0.0
+    meter: Meter | None = None
 
 
-def launch(work: Callable[[WorkerSpec], None], spec: WorkerSpec, timeout: float | None) -> int:
-    """Returns the run's exit status."""
-    listener = None
+def launch(work: Callable[[WorkerSpec], None], spec: WorkerSpec, timeout: float | None, restarts: int = 0) -> int:
+    """Returns the run's exit status. If a worker is lost, all are started again, at most `restarts` times."""
     if spec.tasks.starter == "torchrun":
         die_with_parent(signal.SIGTERM)  # a torchrun that is killed leaves its tasks running
-    if spec.size > 1 and not spec.tasks.starter:
-        listener = socket.create_server(("127.0.0.1", 0))
-        spec = replace(spec, tasks=replace(spec.tasks, port=listener.getsockname()[1]))
     supervisor = _Supervisor(timeout)
-    sys.stdout.flush()
-    # Held back until both sides have their handlers.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    for each in spec.workers():
-        pulse: Any = multiprocessing.RawValue(Pulse)
-        if (pid := os.fork()) == 0:
-            worker.main(work, each, pulse)
-        supervisor.children.append(_Child(each, pid, pulse))
-    # Here, so that it outlasts every worker, and after the forks, because it starts a thread.
-    store = rendezvous.host(listener) if listener else None
     # A job runner such as submitit requeues the job on a signal of its choice. The workers must save first.
     borrowed = [number for number in (signal.SIGUSR1, signal.SIGUSR2) if callable(signal.getsignal(number))]
     previous = {number: signal.signal(number, supervisor.on_signal) for number in {*STOP_SIGNALS, *borrowed}}
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
-        status = supervisor.wait()
+        for restart in range(restarts + 1):
+            if restart:
+                _say(f"Starting the workers again (restart {restart} of {restarts}).")
+            status = supervisor.run(work, spec)
+            if not supervisor.lost or supervisor.signals:
+                break
     finally:
-        supervisor.end_all()
-        del store
         for number, handler in previous.items():
             signal.signal(number, handler)
     for number in borrowed:
@@ -79,16 +68,36 @@ class _Supervisor:
         self.timeout = timeout
         self.children: list[_Child] = []
         self.signals: list[int] = []
+        self.lost = False  # whether the workers ended because one died or stalled, and not by an error of theirs
+
+    def run(self, work: Callable[[WorkerSpec], None], spec: WorkerSpec) -> int:
+        with ExitStack() as stack:
+            if len(spec.workers()) == spec.size > 1:
+                spec = replace(spec, store_file=stack.enter_context(private.store_file()))
+                stack.callback(Path(spec.store_file).unlink, missing_ok=True)
+            stack.callback(self._end_all)
+            sys.stdout.flush()
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the workers have their own handlers
+            for each in spec.workers():
+                pulse: Any = multiprocessing.RawValue(Pulse)
+                if (pid := os.fork()) == 0:
+                    worker.main(work, each, pulse, self.timeout)
+                self.children.append(_Child(each, pid, pulse))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            if self.signals:  # one came just before the forks
+                self._send(signal.SIGTERM)
+            self.lost = False
+            return self._wait()
 
     def on_signal(self, number: int, _frame: Any) -> None:
         self.signals.append(number)
         if self.signals.count(signal.SIGINT) > 1:
             raise KeyboardInterrupt
         if number == signal.SIGINT:
-            os.write(2, b"\nStopping at the next step. Press Ctrl-C again to exit at once, without saving.\n")
+            _say("Stopping at the next step. Press Ctrl-C again to exit at once, without saving.")
         self._send(signal.SIGTERM)
 
-    def wait(self) -> int:
+    def _wait(self) -> int:
         deadline = None
         while self.children and (deadline is None or time.monotonic() < deadline):
             time.sleep(TICK)
@@ -100,6 +109,7 @@ class _Supervisor:
                 self.signals = self.signals or [max(statuses) - worker.INTERRUPTED]
                 deadline = deadline or time.monotonic() + WIND_DOWN
             if self._frozen():
+                self.lost = True
                 return worker.CRASHED
         return worker.INTERRUPTED + self.signals[0] if self.signals else 0
 
@@ -110,19 +120,16 @@ class _Supervisor:
             if pid:
                 self.children.remove(child)
                 statuses.append(_explained(child, os.waitstatus_to_exitcode(raw)))
+                self.lost |= child.pulse.lost or not child.pulse.ended
         return statuses
 
     def _frozen(self) -> bool:
         """A worker that is stopped, or stuck in code that holds the interpreter, cannot report itself."""
         for child in self.children:
-            beats = child.pulse.beats
-            child.beats, child.silence = beats, child.silence + TICK if beats == child.beats else 0.0
-            if self.timeout and child.silence > max(self.timeout, 1 if child.pulse.under_way else START_UP_SILENCE):
-                print(
-                    f"\nError: no progress for {self.timeout:g} s. {_name(child)} is behind and does not answer: "
-                    "it is stopped or frozen. Its stack follows, if it can be had.",
-                    file=sys.stderr,
-                    flush=True,
+            if self.timeout and self._silence(child, max(self.timeout / LOOKS, 0.25)) > max(self.timeout, 1):
+                _say(
+                    f"Error: no progress for {self.timeout:g} s. {_name(child)} is behind and does not answer: "
+                    "it is stopped or frozen. Its stack follows, if it can be had."
                 )
                 signal_main_thread(child.pid, worker.STACK_SIGNAL)  # which then cannot move on before the dump
                 os.kill(child.pid, signal.SIGCONT)
@@ -130,16 +137,35 @@ class _Supervisor:
                 return True
         return False
 
+    def _silence(self, child: _Child, period: float) -> float:
+        """Seconds without a heartbeat and without work. See Note [Stalls]."""
+        before, child.silence = child.silence, child.silence + TICK
+        if child.pulse.beats != child.beats:
+            child.beats, child.silence, child.meter = child.pulse.beats, 0.0, None
+        elif child.silence // period > before // period:
+            if child.meter and child.meter.shows_work():
+                child.silence = 0.0
+                for each in self.children:
+                    each.pulse.vouched += 1
+            child.meter = Meter(child.pid)
+        return child.silence
+
     def _send(self, number: int) -> None:
         for child in self.children:
             with suppress(ProcessLookupError):
                 os.kill(child.pid, number)
 
-    def end_all(self) -> None:
+    def _end_all(self) -> None:
         self._send(signal.SIGKILL)
         for child in self.children:
             os.waitpid(child.pid, 0)
         self.children = []
+
+
+def _say(text: str) -> None:
+    """Safe in a signal's handler, and when the terminal is gone."""
+    with suppress(OSError):
+        os.write(2, f"\n{text}\n".encode())
 
 
 def _name(child: _Child) -> str:
@@ -149,10 +175,9 @@ def _name(child: _Child) -> str:
 def _explained(child: _Child, status: int) -> int:
     """A worker reports its own errors, but not its own death."""
     if status < 0:
-        hint = " The system does this when memory runs out." if -status == signal.SIGKILL else ""
-        print(f"\nError: {_name(child)} was killed by {signal.Signals(-status).name}.{hint}", file=sys.stderr)
+        _say(f"Error: {_name(child)} {how_it_died(status)}")
     elif not child.pulse.ended:
-        print(f"\nError: {_name(child)} exited early, with status {status}.", file=sys.stderr)
+        _say(f"Error: {_name(child)} exited early, with status {status}.")
     else:
         return status
     return worker.CRASHED

@@ -22,6 +22,7 @@ class Tasks:
     local: int = 0
     address: str = "127.0.0.1"
     port: int = 0
+    elastic: bool = False  # whether torchrun may start the tasks again, perhaps on other nodes
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class WorkerSpec:
     tasks: Tasks = Tasks()
     local_rank: int = 0
     remark: str = ""
+    store_file: str = ""  # where the workers meet, if one command has started them all
 
     @property
     def has_ranks(self) -> bool:
@@ -72,7 +74,8 @@ def _counted(count: int, noun: str) -> str:
 
 def plan(config: dict[str, Any]) -> WorkerSpec:
     trainer, tasks = config["trainer"], find_tasks()
-    if trainer["num_nodes"] != tasks.nodes:
+    torchrun_decides = tasks.starter == "torchrun" and (tasks.elastic or trainer["num_nodes"] == 1)
+    if trainer["num_nodes"] != tasks.nodes and not torchrun_decides:
         started = f"{tasks.starter} started {tasks.nodes}" if tasks.starter else "neither torchrun nor srun started it"
         raise UsageError(
             f"The run has trainer.num_nodes={trainer['num_nodes']}, but {started}. "
@@ -102,6 +105,7 @@ def find_tasks() -> Tasks:
     if "TORCHELASTIC_RUN_ID" in env:
         nodes, per_node = int(env["GROUP_WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
         tasks = Tasks("torchrun", nodes, per_node, int(env["GROUP_RANK"]), int(env["LOCAL_RANK"]))
+        tasks = replace(tasks, elastic=int(env.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0)
         return _even(replace(tasks, address=env["MASTER_ADDR"], port=int(env["MASTER_PORT"])), env["WORLD_SIZE"])
     total = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")
     if total == "1" or not _started_by_srun():

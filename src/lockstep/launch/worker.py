@@ -15,45 +15,55 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
-from lockstep.distributed import group, processes, rendezvous, watchdog
+from lockstep.distributed import debugger, group, processes, rendezvous, watchdog
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.messages import UsageError, notice
-from lockstep.trainer.runner import NotFiniteError
+from lockstep.trainer.finite import NotFiniteError
 
 CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
-STACK_SIGNAL = signal.SIGUSR2
+STACK_SIGNAL = signal.SIGURG  # which no scheduler sends; SIGUSR2 is submitit's
 
 
-def main(work: Callable[[WorkerSpec], None], spec: WorkerSpec, pulse: watchdog.Pulse) -> NoReturn:
+def main(
+    work: Callable[[WorkerSpec], None], spec: WorkerSpec, pulse: watchdog.Pulse, timeout: float | None
+) -> NoReturn:
     status, watchdog.pulse = CRASHED, pulse
     try:
         processes.die_with_parent()
         atexit._clear()  # the launcher's exit hooks came along with the fork
         threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
         _take_signals()
+        _outlive_the_terminal()
         _quieten()
         _keep_freed_memory()
+        debugger.install(spec.rank)
         _join(spec)
-        with stopping_together():
+        with watchdog.Watchdog(group.current, timeout).watching("the set-up"), stopping_together():
             work(spec)
         status = 0
     except processes.Interrupted as stop:
         status = int(stop.code or CRASHED)
     except BaseException as error:
-        status = DIVERGED if isinstance(error, NotFiniteError) else BAD_INPUT if _is_bad_input(error) else CRASHED
-        _report(error, spec)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises again for each loader worker that has died
+        if killed := processes.killed_loader_worker(error):
+            pulse.lost = True
+            group.current.report_failure(killed)
+        else:
+            status = DIVERGED if isinstance(error, NotFiniteError) else BAD_INPUT if _is_bad_input(error) else CRASHED
+            _report(error, spec)
     finally:
         try:
             _clean_up(run_exit_hooks=status == 0 or status > INTERRUPTED)
             pulse.ended = True  # so the launcher adds no error of its own
         finally:
-            os._exit(status)  # a stuck replica's thread would hold up a normal exit
+            os._exit(status)  # a stuck thread would hold up a normal exit
 
 
 @contextmanager
@@ -75,18 +85,31 @@ def _beat(pulse: watchdog.Pulse) -> None:
 
 def _take_signals() -> None:
     def stop(number: int, _frame: Any) -> None:
-        processes.received = number
+        processes.receive(number)
         if not processes.deferring:
             processes.deferring = True  # the scheduler and the launcher may both send it
             raise processes.Interrupted(number)
 
     processes.supervised = True
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher counts Ctrl-Cs, and passes the first on
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGUSR1, stop)
+    for number in processes.STOP_SIGNALS:
+        # The launcher counts Ctrl-Cs, and passes the first on.
+        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else stop)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a job runner's warning, which the launcher passes on too
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, 2)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+
+
+def _outlive_the_terminal() -> None:
+    """A hang-up takes the terminal with it, and Ctrl-C the reader of a pipe. The checkpoint must still be written."""
+
+    def quietly(method: Callable, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return method(*arguments)
+
+    for stream in (sys.stdout, sys.stderr):
+        for name in ("write", "flush"):
+            setattr(stream, name, partial(quietly, getattr(stream, name)))
 
 
 def _quieten() -> None:
@@ -112,9 +135,7 @@ def _join(spec: WorkerSpec) -> None:
     on_gpu = devices[0].type == "cuda"
     identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
     backend = "nccl" if on_gpu else "gloo"
-    ranks = rendezvous.join(
-        spec.rank, spec.size, tasks.address, tasks.port, backend, tasks.nodes == 1, hosted=not tasks.starter
-    )
+    ranks = rendezvous.join(spec.rank, spec.size, tasks.address, tasks.port, backend, tasks.nodes == 1, spec.store_file)
     held = [identity for each in ranks.exchange("the check of devices", identities) for identity in each]
     if len(set(held)) < len(held):
         raise UsageError("Two tasks were given the same GPU. Ask for as many GPUs as there are tasks on a node.")

@@ -64,14 +64,20 @@ class History(pl.loggers.Logger):
     @rank_zero_only
     def resume(self, count: int) -> None:
         """Keep the rows that were logged before the checkpoint. The later ones will be logged again."""
-        if count and self.path.is_file():
-            with parsing(self.path):
-                header, *lines = csv.reader(self.path.read_text(encoding="utf-8").splitlines())
-                self._columns = [name.removeprefix("'") for name in header]
-                self.rows = [self._row(line) for line in lines[:count]]
+        self.rows = read(self.path, count) if count else []
+        self._columns = list(dict.fromkeys([*self._columns, *(key for row in self.rows for key in row)]))
         if len(self.rows) < count:
             notice(f"Warning: {self.path} has lost {count - len(self.rows)} of the {count} rows logged so far.")
 
-    def _row(self, cells: list[str]) -> dict[str, Any]:
-        filled = {key: cell for key, cell in zip(self._columns, cells, strict=False) if cell}
-        return {key: int(cell) if cell.isdigit() else float(cell) for key, cell in filled.items()}
+
+def read(path: Path, count: int | None = None) -> list[dict[str, Any]]:
+    """The first `count` rows of a metrics.csv, or else all."""
+    if not path.is_file():
+        return []
+    with parsing(path):
+        header, *lines = csv.reader(path.read_text(encoding="utf-8-sig").splitlines())
+        keys = [name.removeprefix("'") for name in header]
+        return [
+            {key: int(cell) if cell.isdigit() else float(cell) for key, cell in zip(keys, line, strict=False) if cell}
+            for line in lines[:count]
+        ]

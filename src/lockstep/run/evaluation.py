@@ -1,11 +1,13 @@
 """eval.py: rebuild the model and the data from a checkpoint, then measure and predict."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from lockstep.callbacks.mistakes import Mistakes
 from lockstep.callbacks.pictures import PredictionPictures
 from lockstep.config import build, options, settings
 from lockstep.config.options import Request
@@ -16,21 +18,27 @@ from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run import stages
 from lockstep.run_folder import folder, predictions, provenance, stored
+from lockstep.run_folder.secrets import redacted
 
 
 def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:
     with stages.in_run_folder(unresolved, spec) as own:
-        checkpoint = stored.read(own["ckpt_path"])
+        checkpoint = stored.read(own["ckpt_path"], output_dir=own["output_dir"])
         config = with_stored_config(own, checkpoint["lockstep"]["config"], request)
         path = Path(config["output_dir"])
 
         pl.seed_everything(config["seed"], verbose=False)
-        data, from_data = stages.load_data(config, stored.data_state(checkpoint), spec)
+        data, from_data = stages.load_data(
+            config, stored.data_state(checkpoint), spec, checkpoint["lockstep"].get("split_record")
+        )
+        _score_no_edited_data(data, config, checkpoint)
         model = build.model(config, from_data)
         loggers = build.loggers(config)
         callbacks = build.instantiate_all(config, "callbacks")
         if draws := bool(config["data"].get("images")) and hasattr(model, "draw_predictions"):
             callbacks.append(PredictionPictures(path / "predictions"))
+        if hasattr(model, "mistakes"):
+            callbacks.append(Mistakes(path))
         shards = config["data"]["shards"]
         if shards != "auto":  # evaluation does not depend on the cut, so it may use more devices than were pinned
             shards = max(shards or 1, len(spec.devices) * spec.tasks.nodes)
@@ -40,14 +48,15 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
 
         with stages.logging_to(loggers, config):
             values = stages.measure("val", trainer, model, data) | stages.measure("test", trainer, model, data)
+            if spec.rank == 0:  # first, so that a failed prediction loses no metric
+                folder.write_config(path, redacted(config))
+                provenance.record(path, spec)
+                folder.write_metrics(path, values)
             rows = _predict(trainer, model, data)
             if spec.rank == 0:
-                folder.write_config(path, provenance.redacted(config))
-                provenance.record(path, spec, stages.findings(trainer))
                 if rows:
-                    written = predictions.write(path, rows, _identifiers(data))
+                    written = predictions.write(path, rows, *_known_of_samples(data))
                     notice(f"Wrote {written}{', and the pictures in predictions/' if draws else ''}.")
-                folder.write_metrics(path, values)
                 stages.show(values, config)
 
 
@@ -83,15 +92,44 @@ def _overridden(taken: Config, overrides: list[str]) -> Config:
     return {key: resolved[key] for key in taken}
 
 
-def _identifiers(data: Any) -> Mapping[str, Sequence[Any]]:
+def _score_no_edited_data(data: Any, config: Config, checkpoint: dict[str, Any]) -> None:
+    """A checkpoint that does not list its samples cannot tell which of its own, since edited, were trained on."""
+    trained = dict(checkpoint["lockstep"]["config"]["data"])
+    settings.make_paths_absolute(trained)
+    is_own = all(config["data"].get(key) == trained.get(key) for key in ("path", "root", "images"))
+    state = stored.data_state(checkpoint) or {}
+    if (
+        is_own
+        and "fingerprint" in state
+        and "seen" not in state
+        and {*getattr(data, "splits", ())} & {"train", "test"} == {"test"}
+    ):
+        notice("The data is not as it was in training, and the checkpoint does not list its samples. None is scored.")
+        data.splits = {"predict": data.splits[data.predicted_split()]}
+
+
+def _known_of_samples(data: Any) -> tuple[Mapping[str, Sequence[Any]], Sequence[Any] | None]:
     """A loader of the user's own may give other samples, or another order, than the split that they name."""
     if isinstance(data, DataModule) and not is_overridden("predict_dataloader", data, DataModule):
-        return data.identifiers(data.predicted_split())
-    return {}
+        return data.identifiers(data.predicted_split()), data.true_values(data.predicted_split())
+    return {}, None
+
+
+def _forward_takes_a_batch(model: pl.LightningModule, data: Any) -> bool:
+    """Without a predict_step, Lightning calls `forward` with the batch, labels and all, as its one argument."""
+    try:
+        inspect.signature(model.forward).bind("the batch")
+    except TypeError:
+        return False
+    if isinstance(data, DataModule) and not is_overridden("predict_dataloader", data, DataModule):
+        return is_overridden("forward", model) and not isinstance(
+            next(iter(data.predict_dataloader()), []), list | tuple
+        )
+    return is_overridden("forward", model)
 
 
 def _predict(trainer: Any, model: pl.LightningModule, data: Any) -> list[Any]:
-    if not (is_overridden("predict_step", model) or is_overridden("forward", model)):
+    if not (is_overridden("predict_step", model) or _forward_takes_a_batch(model, data)):
         notice(f"{type(model).__name__} has no predict_step, so there are no predictions.")
         return []
     trainer.limit_predict_batches = trainer.limit_test_batches or 1.0

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lockstep import extras
+from lockstep import extras, search_paths
 from lockstep.config import options, probe, settings
 from lockstep.messages import UsageError
 
@@ -34,6 +34,7 @@ def export(arguments: list[str]) -> int:
 
     request = options.parse("eval", list(given.values()))
     own = settings.resolve(request.compose())
+    search_paths.make_code_importable(own["trust"])
     probe.choose_for_checkpoint(own["ckpt_path"], own["trust"])
     from lockstep.run import exporting
 

@@ -47,8 +47,12 @@ def export(own: Config, request: Request, output: Path, description: Path) -> No
     content, run = _convert(_as_onnx if is_onnx else _as_program, exporter, example, text)
     gap = _check(exporter, rows, run)
 
-    write_atomically(description, text + "\n")
     write_atomically(output, content)
+    try:
+        write_atomically(description, text + "\n")
+    except BaseException:
+        output.unlink()  # or it would block the next try
+        raise
     print(
         f"Wrote {output} ({len(content) / 1e3:,.0f} kB), and in {description.name} its inputs, outputs and classes.\n"
         f"On batches of {', '.join(map(str, CHECKED_ROWS))} samples it is within {gap:.1e} of the model's output."
@@ -119,7 +123,8 @@ def _describe(model: nn.Module, exporter: Exporter, example: Inputs, data: Any) 
         "outputs": outputs,
         "classes": getattr(model, "classes", None),
         "preparation": getattr(model, "preparation", None) or getattr(data, "preparation", None),
-        "fitted": data and data.state_dict(),
+        # Not which samples the run has seen: that is large, and tells of the training data.
+        "fitted": data and {key: value for key, value in data.state_dict().items() if key != "seen"},
     }
     return {key: value for key, value in facts.items() if value}
 

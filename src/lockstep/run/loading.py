@@ -47,14 +47,15 @@ def load_data(path: str | Path, trust: Sequence[str] = ()) -> Any:
 
 def _read(path: str | Path, trust: Sequence[str]) -> tuple[dict[str, Any], Config]:
     """The checkpoint, and the parts of its config that are used, once they are checked."""
-    search_paths.make_code_importable()
+    trusted = [trust] if isinstance(trust, str) else list(trust)
+    search_paths.distrust(path)
+    search_paths.make_code_importable(trusted)
     checkpoint = stored.read(Path(path).expanduser())
     record = checkpoint["lockstep"]
     model, data, trainer, seed = map(record["config"].get, ("model", "data", "trainer", "seed"))
     sections = all(isinstance(each, dict) for each in (model, data, trainer, record.get("model_args") or {}))
     if not (sections and "_target_" in model and type(seed) is int and 0 <= seed < 2**32):
         raise UsageError(f"The config in {path} has no model, data, trainer or seed. The file is damaged.")
-    trusted = [trust] if isinstance(trust, str) else list(trust)
     stored.check_harmless([model, data], trusted)
     stored.check_harmless(record.get("model_args"), trusted, interpolated=False)
     data = dict.fromkeys(options.SHARED_DATA_KEYS) | data

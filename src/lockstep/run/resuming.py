@@ -22,29 +22,30 @@ from lockstep.distributed import group
 from lockstep.files import DamagedFileError, parsing, write_atomically, writing
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
-from lockstep.run_folder import folder, provenance, stored
+from lockstep.run_folder import folder, migration, stored
+from lockstep.run_folder.paths import OUTPUT_DIR
+from lockstep.run_folder.secrets import redacted
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 
 LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
+# Any other top-level key changes what a run computes only through these.
+MUST_STAY = ("seed", "monitor", "model", "data", "optimizer", "scheduler", "trainer", "callbacks")
 # These, and whatever lies under them, do not change what the run computes.
 MAY_CHANGE = (
     *LIMITS,
-    "name", "sweep", "strategy", "resume", "output_dir", "ckpt_path", "timeout", "compile", "nonfinite", "logger",
-    "strict", "rehearse", "search", "fsdp",
-    "callbacks.progress", "callbacks.pictures", "callbacks.curves", "callbacks.checkpoints", "data.num_workers",
+    "callbacks.progress", "callbacks.stats", "callbacks.pictures", "callbacks.curves", "callbacks.checkpoints",
+    "data.num_workers",
     "trainer.gpus", "trainer.devices", "trainer.accelerator", "trainer.num_nodes", "trainer.profiler",
     "trainer.detect_anomaly", "trainer.log_every_n_steps", "trainer.num_sanity_val_steps",
     "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.limit_test_batches",
 )  # fmt: skip
-_PREFIXES = tuple(f"{key}." for key in MAY_CHANGE)
 
 
-def check_unchanged(before: Config, config: Config, shards: int | None) -> None:
-    """`shards` is the number that the run has had, whether or not it was pinned."""
-    old, new = (
-        {key: value for key, value in settings.flatten(each).items() if not f"{key}.".startswith(_PREFIXES)}
-        for each in (before, provenance.redacted(config))
-    )
+def check_unchanged(path: str | Path, before: Config, now: Config, shards: int | None) -> None:
+    """Both configs are in their stored form. `shards` is the number that the run has had, pinned or not."""
+    old, new = (settings.flatten(redacted({key: each.get(key) for key in MUST_STAY})) for each in (before, now))
+    free = tuple(f"{key}." for key in (*MAY_CHANGE, *(key for key in new if OUTPUT_DIR in str(new[key]))))
+    old, new = ({key: value for key, value in each.items() if not f"{key}.".startswith(free)} for each in (old, new))
     if new.get("data.shards") in (None, "auto", shards):
         new["data.shards"] = old.get("data.shards")
     for key in old.keys() ^ new.keys():
@@ -53,15 +54,16 @@ def check_unchanged(before: Config, config: Config, shards: int | None) -> None:
             del side[key]
     if changed := settings.differences(old, new):
         raise UsageError(
-            f"The run in {config['output_dir']} had other settings: {changed}. "
-            "Repeat its options to resume it, or start a new run from its weights with ckpt_path."
+            f"The run in {path} had other settings: {changed}. "
+            "Repeat its options to resume it, or start a new run from its weights with ckpt_path. "
+            "`lockstep rerun RUN output_dir=RUN resume=true` continues a run with the settings that it stored."
         )
 
 
 def _defaults(key: str, config: Config) -> list[Any]:
     """What leaving out `key` means: the default of the argument that it sets. `config` is flat.
 
-    So a release can add a key, and earlier runs still resume, if the argument's default is the earlier behaviour.
+    So a model can gain an argument, and its earlier runs still resume if the default is the earlier behaviour.
     """
     section, _, name = key.rpartition(".")
     takers: list[Any] = [pl.Trainer] if section == "trainer" else [DataModule] if section == "data" else []
@@ -75,7 +77,7 @@ def _defaults(key: str, config: Config) -> list[Any]:
     return []
 
 
-def find_checkpoint(config: Config) -> tuple[Path, dict[str, Any]] | tuple[None, None]:
+def find_checkpoint(config: Config, to_store: Config) -> tuple[Path, dict[str, Any]] | tuple[None, None]:
     """The file to resume from and its content, if there is one. See Note [Resuming from a damaged folder]."""
     if not config["resume"]:
         return None, None
@@ -85,34 +87,44 @@ def find_checkpoint(config: Config) -> tuple[Path, dict[str, Any]] | tuple[None,
             checkpoint = _read_whole(file)
             break
     else:
-        _check_nothing_is_lost(config, files)
+        _check_nothing_is_lost(Path(config["output_dir"]), to_store, files)
         return None, None
-    check_unchanged(checkpoint["lockstep"]["config"], config, checkpoint["lockstep"]["shards"])
+    _carry_over(checkpoint["lockstep"]["config"], config, to_store)
+    check_unchanged(config["output_dir"], checkpoint["lockstep"]["config"], to_store, checkpoint["lockstep"]["shards"])
     for key, reached in (("max_epochs", checkpoint["epoch"]), ("max_steps", checkpoint["global_step"])):
         if 0 < (config["trainer"][key] or -1) < reached:
             raise UsageError(f"trainer.{key}={config['trainer'][key]}, but the run has reached {reached}. Raise it.")
     return file, checkpoint
 
 
+def _carry_over(before: Config, *configs: Config) -> None:
+    """A run keeps its pinned shards, and BatchNorm by shard, without being asked again."""
+    for config in configs:
+        migration.keep_earlier_defaults(before, config)
+        if config["data"]["shards"] is None:
+            config["data"]["shards"] = before["data"].get("shards")
+        if before["trainer"].get("sync_batchnorm") is False:
+            config["trainer"]["sync_batchnorm"] = False
+
+
 def _read_whole(file: Path) -> dict[str, Any]:
     """A checkpoint can be sound and still no use for resuming, as when it was stripped to make it smaller."""
-    checkpoint = stored.read(file)
+    checkpoint = stored.read(file, output_dir=OUTPUT_DIR)
     needed = {"epoch", "global_step", "loops", "callbacks", "optimizer_states", "shards", "samples", "history_rows"}
     if missing := needed - checkpoint.keys() - checkpoint["lockstep"].keys():
         raise DamagedFileError(f"{file} lacks {', '.join(sorted(missing))}.")
     return checkpoint
 
 
-def _check_nothing_is_lost(config: Config, files: list[Path]) -> None:
+def _check_nothing_is_lost(path: Path, to_store: Config, files: list[Path]) -> None:
     """With no checkpoint the run starts at step 0, which is right only if it never wrote one."""
-    path = Path(config["output_dir"])
     fix = "Restore one from a copy, or choose another output_dir, where ckpt_path=FILE can give the weights."
     if damaged := [file.name for file in files if file.exists()]:
         raise UsageError(f"No checkpoint in {files[0].parent} can be resumed. Damaged: {', '.join(damaged)}. {fix}")
     if any((path / name).exists() for name in ("metrics.json", "trials.csv")) or _had_a_checkpoint(path):
         raise UsageError(f"{path} holds results but no checkpoints/last.ckpt to resume. {fix}")
     if (path / "config.yaml").is_file():
-        check_unchanged(folder.read_config(path), config, config["data"]["shards"])
+        check_unchanged(path, folder.read_config(path), to_store, to_store["data"]["shards"])
         notice(f"The run in {path} has no checkpoint, so it starts again from step 0.")
 
 
@@ -140,7 +152,7 @@ def read_best(config: Config) -> dict[str, Any]:
     best = Path(config["output_dir"], "checkpoints", "best.ckpt")
     with suppress(DamagedFileError):
         return _read_whole(best)
-    last = stored.read(best.with_name("last.ckpt"))
+    last = _read_whole(best.with_name("last.ckpt"))
     notice(f"Warning: {best} is {_set_aside(best)}. The best is now chosen from step {last['global_step']} on.")
     checkpoints.promote(last, config["monitor"]["key"])
     AtomicCheckpointIO().save_checkpoint(last, best)

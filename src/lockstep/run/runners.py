@@ -80,7 +80,7 @@ def choose(head: DictConfig, configs: list[Config], searching: bool) -> "Local |
 def slots(configs: list[Config], count: int | None) -> list[Slot]:
     """`count` shares of this machine, or as many as there is room for."""
     specs = [topology.plan(config) for config in configs]
-    each, cores = max(len(spec.devices) for spec in specs), os.cpu_count() or 1
+    each, cores = max(len(spec.devices) for spec in specs), _cores()
     on_gpu = [config for config, spec in zip(configs, specs, strict=True) if spec.devices[0].type == "cuda"]
     if count == 1:
         return [Slot()]
@@ -102,6 +102,11 @@ def slots(configs: list[Config], count: int | None) -> list[Slot]:
     if count * each > present:
         raise UsageError(f"parallel_trials={count} needs {count * each} GPUs, and {present} are visible. Lower it.")
     return [Slot(list(range(at * each, (at + 1) * each)), max(1, cores // count)) for at in range(count)]
+
+
+def _cores() -> int:
+    """Those that this process may use, which a cluster or `taskset` may have limited."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Local:
@@ -188,6 +193,7 @@ class _Task:
 
     trials: list[tuple[Job, Slot]]
     local: bool
+    patience: float  # seconds for which a stopped job waits to be requeued
     argv: list[str] = field(default_factory=lambda: sys.argv)
     import_path: list[str] = field(default_factory=lambda: sys.path)
     visible_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -206,6 +212,9 @@ class _Task:
             notice(f"Error: {error}")
             status = worker.BAD_INPUT
         if status > worker.INTERRUPTED:
+            # A pre-emption is SIGTERM, and then the signal at which submitit requeues the job and exits. Leaving sooner
+            # would end the job for good. So would another task's leaving before the first has requeued it.
+            time.sleep(self.patience)
             sys.exit(status)  # with no result, since the cluster may start this job again
         if int(os.environ.get("SLURM_PROCID", 0)) == 0:
             write_atomically(job.path / STATUS, str(status))
@@ -254,7 +263,8 @@ class Plugin:
                 ),
             ]
         settings.publish_hydra(config, str(path.resolve()))
-        task = _Task(list(zip(batch, self.slots or itertools.repeat(Slot()), strict=False)), bool(self.slots))
+        trials = list(zip(batch, self.slots or itertools.repeat(Slot()), strict=False))
+        task = _Task(trials, bool(self.slots), config.hydra.launcher.get("signal_delay_s", 0))
         context = HydraContext(options.new_hydra().config_loader, Callbacks(config))
         plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
         notice(f"\nWaiting for {type(plugin).__name__}. Each trial's folder in {path} has its {LOG}.")

@@ -30,7 +30,7 @@ _TOOLS = ("mypy", "pytest", "pytest-xdist", "ruff")
 _LINE_LENGTH = 120
 _COPIED = ("train.py", "eval.py", "entrypoint.sh", ".dockerignore", "scripts/train.sbatch")
 _EXTRAS_HEADING = "# The extras of pyproject.toml\n"
-_EXTRAS_REMARK = "# For searches, submitit, ONNX, timm and `import lightning`. Remove the # from those that you use."
+_EXTRAS_REMARK = "# For searches, submitit, ONNX, Excel, timm, transformers and `import lightning`. Uncomment any."
 _TINY_DETECTOR = (
     "model.weights=null model.backbone=resnet18 model.min_size=64 model.max_size=64",
     "model.options.box_batch_size_per_image=8 model.options.rpn_post_nms_top_n_test=8",

@@ -1,7 +1,7 @@
 """The stages that training and evaluation share."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,18 @@ from lockstep import tables
 from lockstep.config import build, settings
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
-from lockstep.distributed import group, processes
+from lockstep.distributed import group, processes, watchdog
 from lockstep.files import within_memory
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.loggers.guard import failure_reported, guarded
 from lockstep.messages import UsageError, notice
 from lockstep.module import Module
-from lockstep.run_folder import folder, provenance
-from lockstep.run_folder.provenance import redacted
+from lockstep.run_folder import folder, paths
+from lockstep.run_folder.secrets import redacted
 
+DATA_FAILED = ".data-failed"  # in the folder of a trial that could not load its data
+PROFILE_LINES = 32
 _MAY_DIFFER_BY_NODE = ("trainer.gpus", "trainer.devices", "data.num_workers", "data.root", "data.path")
 
 
@@ -34,7 +36,9 @@ def in_run_folder(unresolved: DictConfig, spec: WorkerSpec) -> Iterator[Config]:
             claim = folder.claim(config["output_dir"], config["name"], config.get("resume", False), "resume" in config)
             path = str(stack.enter_context(claim))
         unresolved.output_dir = group.current.broadcast("the run folder", path)
-        yield settings.resolve(unresolved)
+        config = settings.resolve(unresolved)
+        paths.check_writes_at_home(settings.flatten(config))
+        yield config
 
 
 def _check_nodes_agree(config: Config, spec: WorkerSpec) -> None:
@@ -47,7 +51,9 @@ def _check_nodes_agree(config: Config, spec: WorkerSpec) -> None:
             )
 
 
-def load_data(config: Config, state: dict | None, spec: WorkerSpec) -> tuple[Any, dict[str, Any]]:
+def load_data(
+    config: Config, state: dict | None, spec: WorkerSpec, split_record: dict | None = None
+) -> tuple[Any, dict[str, Any]]:
     """The data module, with `state` from a checkpoint if any, and the model's arguments that come from it."""
     options = config["data"]
     source = next((options[key] for key in ("images", "path", "root") if options.get(key)), "the data")
@@ -55,7 +61,23 @@ def load_data(config: Config, state: dict | None, spec: WorkerSpec) -> tuple[Any
         source = f"{source} ({Path(source).stat().st_size / 2**20:,.0f} MB)"
     with within_memory(source, "Use a part of it, or run with more memory. Under ddp, each rank reads all of it."):
         data = build.data(config, state)
+        if split_record and isinstance(data, DataModule):
+            data.split_record = split_record
         return data, build.load(data, spec)
+
+
+@contextmanager
+def telling_the_sweep(config: Config) -> Iterator[None]:
+    """Wraps the loading of the data. If that fails, the trials with the same data need not start."""
+    mark = Path(config["output_dir"], DATA_FAILED)
+    mark.unlink(missing_ok=True)
+    try:
+        yield
+    except Exception:
+        if config.get("sweep"):
+            with suppress(OSError):
+                mark.touch()
+        raise
 
 
 @contextmanager
@@ -63,7 +85,8 @@ def logging_to(loggers: list[Any], config: Config) -> Iterator[None]:
     succeeded = False
     try:
         for logger in loggers:
-            logger.log_hyperparams(redacted(config))
+            with watchdog.held():  # W&B has its own deadlines, here and for the upload
+                logger.log_hyperparams(redacted(config))
         with guarded(loggers):
             yield
         succeeded = True
@@ -71,13 +94,8 @@ def logging_to(loggers: list[Any], config: Config) -> Iterator[None]:
     finally:
         for logger in loggers:
             if hasattr(logger, "finish"):
-                with failure_reported(logger):
+                with failure_reported(logger), watchdog.held():
                     logger.finish(succeeded)
-
-
-def findings(trainer: Any) -> list[str]:
-    """The warnings so far about values that depend on how a batch is cut."""
-    return trainer.strategy.findings
 
 
 def can_measure(stage: str, model: pl.LightningModule, data: Any) -> bool:
@@ -100,9 +118,15 @@ def measure(stage: str, trainer: Any, model: pl.LightningModule, data: Any) -> d
     return {**loop.values, f"{stage}/samples": loop.samples}
 
 
+def show_profile(trainer: Any) -> None:
+    """The top of the training's table. Each rank has written its own."""
+    folder = trainer.profiler.dirpath
+    if folder and trainer.is_global_zero and (files := sorted(Path(folder).glob("fit-*.txt"))):
+        top = "\n".join(files[0].read_text().strip().splitlines()[:PROFILE_LINES])
+        notice(f"\n{top}\n\nEach rank's whole report, and any traces, are in {folder}.")
+
+
 def show(values: dict[str, float], config: Config) -> None:
-    """The closing summary. A warning from the first step has long scrolled away, so it is repeated here."""
+    """The closing summary."""
     print(f"\n{tables.results(values)}\n" if values else "", flush=True)
-    if found := provenance.findings(config["output_dir"]):
-        notice("".join(f"Warning: {text}\n" for text in found))
     print(f"Run folder: {config['output_dir']}", flush=True)

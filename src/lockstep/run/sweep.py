@@ -6,7 +6,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lockstep import extras
 from lockstep.config import hydra_settings, probe, settings
-from lockstep.config.options import Request
+from lockstep.config.options import SHARED_DATA_KEYS, Request
 from lockstep.config.space import Space
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder
@@ -22,7 +22,7 @@ def sweep(request: Request, head: DictConfig) -> int:
     resolved = [settings.resolve(config) for config in configs]
     hydra_settings.set_environment(head)
     probe.choose_for_configs(resolved)
-    from lockstep.run import runners, trials
+    from lockstep.run import runners, stages, trials
     from lockstep.run_folder import provenance, summary
 
     runner, first = runners.choose(head, resolved, searching), settings.resolve(head)
@@ -40,6 +40,8 @@ def sweep(request: Request, head: DictConfig) -> int:
             for job, status in runner.run(plan.jobs(), path):
                 plan.record(job, status)
                 summary.write_trials(path, plan.trials)
+                if status and (job.path / stages.DATA_FAILED).exists() and _share_their_data(resolved):
+                    raise runners.StoppedError("The other trials have the same data, so none is started.", status)
         except runners.StoppedError as stop:
             notice(f"{stop} To resume:\n  {provenance.resume_command(path)}")
             return stop.status
@@ -53,3 +55,8 @@ def sweep(request: Request, head: DictConfig) -> int:
     if failed:
         notice(f"Error: {len(failed)} of {len(plan.trials)} trials did not finish: {', '.join(failed)}")
     return int(bool(failed))
+
+
+def _share_their_data(configs: list[settings.Config]) -> bool:
+    own = [{key: value for key, value in each["data"].items() if key not in SHARED_DATA_KEYS} for each in configs]
+    return all(each == own[0] for each in own)

@@ -1,5 +1,6 @@
 """train.py: train, then test the best checkpoint."""
 
+import shlex
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ from omegaconf import DictConfig
 
 from lockstep.callbacks.checkpoints import Checkpoints, state_in
 from lockstep.callbacks.monitor_check import MonitorCheck
+from lockstep.callbacks.not_finite import KeepNotFinite
 from lockstep.callbacks.schedules import RebuildSchedules
-from lockstep.config import build
+from lockstep.config import build, settings
 from lockstep.config.settings import Config
 from lockstep.distributed import group
 from lockstep.distributed.processes import Interrupted
@@ -18,16 +20,17 @@ from lockstep.launch.worker import stopping_together
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.messages import notice
-from lockstep.run import resuming, stages
+from lockstep.run import resuming, stages, workers
 from lockstep.run_folder import folder, provenance, stored
 from lockstep.run_folder.record import RunRecord
 
 
 def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
     with stages.in_run_folder(unresolved, spec) as config:
+        workers.restart_in(config["output_dir"])
         try:
             with stopping_together():
-                values = _train(config, spec)
+                values = _train(config, unresolved, spec)
         except Interrupted:
             if not config.get("sweep"):
                 _say_how_to_resume(config)
@@ -36,9 +39,9 @@ def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
             stages.show(values, config)
 
 
-def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
-    path = Path(config["output_dir"])
-    resume_from, last = resuming.find_checkpoint(config)
+def _train(config: Config, unresolved: DictConfig, spec: WorkerSpec) -> dict[str, float]:
+    path, to_store = Path(config["output_dir"]), settings.stored_form(unresolved)
+    resume_from, last = resuming.find_checkpoint(config, to_store)
     resuming.check_folder_is_shared(config, last)
     if group.current.broadcast("whether the run is finished", last is not None and resuming.is_finished(config)):
         notice("This run is finished. To train it further, raise trainer.max_epochs or max_steps.")
@@ -47,18 +50,20 @@ def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
         return folder.read_metrics(path)
 
     pl.seed_everything(config["seed"], verbose=False)
-    data, from_data = stages.load_data(config, stored.data_state(last) if last else None, spec)
+    with stages.telling_the_sweep(config):
+        data, from_data = stages.load_data(config, stored.data_state(last) if last else None, spec)
     model = build.model(config, from_data)
     if last is None and spec.rank == 0:  # the strategy gives the other ranks these weights
-        build.load_starting_weights(model, config)
+        build.load_starting_weights(model, config, from_data)
 
     loggers, callbacks = build.loggers(config), build.instantiate_all(config, "callbacks")
     history = next(logger for logger in loggers if isinstance(logger, History))
     # Every run has checkpoints, whichever callbacks are chosen, or it could not resume.
     options = (config.get("callbacks") or {}).get("checkpoints") or {}
     checkpoints = Checkpoints(path / "checkpoints", config["monitor"]["key"], config["monitor"]["mode"], **options)
-    record = RunRecord(config, spec, history, from_data)
-    callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, *callbacks]
+    record = RunRecord(path, to_store, settings.interpolations(unresolved), spec, history, from_data)
+    again = shlex.join(["lockstep", "rerun", str(path)]) if config.get("sweep") else provenance.resume_command(path)
+    callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, KeepNotFinite(path, again), *callbacks]
     trainer = build.trainer(config, spec, callbacks, loggers, _shards(config, spec, last))
     if not stages.can_measure("val", model, data):
         trainer.limit_val_batches = 0
@@ -68,22 +73,21 @@ def _train(config: Config, spec: WorkerSpec) -> dict[str, float]:
         checkpoints.state_in_best = _mend_checkpoints(config, spec, resume_from)
 
     with stages.logging_to(loggers, config):
-        try:
-            trainer.fit(model, datamodule=data, ckpt_path=resume_from, weights_only=True)
-            if trainer.should_stop:
-                notice(f"Stopped early, after {trainer.global_step} steps.")
-            values = _load_best(config, spec, model) | stages.measure("test", trainer, model, data)
-        finally:
-            record.keep_findings(trainer)
+        trainer.fit(model, datamodule=data, ckpt_path=resume_from, weights_only=True)
+        stages.show_profile(trainer)
+        if trainer.should_stop:
+            notice(f"Stopped early, after {trainer.global_step} steps.")
+        values = _load_best(config, spec, model) | stages.measure("test", trainer, model, data)
         if spec.rank == 0:
             folder.write_metrics(path, values)
     return values
 
 
 def _shards(config: Config, spec: WorkerSpec, last: dict | None) -> Any:
-    """A resumed run keeps its number. That counts as pinning it only where the devices would give another."""
-    asked = config["data"]["shards"]
-    if last is None or (asked is None and last["lockstep"]["shards"] == len(spec.devices) * spec.tasks.nodes):
+    """A resumed run keeps its number where the results depend on it. That pins it only on other devices."""
+    asked, devices = config["data"]["shards"], len(spec.devices) * spec.tasks.nodes
+    depends = config["trainer"].get("deterministic") or not config["trainer"].get("sync_batchnorm", True)
+    if last is None or not depends or (asked in (None, "auto") and last["lockstep"]["shards"] == devices):
         return asked
     return last["lockstep"]["shards"]
 

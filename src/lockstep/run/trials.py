@@ -13,6 +13,7 @@ from lockstep.config.space import Space
 from lockstep.launch import worker
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder, provenance, summary
+from lockstep.run_folder.secrets import redacted_overrides
 
 STUDY = "study.log"
 _OF_THE_SWEEP = (*settings.COMMAND_KEYS, "output_dir", "resume")
@@ -28,7 +29,7 @@ class Job:
     config: DictConfig
 
     def __post_init__(self) -> None:
-        self.chosen = provenance.redacted(self.chosen)
+        self.chosen = redacted_overrides(self.chosen)
         sweep_folder = self.path.parent.resolve()
         hydra_settings.number_trial(self.config, self.number, str(sweep_folder))
         with open_dict(self.config):
@@ -46,7 +47,7 @@ class Job:
 
 def folder_name(chosen: list[str]) -> str:
     """By its values and not its number, so that a resumed sweep may add values."""
-    text = "_".join(override.lstrip("+").replace("=", "-", 1) for override in provenance.redacted(chosen)) or "trial"
+    text = "_".join(override.lstrip("+").replace("=", "-", 1) for override in redacted_overrides(chosen)) or "trial"
     name = folder.safe_name(text)
     return name if name == text else f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
@@ -77,9 +78,6 @@ class Grid:
 
 
 def print_closing(path: Path, space: Space, trials: list[summary.Trial]) -> None:
-    # A trial prints no closing summary of its own, and its warnings have long scrolled away.
-    if found := dict.fromkeys(each for trial in trials for each in provenance.findings(path / trial.name)):
-        print("These results depend on how a batch is cut:", *found, "", sep="\n")
     if values := summary.best(trials):
         print(f"To train with the best setting:\n  {provenance.command(_alone(space, values))}\n")
     print(f"Sweep folder: {path}")
@@ -92,15 +90,19 @@ def _alone(space: Space, values: dict[str, str]) -> list[str]:
         value = values[key_of(each)]
         typed = (one for one in options.values_of(each) if str(options.value_of(one)) == value)
         chosen.append(next(typed, options.quoted(f"{each.partition('=')[0]}={value}")))
+    # Folds were a way to compare the settings. The final training is an ordinary run.
+    folds = ("data.fold", "data.folds") if "data.fold" in map(key_of, space.swept) else ()
     overrides = [
         each
         for each in space.filled(chosen)
         if root_of(each) not in _OF_THE_SWEEP or key_of(each).startswith(("hydra.searchpath", "hydra.job."))
+        if key_of(each) not in folds
     ]
     # The search's own file may have set other options too.
     trial, plain = (
         settings.flatten(OmegaConf.to_container(config))
-        for config in (space.compose(chosen), Request("train", overrides).compose(check=False))
+        for config in (space.compose(chosen), Request(space.config_name, overrides).compose(check=False))
     )
+    trial |= dict.fromkeys(folds)
     lost = [key for key in trial if root_of(key) not in _OF_THE_SWEEP and trial[key] != plain.get(key)]
     return [*overrides, *(options.quoted(f"++{key}={'null' if trial[key] is None else trial[key]}") for key in lost)]

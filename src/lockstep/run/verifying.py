@@ -20,9 +20,10 @@ def verify_experiment(unresolved: DictConfig) -> int:
 
     def make(spec: WorkerSpec) -> tuple[pl.LightningModule, dict[str, Any]]:
         data = build.data(config)
-        model = build.model(config, build.load(data, spec))
+        from_data = build.load(data, spec)
+        model = build.model(config, from_data)
         if spec.rank == 0:
-            build.load_starting_weights(model, config)
+            build.load_starting_weights(model, config, from_data)
         return model, {"datamodule": data}
 
     shards = None if config["data"]["shards"] == "auto" else config["data"]["shards"]

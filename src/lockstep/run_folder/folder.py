@@ -15,6 +15,7 @@ import yaml
 
 from lockstep.files import parsing, write_atomically, writing
 from lockstep.messages import UsageError
+from lockstep.run_folder import migration
 
 RUN_FILES = (
     "config.yaml", "metrics.json", "metrics.csv", "checkpoints/best.ckpt", "checkpoints/last.ckpt",
@@ -27,8 +28,15 @@ def safe_name(text: str) -> str:
     return "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "-" for c in text).strip(".-")[:80] or "run"
 
 
-def _new(name: str) -> Path:
-    stem = Path("outputs") / safe_name(name) / time.strftime("%Y-%m-%d_%H-%M-%S")
+def _holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in RUN_FILES)
+
+
+def new(name: str) -> Path:
+    parent = Path("outputs") / safe_name(name)
+    while _holds_a_run(parent):  # after output_dir=outputs/NAME
+        parent = parent.with_name(f"{parent.name}-runs")
+    stem = parent / time.strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
         folder = stem if attempt == 1 else stem.with_name(f"{stem.name}_{attempt}")
         with writing(folder):
@@ -41,7 +49,7 @@ def _new(name: str) -> Path:
 
 @contextmanager
 def claim(output_dir: str | None, name: str, resume: bool, can_resume: bool = True) -> Iterator[Path]:
-    folder = Path(output_dir) if output_dir else _new(name)
+    folder = Path(output_dir) if output_dir else new(name)
     made, lock = not output_dir or not folder.exists(), folder / ".lock"
     if folder.is_file():
         raise UsageError(f"output_dir={folder} is a file. Name a folder.")
@@ -58,7 +66,7 @@ def claim(output_dir: str | None, name: str, resume: bool, can_resume: bool = Tr
     except OSError:
         pass  # some cluster file systems have no locks
     try:
-        if not resume and any((folder / name).exists() for name in RUN_FILES):
+        if not resume and _holds_a_run(folder):
             ways = "Add resume=true to continue it, or choose" if can_resume else "Choose"
             raise UsageError(f"{folder} already holds a run. {ways} another output_dir.")
         yield folder
@@ -88,4 +96,6 @@ def read_metrics(folder: Path) -> dict[str, float]:
 
 def read_config(folder: Path) -> dict[str, Any]:
     with parsing(folder / "config.yaml"):
-        return dict(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
+        config = dict(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
+    migration.upgrade_config(config)
+    return config

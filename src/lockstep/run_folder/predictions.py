@@ -17,8 +17,10 @@ from lockstep.tables import csv_text
 CELL_VALUES = 32  # a larger array per sample, such as a picture, goes into predictions.npy
 
 
-def write(folder: Path, batches: list[Any], identifiers: Mapping[str, Sequence[Any]] = {}) -> str:
-    """Takes what `predict_step` returned for each batch, and `DataModule.identifiers`. Returns what was written."""
+def write(
+    folder: Path, batches: list[Any], identifiers: Mapping[str, Sequence[Any]] = {}, true: Sequence[Any] | None = None
+) -> str:
+    """Takes `predict_step`'s outputs, and the data's `identifiers` and `true_values`. Returns what was written."""
     columns = _columns(batches)
     rows = next(iter(columns.values()), [])
     if all(isinstance(row, list) and all(isinstance(item, Mapping) for item in row) for row in rows):
@@ -28,6 +30,17 @@ def write(folder: Path, batches: list[Any], identifiers: Mapping[str, Sequence[A
         lengths = ", ".join(f"'{name}' has {len(column):,}" for name, column in columns.items())
         raise UsageError(f"predict_step must return one row for each sample in every field, but {lengths}.")
     table = {name: _cells(folder, name, column) for name, column in columns.items()}
+    beside = next((name for name in ("label", "prediction") if name in table), None)
+    # A class is no true value of a picture or an embedding.
+    if (
+        true is not None
+        and beside
+        and "target" not in table
+        and len(true) >= len(rows)
+        and np.size(columns[beside][0]) == 1
+    ):
+        fields, after = list(table.items()), list(table).index(beside) + 1
+        table = dict([*fields[:after], ("target", list(true[: len(rows)])), *fields[after:]])
     for name, column in identifiers.items():
         if len(column) < len(rows):
             raise UsageError(f"There are {len(rows):,} predictions for {len(column):,} samples. Return one for each.")

@@ -5,23 +5,18 @@ import os
 import platform
 import re
 import shlex
-import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from lockstep import search_paths
-from lockstep.files import parsing, write_atomically
-
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH|_PWD|_PAT)(_|$)", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s@]+:[^/\s@]+(?=@)")
-_FIGURE = re.compile(r"(?<=[ (])-?\d+(\.\d+)?(e[-+]?\d+)?")
-SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", would blank out ordinary text
+from lockstep.files import parsing, write_atomically, writing
+from lockstep.run_folder import sources
+from lockstep.run_folder.secrets import redacted_overrides
 
 
 class Layout(Protocol):
@@ -31,48 +26,40 @@ class Layout(Protocol):
     def devices(self) -> Sequence[torch.device]: ...
 
 
-def redacted(value: Any) -> Any:
-    secrets = [text for name, text in os.environ.items() if _SECRET_NAME.search(name) and len(text) >= SHORTEST_SECRET]
-
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: inner if key == "_target_" else clean(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [clean(inner) for inner in item]
-        if not isinstance(item, str):
-            return "REDACTED" if str(item) in secrets else item
-        for secret in sorted(secrets, key=len, reverse=True):
-            item = item.replace(secret, "REDACTED")
-        return _PASSWORD_IN_URL.sub("REDACTED", item)
-
-    return clean(value)
-
-
 def resume_command(folder: str | Path) -> str:
-    kept = [each for each in sys.argv[1:] if each.partition("=")[0] not in ("resume", "output_dir")]
+    kept = [each for each in _typed() if each.partition("=")[0] not in ("resume", "output_dir")]
     return command([*kept, f"output_dir={folder}", "resume=true"])
 
 
 def command(arguments: list[str]) -> str:
     """This program with these arguments, ready for a shell."""
     program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
-    return shlex.join(redacted([*program, *arguments]))
+    subcommand = sys.argv[1 : len(sys.argv) - len(_typed())]
+    return shlex.join([*program, *subcommand, *redacted_overrides(arguments)])
 
 
-def record(folder: Path, spec: Layout, found: Sequence[str] = ()) -> None:
+def _typed() -> list[str]:
+    """The arguments after `python train.py`, `lockstep train` or `lockstep rerun RUN`."""
+    return sys.argv[{"train": 2, "eval": 2, "rerun": 3}.get("".join(sys.argv[1:2]), 1) :]
+
+
+def record(folder: Path, spec: Layout, for_rerun: Mapping[str, Any] = {}) -> None:
     """run.json has an entry for each start, since a run may resume with other code or on other hardware."""
-    starts = _starts(folder)
-    diff, diff_name = _git("diff", "--no-ext-diff", "--no-color", "HEAD"), f"uncommitted_{len(starts) + 1}.diff"
+    earlier = starts(folder)
+    diff, diff_name = sources.uncommitted_diff(), f"uncommitted_{len(earlier) + 1}.diff"
     if diff:
-        write_atomically(folder / diff_name, redacted(diff))
+        write_atomically(folder / diff_name, diff)
+    for name, content in sources.untracked_files(folder).items():
+        with writing(copy := folder / f"untracked_{len(earlier) + 1}" / name):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "command": command(sys.argv[1:]),
+        "command": command(_typed()),
         "directory": os.getcwd(),
-        "git_commit": _git("rev-parse", "HEAD").strip() or None,
+        "git_commit": sources.git("rev-parse", "HEAD").strip() or None,
         "git_diff": diff_name if diff else None,
-        "git_untracked": _git("ls-files", "--others", "--exclude-standard", "--directory").splitlines()[:100],
-        "findings": _joined(findings(folder), found),
+        "git_untracked": sources.git("ls-files", "--others", "--exclude-standard", "--directory").splitlines()[:100],
         "hardware": {
             "layout": str(spec),
             "host": platform.node(),
@@ -83,48 +70,25 @@ def record(folder: Path, spec: Layout, found: Sequence[str] = ()) -> None:
             "gpus": [torch.cuda.get_device_name(device) for device in spec.devices if device.type == "cuda"],
         },
         "python": platform.python_version(),
-        "packages": dict(sorted((each.name, each.version) for each in distributions() if each.name)),
+        "packages": packages(),
+        "code": sources.code_digests(),
+        **for_rerun,
     }
-    _write(folder, [*starts, redacted(start)])
+    _write(folder, [*earlier, start])
 
 
-def findings(folder: str | Path) -> list[str]:
-    """The warnings about values that depend on how a batch is cut. The latest start has those of the earlier ones."""
-    starts = _starts(Path(folder))
-    return starts[-1].get("findings", []) if starts else []
+def packages() -> dict[str, str]:
+    return dict(sorted((each.name, each.version) for each in distributions() if each.name))
 
 
-def add_findings(folder: Path, found: Sequence[str]) -> None:
-    starts = _starts(folder) if found else []
-    if starts and (joined := _joined(findings(folder), found)) != starts[-1].get("findings"):
-        starts[-1]["findings"] = joined
-        _write(folder, starts)
-
-
-def _joined(earlier: list[str], found: Sequence[str]) -> list[str]:
-    """Each start rehearses on other rows, and so repeats a warning with other figures."""
-    known = {_FIGURE.sub("", text) for text in earlier}
-    return earlier + [text for text in redacted(list(found)) if _FIGURE.sub("", text) not in known]
-
-
-def _starts(folder: Path) -> list[dict[str, Any]]:
+def starts(folder: Path) -> list[dict[str, Any]]:
     path = folder / "run.json"
     with parsing(path):
         return [dict(start) for start in json.loads(path.read_text())] if path.is_file() else []
 
 
-def _write(folder: Path, starts: list[dict[str, Any]]) -> None:
-    write_atomically(folder / "run.json", json.dumps(starts, indent=2) + "\n")
-
-
-def _git(*arguments: str) -> str:
-    try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=search_paths.project(), capture_output=True, timeout=20, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace")
+def _write(folder: Path, entries: list[dict[str, Any]]) -> None:
+    write_atomically(folder / "run.json", json.dumps(entries, indent=2) + "\n")
 
 
 def _processor() -> str:

@@ -8,7 +8,8 @@ from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.messages import UsageError
-from lockstep.run_folder import folder, provenance, stored
+from lockstep.run_folder import folder, paths, provenance, sources, stored
+from lockstep.run_folder.secrets import redacted
 from lockstep.trainer.resume_state import is_plain
 
 
@@ -16,11 +17,17 @@ class RunRecord(pl.Callback):
     """Writes the run's own entry in each checkpoint, and the folder's first files once the run is sure to begin."""
 
     def __init__(
-        self, config: dict[str, Any], spec: provenance.Layout, history: History, model_args: dict[str, Any]
+        self,
+        path: Path,
+        config: dict[str, Any],
+        interpolations: dict[str, Any],
+        spec: provenance.Layout,
+        history: History,
+        model_args: dict[str, Any],
     ) -> None:
-        self.config, self.spec, self.history = provenance.redacted(config), spec, history
+        self.path, self.config, self.interpolations = path, config, interpolations
+        self.spec, self.history = spec, history
         self.model_args = model_args if is_plain(model_args) else None  # or `weights_only=True` would refuse the file
-        self.path = Path(config["output_dir"])
         self._samples: int | None = None
         self._begun = False
 
@@ -33,11 +40,11 @@ class RunRecord(pl.Callback):
             "history_rows": self.history.sync(),
             "data_class": type(trainer.datamodule).__qualname__,
             "model_args": self.model_args,
+            "split_record": getattr(trainer.datamodule, "split_record", {}),
         }
-        self.keep_findings(trainer)
         for key in [key for key in checkpoint if "hyper_parameters" in key]:
             if is_plain(checkpoint[key]):
-                checkpoint[key] = provenance.redacted(checkpoint[key])
+                checkpoint[key] = redacted(checkpoint[key])
             else:  # `weights_only=True` would refuse the file, and the config has them too
                 del checkpoint[key]
 
@@ -60,14 +67,11 @@ class RunRecord(pl.Callback):
         """A run that resumes after its last step trains nothing, and Lightning then skips `on_train_start`."""
         self._begin(trainer)
 
-    def keep_findings(self, trainer: Any) -> None:
-        if self._begun:
-            provenance.add_findings(self.path, trainer.strategy.findings)
-
     def _begin(self, trainer: pl.Trainer) -> None:
         if trainer.is_global_zero and not self._begun:
             with writing(self.path):
                 (self.path / "metrics.json").unlink(missing_ok=True)
             folder.write_config(self.path, self.config)
-            provenance.record(self.path, self.spec)
+            data = sources.data_digests(paths.placed(self.config, self.path))
+            provenance.record(self.path, self.spec, for_rerun={"data": data, "interpolations": self.interpolations})
             self._begun = True

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import pickle
 import re
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,13 +14,22 @@ import torch
 from lockstep import search_paths, spelling
 from lockstep.files import DamagedFileError, check_archive, within_memory
 from lockstep.messages import UsageError
+from lockstep.run_folder import migration, paths
 
 FORMAT = 1
 _LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")
+_CLASS_FOR_TRAINING = (
+    r"(torch\.nn|torch\.optim(\.lr_scheduler)?|torchvision\.transforms(\.v2)?"
+    r"|(lockstep|pytorch_lightning|lightning\.pytorch)\.(callbacks|loggers|profilers))\.[A-Z]\w*"
+)
+_DOTTED_NAME = r"[^\W_]\w*(\.(?!__)\w+)+"
 
 
-def read(path: str | Path, foreign: bool = False) -> dict[str, Any]:
-    """`foreign` admits a checkpoint that Lockstep did not write, which has weights but no config."""
+def read(path: str | Path, foreign: bool = False, output_dir: str | Path | None = None) -> dict[str, Any]:
+    """`foreign` admits a checkpoint that Lockstep did not write, which has weights but no config.
+
+    `output_dir` is what the config's `${output_dir}` becomes. The default is the run folder that the file is in now.
+    """
     checkpoint = _load(path)
     record = checkpoint.get("lockstep") if isinstance(checkpoint, dict) else None
     if record is None and foreign and isinstance(checkpoint, dict):
@@ -28,6 +38,10 @@ def read(path: str | Path, foreign: bool = False) -> dict[str, Any]:
         raise UsageError(f"{path} was not written by Lockstep and has no config. Fine-tune from it with train.py.")
     if record.get("format") != FORMAT:
         raise UsageError(f"{path} has format {record.get('format')}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    migration.upgrade_checkpoint(checkpoint)
+    holder = Path(path).absolute().parent
+    home = holder.parent if holder.name == "checkpoints" else holder
+    record["config"] = paths.placed(record["config"], output_dir or home)
     return checkpoint
 
 
@@ -43,7 +57,7 @@ def _load(path: str | Path) -> Any:
     except (PermissionError, IsADirectoryError) as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Name a checkpoint file that you may read.") from None
     except Exception as error:  # a damaged file can fail anywhere in the unpickler
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        if isinstance(error, pickle.UnpicklingError) and _holds_objects(path):
             raise UsageError(
                 f"{path} holds Python objects, and loading them could run any code. "
                 "If you trust the file, load it yourself and save only its state_dict."
@@ -53,11 +67,22 @@ def _load(path: str | Path) -> Any:
         ) from error
 
 
+def _holds_objects(path: str | Path) -> bool:
+    with suppress(Exception):
+        return bool(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    return False
+
+
 def data_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     """What the data module had fitted. Lightning files it under the module's class name."""
-    record = checkpoint["lockstep"]
-    named_in_config = str(record["config"].get("data", {}).get("_target_")).rpartition(".")[2]
-    return checkpoint.get(record.get("data_class") or named_in_config)
+    return checkpoint.get(checkpoint["lockstep"]["data_class"])
+
+
+def classes(checkpoint: dict[str, Any]) -> list[Any] | None:
+    """The names of the classes that the model was built with, if the checkpoint has them."""
+    record = checkpoint.get("lockstep") or {"config": {}}
+    homes = (record["config"].get("model") or {}, record.get("model_args") or {})
+    return next((list(home["classes"]) for home in homes if isinstance(home.get("classes"), list | tuple)), None)
 
 
 def load_weights(model: Any, checkpoint: dict[str, Any], path: str | Path) -> None:
@@ -92,9 +117,9 @@ def _is_process_file(text: str) -> bool:
 
 
 def is_trusted(target: Any, trusted: list[str]) -> bool:
-    if not isinstance(target, str) or not re.fullmatch(r"[^\W_]\w*(\.(?!__)\w+)+", target):
+    if not isinstance(target, str) or not re.fullmatch(_DOTTED_NAME, target):
         return False
-    if target in _own_targets() or _inside(target, trusted):
+    if target in _own_targets("model", "data", "experiment") or _inside(target, trusted):
         return True
     # Importing runs code too, so the package is checked first.
     if not (_inside(target, _LIBRARIES) or _defined_in_project(target)):
@@ -107,6 +132,14 @@ def is_trusted(target: Any, trusted: list[str]) -> bool:
         return False
     home = f"{found.__module__}.{found.__name__}"  # not merely imported into an allowed module
     return _inside(home, _LIBRARIES) or _defined_in_project(home)
+
+
+def may_train_with(target: Any, trusted: list[str]) -> bool:
+    """For a rerun, which also needs optimizers, callbacks and loggers. It imports nothing."""
+    if not isinstance(target, str) or not re.fullmatch(_DOTTED_NAME, target):
+        return False
+    is_named = target in _own_targets("") or _inside(target, trusted)
+    return is_named or bool(re.fullmatch(_CLASS_FOR_TRAINING, target)) or _defined_in_project(target)
 
 
 def _is_data_module(kind: type) -> bool:
@@ -134,11 +167,11 @@ def _defined_in_project(target: str) -> bool:
     )
 
 
-def _own_targets() -> set[str]:
+def _own_targets(*groups: str) -> set[str]:
     files = [
         file
         for folder in search_paths.config_folders()
-        for group in ("model", "data", "experiment")
+        for group in groups
         for file in (folder / group).rglob("*.yaml")
     ]
     return {target for file in files for target in re.findall(r"_target_:\s*['\"]?([\w.]+)", file.read_text())}

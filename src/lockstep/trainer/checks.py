@@ -2,9 +2,9 @@
 
 import hashlib
 import sys
+from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from lockstep import spelling
@@ -13,12 +13,11 @@ from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.trainer import internals
 
-_UNCUT = "run on one device with one shard"
 _STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called. Move its code into the step:
 
     def {stage}_step(self, batch, batch_idx):
         predictions = self(batch[0])
-        self.metric.update(predictions, batch[1])   # metrics, logs and the loss are merged for you
+        self.metric.update(predictions, batch[1])   # it sees the whole batch
         return self.loss(predictions, batch[1])
 
 Code that must see the outputs belongs in on_{hook}_batch_end(self, outputs, batch, batch_idx)."""
@@ -35,50 +34,36 @@ def check_spelling(trainer: Any) -> None:
         spelling.refuse_mixing(part)
 
 
-def check_module(module: pl.LightningModule, is_cut: bool) -> None:
+def check_module(module: pl.LightningModule) -> None:
     name = type(module).__name__
     for stage, hook in (("training", "train"), ("validation", "validation"), ("test", "test")):
         if callable(getattr(module, f"{stage}_step_end", None)):
             raise UsageError(_STEP_END.format(name=name, stage=stage, hook=hook))
-    if not is_cut:
-        return
-    for step in ("training_step", "validation_step", "test_step", "predict_step"):
-        if internals.has_parameter(getattr(module, step), "dataloader_iter", explicit=True):
-            raise UsageError(
-                f"{name}.{step} takes dataloader_iter, but a shard is part of a batch. Take `batch`, or {_UNCUT}."
-            )
-    if any(
-        isinstance(part, nn.modules.lazy.LazyModuleMixin) and part.has_uninitialized_params()
-        for part in module.modules()
-    ):
-        raise UsageError(f"{name} has lazy layers without weights. Run one forward pass before you call the Trainer.")
 
 
-def why_not_cut(loader: Any) -> str | None:
-    """What keeps this loader's batches from being cut into shards, and what to do about it."""
-    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
-        return (
-            f"Cannot cut the batches of a {type(loader).__name__} into shards. Use a plain torch DataLoader, "
-            f"with any custom work in its data set, sampler or collate_fn, or {_UNCUT}."
-        )
-    stream = isinstance(loader.dataset, IterableDataset)
-    if loader.batch_sampler is None or (not stream and internals.sized_len(loader.batch_sampler) is None):
-        return (
-            "The DataLoader needs a batch_size, or a batch_sampler with a length, to be cut into shards. "
-            f"Have the data set give single samples, or {_UNCUT}."
-        )
-    if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler):
-        return (
-            "A DistributedSampler pads and splits the data, which is then split again. "
-            "Remove it, pass shuffle=True instead, and give the DataLoader the global batch size."
-        )
-    return None
+def has_samples(loader: Any) -> bool:
+    """Whether we can form this loader's batches ourselves. Any other is read as it is, by every rank."""
+    if not isinstance(loader, DataLoader):
+        return False
+    if any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")):
+        return False
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return loader.batch_sampler is not None and (is_stream or internals.sized_len(loader.batch_sampler) is not None)
+
+
+def unsplit(loader: Any, group: Group, undo: ExitStack) -> None:
+    """Have a DistributedSampler give all samples, as it does on one device. Each batch is cut afterwards."""
+    for owner in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
+        sampler = getattr(owner, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas == group.size > 1:
+            size = len(sampler.dataset)  # type: ignore[arg-type]
+            whole = {"num_replicas": 1, "rank": 0, "num_samples": size, "total_size": size}
+            undo.callback(vars(sampler).update, {name: vars(sampler)[name] for name in whole})
+            vars(sampler).update(whole)
 
 
 def check_loader(loader: Any, group: Group) -> None:
-    """Refuse a loader that cannot be cut, or whose indices mean other samples on other ranks."""
-    if obstacle := why_not_cut(loader):
-        raise UsageError(obstacle)
+    """Refuse a loader whose indices mean other samples on other ranks."""
     if group.size == 1 or isinstance(loader.dataset, IterableDataset):
         return
     prints = group.exchange("the check of a loader", (len(loader), _fingerprint(loader.dataset)))

@@ -1,228 +1,167 @@
-"""Connects Lightning's loops to the engine, for batches that are cut."""
+"""Runs a batch that is cut: the same step as on one device, on sharded tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import random
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from lockstep.batches.randomness import derive
-from lockstep.batches.shards import Batch
-from lockstep.distributed import gradients
-from lockstep.engine import sync_points
-from lockstep.engine.backward import BackwardPolicy
-from lockstep.engine.context import current
-from lockstep.engine.executor import Executor, Options, Result
-from lockstep.engine.findings import Finding, Findings
-from lockstep.engine.manual import ManualOptimization
-from lockstep.engine.steps import Step
-from lockstep.lightning_api import is_overridden, pl
-from lockstep.merging.logs import Log, snapshot
-from lockstep.messages import notice
-from lockstep.trainer import hooks, internals
-from lockstep.trainer.cut_hooks import RankHooks
-from lockstep.trainer.results import step_log
+from lockstep.batches.collation import Batch
+from lockstep.batches.randomness import host_state
+from lockstep.distributed.copies import check_round_trip
+from lockstep.sharding import compiling, lifetime, moves, steps
+from lockstep.sharding.accumulation import Unsummed
+from lockstep.sharding.costs import Costs
+from lockstep.sharding.rules.layers import add_torchvision
+from lockstep.sharding.tensor import Sharded
+from lockstep.sharding.weights import Weights
+from lockstep.sharding.world import World, call_step
+from lockstep.trainer import internals
+from lockstep.trainer.drift import Drift
+from lockstep.trainer.effects import Effects
 from lockstep.trainer.runner import Runner
 
 
 class CutRunner(Runner):
-    """Describes each of Lightning's steps to the engine's executor, and gives the results back to the loops."""
+    """Lightning's loops and hooks run as on one device. This cuts the batch before a step, and tidies up after it."""
 
-    engine_class = Executor
+    world: World
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        strategy: Any = self.trainer.strategy
-        self._result = Result(self.layout.shard_count)
-        self._strategy = strategy
-        self._readers: dict[str, bool] = {}
-        self.told = Findings(strategy.findings, strategy.strict, strategy.pinned_shards == self.layout.shard_count)
-        options = Options(
-            ordered=self.layout.ordered,
-            rehearse=strategy.rehearse,
-            whole_batch_norm=strategy.sync_batchnorm,
-            cuts_finer=strategy.auto_shards,
-            overlaps=not is_overridden("backward", self.module),
+        layout, strategy = self.layout, self.trainer.strategy
+        assert layout.world is not None
+        self.world = world = layout.world
+        peers = world.peers
+        world.model, world.costs = self.module, Costs()
+        world.weights = Weights(world, self._weights_by_optimizer())
+        self._accumulation = world.weights.accumulation
+        # Adding up in shard order, and taking back a batch that is skipped, need each batch's own gradient.
+        self._defers = (
+            bool(peers) and self.trainer.accumulate_grad_batches > 1 and not (world.ordered or self.skip_nonfinite)
         )
-        self.engine = self.engine_class(self.module, self.layout.devices, self.group, self.watchdog, self.told, options)
-        self._hooks = RankHooks(self.trainer, self.engine)
-        devices = len(self.layout.devices) * self.group.size
-        if self.device.type == "cuda" and (strategy.pinned_shards or 0) > devices:
-            notice(
-                f"{strategy.pinned_shards} pinned shards run in turn on {devices} GPU(s), which can take several times "
-                "as long as one shard on each. Pin no more than the devices that you will use.",
-                once=True,
-            )
+        if not strategy.sync_batchnorm:  # type: ignore[attr-defined]
+            norms = [each for each in self.module.modules() if isinstance(each, _BatchNorm)]
+            own = [each for each in norms if not isinstance(each, nn.SyncBatchNorm)]
+            world.per_shard_norms = {id(x) for each in own for x in (each.weight, each.running_mean) if x is not None}
+        self._drift: Drift | None = Drift(self.trainer, world, self.group) if peers else None
+        self._effects = Effects(self.trainer, world, self.undo)
+        self.group.servers["rows"] = partial(lifetime.serve, world)
+        self.group.servers["gradients"] = self._accumulation.add_up
+        self.undo.callback(self.group.servers.clear)
+        check_round_trip(layout.devices)
+        steps.cut_at_layers(self.module, self.undo)
+        compiling.take_over(self.undo)
+        add_torchvision()
 
-    @property
-    def skipped(self) -> bool:  # type: ignore[override]
-        return self.engine.backward is not None and self.engine.backward.skipped
-
-    def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
-        self.batch, self._key, self._loader, self._seed = batch, key, loader, self.reseed(key)
-        return None if batch.whole is None else self._transfer(self.module, self.device, batch.whole, loader)
-
-    def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
-        manual = None if self.module.automatic_optimization else self._manual_optimization()
-        policy = BackwardPolicy(
-            not_finite=partial(self.not_finite, self.trainer.global_step),
-            latch=partial(self.latch.watch, self.trainer.optimizers[0]) if self.can_latch() else None,
-            expects_overflow=self._scaler is not None,
-            around_manual=self._around_backward,
-        )
-        options = {"outputs_wanted": outputs_wanted, "last": last, "manual": manual, "policy": policy}
-        result = self._run("training_step", arguments, self._seed, **options)
-        if manual is not None:
-            return result.output
-        if result.loss is None:
-            self.assign_gradients()  # Lightning runs no backward now, but earlier batches may have left gradients
-            return None
-        return {**result.output, "loss": result.loss} if isinstance(result.output, Mapping) else result.loss
-
-    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool, from_all_ranks: bool = False) -> Any:
-        noise_seed = derive(self.layout.seed, self._loader)
-        result = self._run(
-            hook, arguments, noise_seed, outputs_wanted=outputs_wanted, outputs_of_all_ranks=from_all_ranks
-        )
-        self.predictions = result.outputs_of_all_ranks if from_all_ranks and self.group.size > 1 else result.output
-        return result.output
-
-    def _run(self, hook: str, arguments: tuple, noise_seed: int, **options: Any) -> Result:
-        data = getattr(self.trainer, "datamodule", None)
-        step = Step(
-            hook,
-            arguments,
-            self._loader,
-            self._seed,
-            noise_seed,
-            transfer=lambda module, device, data: self._transfer(module, device, data, self._loader),
-            precision=internals.precision_context(self.trainer, hook),
-            make_log=partial(_step_log, hook),
-            scale=self._scale,
-            others={} if data is None else {"self.trainer.datamodule": vars(data)},
-            before_rehearsal=self.check_finite,
-            around_rehearsal=self._rehearsing,
-            keeps_own_rows=self.group.size > 1 and self._has_readers(hook),
-            settings=[group for optimizer in self.trainer.optimizers for group in optimizer.param_groups],
-            backward=lambda module, loss, *args, **kwargs: module.backward(loss, *args, **kwargs),
-            **options,
-        )
-        # 64-true sets the default dtype for the whole process, so it must outlast every thread.
-        with internals.default_dtype(self.trainer):
-            self._result = result = self.engine.run(step, self.batch)
-        self._strategy.shard_count = max(self._strategy.shard_count, result.shard_count)
-        self._add_logs(result.logs)
-        self.reseed(self._key, "after")
-        return result
-
-    def _has_readers(self, hook: str) -> bool:
-        if hook not in self._readers:
-            self._readers[hook] = bool(
-                hooks.readers(self.trainer, hook.removesuffix("_step").replace("training", "train"))
-            )
-        return self._readers[hook]
+    def _weights_by_optimizer(self) -> list[list[Tensor]]:
+        """In the model's order, which is roughly that of their use."""
+        optimizers = self.trainer.optimizers
+        owners = {id(p): at for at, each in enumerate(optimizers) for g in each.param_groups for p in g["params"]}
+        weights = list(self.module.parameters())
+        return [[p for p in weights if owners.get(id(p), -1) == at] for at in range(-1, len(optimizers))]
 
     @contextmanager
-    def _rehearsing(self) -> Iterator[None]:
-        """A rehearsal logs no pictures, and stops no run."""
-        trainer: Any = self.trainer
-        loggers, should_stop = trainer.loggers, trainer.should_stop
-        trainer.loggers = [_Muted(logger) for logger in loggers]
-        try:
+    def _stepping(self) -> Iterator[None]:
+        if self.world.in_step:
             yield
-        finally:
-            trainer.loggers, trainer.should_stop = loggers, should_stop
+            return
+        with self._effects.as_on_one_device(), steps.stepping(self.world):
+            yield
 
-    def _add_logs(self, logs: list[Log]) -> None:
-        results = internals.results(self.trainer)
-        for log in logs:
-            value = log.value
-            if value is not None:
-                value = snapshot(value) if isinstance(value, Tensor) else float(value)
-            results.add(log.key, value, log.batch_size or self.batch.rows)
+    def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
+        world = self.world
+        world.rows, world.origin, world.trail, world.meetings = batch.rows, 0, 0, 0
+        self._started = time.perf_counter()
+        self.reseed(key)  # a loader may have left each rank's generators elsewhere
+        with self._stepping():
+            return self._cut(super().begin(batch, key, loader))
 
-    def _scale(self, loss: Tensor, weight: float) -> Tensor:
-        factor = weight / self.trainer.accumulate_grad_batches
-        loss = loss if factor == 1 else loss * factor
-        return loss if self._scaler is None else self._scaler.scale(loss)
+    def _cut(self, data: Any) -> Any:
+        """Cut the tensors that have a row for each sample. Any others spread at their first layer."""
+        done: dict[int, Tensor] = {}
 
-    def _manual_optimization(self) -> ManualOptimization:
-        wrappers = self.module.optimizers()
-        optimizers = [*(wrappers if isinstance(wrappers, list) else [wrappers]), *self.trainer.optimizers]
-        return ManualOptimization(
-            self.module, optimizers, [each.scheduler for each in self.trainer.lr_scheduler_configs]
-        )
+        def is_wanted(x: Tensor) -> bool:
+            return (type(x) is not Sharded or x.kept is not None) and x.shape[:1] == (self.world.rows,)
 
-    def assign_gradients(self) -> None:
-        gradients.assign(self.engine.main.parameters, self._result.gradients)
-        self._result.gradients = []
+        def split(x: Tensor) -> Tensor:
+            if id(x) not in done:
+                done[id(x)] = steps.split(self.world, x, len(done)) if is_wanted(x) else x
+            return done[id(x)]
 
-    def _around_backward(self, loss: Tensor, assign: Callable[[], None]) -> None:
-        """The shards have run their backward pass. The sum arrives between Lightning's usual hooks."""
-        plugin = self.trainer.precision_plugin
-        loss = plugin.pre_backward(loss, self.module)
-        assign()
-        plugin.post_backward(loss, self.module)
+        return steps.map_tensors(split, data)
 
-    def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
-        """In a step, the whole batch's rows. They have gradients whatever `sync_grads` says, as on one device."""
-        context, ranks = current(), self.group.size
-        if context is None or context.in_hook:
-            gathered = super().all_gather(tensor, sync_grads)
-            if context is None and ranks > 1:
-                self.check_not_whole("all_gather", gathered)
-            return gathered
-        if tensor.ndim == 0:
-            return tensor if ranks == 1 else sync_points.gather(context, tensor[None], "all_gather")
-        rows = sync_points.gather(context, tensor, "all_gather")
-        return rows if ranks == 1 else rows[None]
+    def for_step(self, data: Any, hook: str) -> Any:
+        if not self.listeners.may_read(hook):
+            return data
+        # On one device the step draws where the hooks left off. They may have drawn on rank 0 alone.
+        on_gpu = self.device.type == "cuda"
+        states = [host_state(), torch.cuda.get_rng_state(self.device).numpy().tobytes() if on_gpu else b""]
+        torch_state, python_state, numpy_state, position = states[0]
+        digest = zlib.crc32(torch_state + numpy_state + states[1]), hash(python_state[1]), position
+        if len(set(self.group.exchange(hook, digest))) > 1:
+            own = torch.get_rng_state(), random.getstate(), np.random.get_state()
+            first = self.group.broadcast(hook, (*own, torch.cuda.get_rng_state(self.device) if on_gpu else None))
+            torch.set_rng_state(first[0])
+            random.setstate(first[1])
+            np.random.set_state(first[2])
+            if on_gpu:
+                torch.cuda.set_rng_state(first[3], self.device)
+        with self._stepping():
+            return self._cut(data)
 
-    def check_not_whole(self, method: str, by_rank: Tensor) -> None:
-        if by_rank.any() and all(torch.equal(own, by_rank[0]) for own in by_rank[1:]):
-            problem = f"got the same values from all {len(by_rank)} ranks, so each sample counts {len(by_rank)} times"
-            remedy = "Lists, totals and metrics on the module already hold all ranks' samples. Remove the call."
-            self.told.tell(Finding(f"{method} outside a step", problem, remedy, pinning_helps=False))
+    def _call(self, step: Callable, *arguments: Any) -> Any:
+        with self._stepping(), self._effects.watching_logs():
+            return call_step(step, *arguments)
 
-    def batch_hooks(self, name: str) -> AbstractContextManager:
-        return (
-            nullcontext() if self.group.size == 1 else self._hooks.recording(name, self.batch, self._seed, self._result)
-        )
+    def _backward(self, backward: Callable[[], None]) -> None:
+        with self._stepping(), ExitStack() as stack:
+            if self._defers:
+                stack.enter_context(self._accumulation.backward(last=not internals.accumulates(self.trainer)))
+            if self._drift:
+                stack.enter_context(self._drift.agreed_gradients())
+            call_step(backward)
 
-    def take_hook_report(self) -> Any:
-        return self._hooks.take()
+    def data_at(self, place: tuple[int, int]) -> Any:
+        self.world.origin = self.world.trail = 0
+        data = super().data_at(place)
+        self.reseed(place)
+        with self._stepping():
+            return lifetime.ordinary(data)
 
-    def replay_hook_reports(self, reports: list[Any]) -> None:
-        if reports:
-            with internals.default_dtype(self.trainer):
-                self._add_logs(self._hooks.replay(reports))
+    def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
+        values = super()._probe(loss, [grad for grad in grads if type(grad) is not Unsummed])
+        if own := [grad.own for grad in grads if type(grad) is Unsummed]:
+            self.world.origin = 0
+            theirs = moves.total(self.world, [super()._probe(loss, own)[1:].sum(0, True)], "the check of the gradients")
+            values = torch.cat([values, theirs])
+        return values
 
-    def state(self) -> dict[str, Any]:
-        learner = self.engine.learner
-        return {
-            "counts_meet": learner.stored | {hook: known.plan.counts_meet for (hook, _), known in learner.known.items()}
-        }
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.engine.learner.stored = state.get("counts_meet", {})
-
-    def close(self) -> None:
-        super().close()
-        self.engine.close()
-
-
-class _Muted:
-    """A logger that has the real one's folders and names, and accepts any call."""
-
-    def __init__(self, logger: Any) -> None:
-        self._logger, self._dummy = logger, pl.loggers.logger.DummyLogger()
-
-    def __getattr__(self, name: str) -> Any:
-        is_action = name == "experiment" or callable(getattr(self._logger, name))
-        return getattr(self._dummy if is_action else self._logger, name)
-
-
-def _step_log(hook: str, metric: str | None, *args: Any, **options: Any) -> Log:
-    """Only a metric among the modules can be logged."""
-    return step_log(hook, None if metric is None or metric.startswith("self") else metric, *args, **options)
+    def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
+        world = self.world
+        if self.listeners.may_read(hook):
+            self.group.exchange(hook)  # what a hook on another rank reads must be at hand until then
+        while world.hooks:
+            world.hooks.pop().release()
+        world.held = {}
+        world.weights.forget()
+        survivors = world.held = lifetime.alive(world)
+        drift = self._drift if self.trainer.training else None
+        report = (list(survivors), self._effects.report(), drift and drift.report())
+        signal, save, reports = self._agree(topic, save, report)
+        names, effects, drifts = zip(*reports, strict=True)
+        self._effects.check(effects)
+        world.held = {}
+        lifetime.end_batch(world, survivors, list(names))
+        if drift:
+            drift.mend(drifts)
+        if world.costs and not world.costs.add_step(time.perf_counter() - self._started):
+            world.costs = None
+        return signal, save

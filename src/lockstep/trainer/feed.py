@@ -1,4 +1,4 @@
-"""Gives Lightning's loops batches of shards, and leaves the user's loaders where Lightning shows them."""
+"""Gives Lightning's loops our batches, and leaves the user's loaders where Lightning shows them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,22 +9,22 @@ from torch.utils._pytree import tree_unflatten
 from torch.utils.data import IterableDataset
 
 from lockstep.batches import combining
-from lockstep.batches.collation import Cutting, Loader, Position
+from lockstep.batches.bookmarks import is_stateful
+from lockstep.batches.collation import Batch, Loader, Position, host_generators_kept, unless_stuck
 from lockstep.batches.loader import IndexedLoader
 from lockstep.batches.randomness import derive
-from lockstep.batches.shards import cut
-from lockstep.batches.streams import StreamLoader, UncutLoader
+from lockstep.batches.streams import BatchLoader, StreamLoader
 from lockstep.lightning_api import pl
-from lockstep.trainer import checks, hooks, internals
+from lockstep.trainer import checks, internals
 from lockstep.trainer.resume_state import is_plain
 
 
 class Feed:
     """Takes the place of a loop's `CombinedLoader` in its data fetcher, and knows how far each loader has got."""
 
-    def __init__(self, trainer: Any, combined: Any, stage: str) -> None:
-        self.trainer, self.combined, self.stage = trainer, combined, stage
-        seed = derive(trainer.strategy.seed, stage == "train")
+    def __init__(self, trainer: Any, combined: Any, trains: bool) -> None:
+        self.trainer, self.combined = trainer, combined
+        seed = derive(trainer.strategy.seed, trains)
         side_by_side = combined._mode != "sequential"
         self.loaders = [
             self._loader(original, derive(seed, at) if at and side_by_side else seed)
@@ -35,35 +35,59 @@ class Feed:
 
     def _loader(self, original: Any, seed: int) -> Loader:
         strategy = self.trainer.strategy
-        absent = isinstance(original, list) and not original  # a split that the data does not have
-        if absent or (strategy.shard_count == 1 and checks.why_not_cut(original)):
-            return UncutLoader(original, seed, _count_rows, prefetched=internals.sized_len(original) is None)
+        if not checks.has_samples(original):
+            return BatchLoader(original, seed, strategy.group, _count_rows, internals.sized_len(original) is None)
         checks.check_loader(original, strategy.group)
-        if isinstance(original.dataset, IterableDataset):
-            return StreamLoader(original, seed, strategy.group, strategy.root_device, strategy.may_cut)
-        return IndexedLoader(original, seed, strategy.group, strategy.root_device)
+        kind = StreamLoader if isinstance(original.dataset, IterableDataset) else IndexedLoader
+        return kind(original, seed, strategy.group, strategy.world, strategy.root_device)
 
     def start(self, fetcher: Any, epoch: int = 0, done: int = 0, state: dict | None = None) -> None:
         """Have the fetcher give an epoch's batches, after the first `done`. `state` is from a checkpoint."""
-        count, cutting = len(self.loaders), self._cutting()
+        count = len(self.loaders)
         done, stored = (state["done"], state["loaders"]) if state else (done, [])
         if self.combined._mode == "sequential":
-            self._batches = self._in_turn(cutting)
+            self._batches = self._in_turn()
         elif len(stored) == count:
-            self._batches = self._together(epoch, done, [Position(**each) for each in stored], cutting)
+            self._batches = self._together(epoch, done, [Position(**each) for each in stored])
         elif count == 1:
-            self._batches = self._together(epoch, done, [Position(done=done)], cutting)
+            self._batches = self._together(epoch, done, [Position(done=done)])
         else:
-            self._batches = islice(self._together(epoch, 0, [Position()] * count, cutting), done, None)
+            self._batches = islice(self._together(epoch, 0, [Position()] * count), done, None)
         if internals.takes_iterator(fetcher):  # the step fetches by itself, and expects its own batches
-            self._batches = ((batch.shards[0].data, *numbers) for batch, *numbers in self._batches)
+            self._batches = _opened(self._batches)
+        elif any(loader.can_hang for loader in self.loaders):
+            self._batches = self._stoppable(self._batches, fetcher)
         self._positions = {done: [Position(**each) for each in stored]}
         if done and not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
-            self.trainer.strategy.watchdog.stop()  # to skip far into a stream can take longer than any step
             self._batches = chain(list(islice(self._batches, 1)), self._batches)
         fetcher.setup(self)
         iter(fetcher)
         fetcher.fetched += done
+
+    def _stoppable(self, batches: Iterator, fetcher: Any) -> Iterator:
+        """With a checkpoint to write, a stop signal does not wait for a loader that hangs."""
+        trainer, loop, first_step = self.trainer, self.trainer.fit_loop.epoch_loop, self.trainer.global_step
+        keepers = [
+            each for each in trainer.callbacks if isinstance(each, pl.callbacks.Checkpoint) and hasattr(each, "keep")
+        ]
+        saved_as_it_is = any(isinstance(each, BatchLoader) and is_stateful(each.original) for each in self.loaders)
+        if not keepers or trainer.state.fn != "fit" or saved_as_it_is:  # its state would be of half a batch
+            return batches
+
+        def save() -> None:
+            if trainer.validating:
+                loop.phase = "trained"  # so that the validation is done again
+            elif trainer.global_step == first_step:
+                return  # nothing is new
+            elif fetcher.length is None:
+                fetcher.fetched -= 1  # it was fetching ahead, and is about to drop the batch in its hand
+            for keeper in keepers:
+                keeper.keep(trainer)
+
+        def may_stop() -> bool:
+            return not loop.batch_progress.current.ready or not loop._should_accumulate()
+
+        return unless_stuck(batches, trainer.strategy.group, may_stop, save)
 
     def state(self, fetcher: Any) -> dict:
         """The positions after the last batch that left the fetcher, as plain values."""
@@ -72,40 +96,34 @@ class Feed:
         kept = [each if is_plain(each.states) else each._replace(states=()) for each in self._positions.get(done, [])]
         return {"done": done, "loaders": [each._asdict() for each in kept]} if kept else {}
 
+    def load_again(self, epoch: int, number: int) -> Batch | None:
+        """An earlier batch of this epoch. A stream cannot go back without being read again from its start."""
+        if not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
+            return None
+        if len(self.loaders) == 1:
+            return next(self._together(epoch, number, [Position(done=number)]))[0]
+        return next(islice(self._together(epoch, 0, [Position()] * len(self.loaders)), number, None))[0]
+
     def catch_up(self, epoch: int, state: dict) -> None:
         """For a run that resumes after this epoch."""
         for loader, end in zip(self.loaders, state.get("loaders", ()), strict=False):
             loader.catch_up(epoch, Position(**end), exhausted=internals.sized_len(self) is None)
 
-    def _cutting(self) -> Cutting:
-        count, group = self.trainer.strategy.shard_count, self.trainer.strategy.group
-        readers = hooks.readers(self.trainer, self.stage)
-        whole = self.trainer.strategy.may_cut and any(not vars(type(reader)).get("_outputs_only") for reader in readers)
-        writes = self.stage == "predict" and any(each.interval.on_batch for each in hooks.writers(self.trainer))
-        everything = writes and group.size > 1 and group.rank == 0
-        return Cutting(count, cut(range(count), group.size)[group.rank], whole, everything)
-
-    def _in_turn(self, cutting: Cutting) -> Iterator[tuple]:
+    def _in_turn(self) -> Iterator[tuple]:
         for number, (loader, limit) in enumerate(zip(self.loaders, self.combined.limits, strict=True)):
-            batches = islice(loader.batches(0, Position(), cutting), limit if isinstance(limit, int) else None)
+            batches = islice(loader.batches(0, Position()), limit if isinstance(limit, int) else None)
             for index, (batch, _) in enumerate(batches):
                 yield batch, index, number
 
-    def _together(self, epoch: int, done: int, start: list[Position], cutting: Cutting) -> Iterator[tuple]:
+    def _together(self, epoch: int, done: int, start: list[Position]) -> Iterator[tuple]:
         spec = self.combined._spec
         alone = spec.is_leaf()
-        steps = combining.side_by_side(self.loaders, self.combined._mode, epoch, start, cutting)
+        steps = combining.side_by_side(self.loaders, self.combined._mode, epoch, start)
         for index, (batches, positions) in enumerate(steps, done):
             self._positions[index + 1] = positions
-            self._positions.pop(index - 1, None)  # the fetcher is at most one batch ahead
-            batch = batches[0] if alone else combining.join(batches, lambda items: tree_unflatten(items, spec), cutting)
+            self._positions.pop(index - 2, None)  # the fetcher holds at most two batches
+            batch = batches[0] if alone else combining.join(batches, lambda items: tree_unflatten(items, spec))
             yield batch, index, 0
-            # A stream stays as it is cut: its samples are at hand, so cutting them again costs little.
-            grown = self.trainer.strategy.shard_count > cutting.shard_count
-            if grown and all(isinstance(loader, IndexedLoader) for loader in self.loaders):
-                steps.close()
-                yield from self._together(epoch, index + 1, positions, self._cutting())
-                return
 
     # What a fetcher asks of a CombinedLoader
 
@@ -120,6 +138,16 @@ class Feed:
         self.combined.reset()
         for loader in self.loaders:
             loader.close()
+
+
+def _opened(batches: Iterator[tuple]) -> Iterator[tuple]:
+    """Loading leaves each rank's generators elsewhere, and here that happens in the middle of a step."""
+    while True:
+        with host_generators_kept():
+            if (item := next(batches, None)) is None:
+                return
+            data = item[0].open()
+        yield data, *item[1:]
 
 
 class _Unopened:

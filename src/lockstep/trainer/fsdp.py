@@ -1,19 +1,18 @@
 """`fsdp`: ddp with the weights, gradients and optimizer state in slices over the ranks."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
 
-from lockstep.distributed import gradients
 from lockstep.distributed.fsdp import tensors, wrapping
-from lockstep.distributed.fsdp.model import ShardedModel
-from lockstep.engine.sharded import ShardedExecutor
+from lockstep.distributed.fsdp.model import AveragedWeights, ShardedModel
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError
 from lockstep.trainer.cut import CutRunner
@@ -21,22 +20,33 @@ from lockstep.trainer.strategies import DDPStrategy
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # in an optimizer's state: plain tensors, whatever the parameter is
 _MIX_ENTRIES = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
-_NEED_WHOLE_WEIGHTS = (pl.callbacks.StochasticWeightAveraging, pl.callbacks.WeightAveraging, pl.callbacks.ModelPruning)
+_AVERAGING = (pl.callbacks.StochasticWeightAveraging, pl.callbacks.WeightAveraging)
 
 
 class _ShardedRunner(CutRunner):
-    """Has the engine run the strategy's sharded model."""
+    """Gives steps and backward passes the whole weights."""
 
     def __init__(self, trainer: Any, *arguments: Any) -> None:
-        self.engine_class: Any = partial(ShardedExecutor, trainer.strategy.sharded)
         super().__init__(trainer, *arguments)
+        self._model: ShardedModel = trainer.strategy.sharded
+        self.world.weights = AveragedWeights(self._model, self.world)
+
+    def _call(self, step: Callable, *arguments: Any) -> Any:
+        return super()._call(self._model.run, partial(step, *arguments))
+
+    def _backward(self, backward: Callable[[], None]) -> None:
+        with self._stepping():
+            self._model.backward(backward)
+
+    def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
+        """Each rank has slices of the gradients, and all must find the same."""
+        own = super()._probe(loss, [grad.to_local() for grad in grads])  # type: ignore[attr-defined]
+        return torch.stack(self.group.exchange("the check of the gradients", torch.stack([own[0], own[1:].sum()]))).sum(
+            0
+        )
 
     def can_latch(self) -> bool:
         return False  # `found_inf` is a plain tensor, which the optimizer would have to mix with DTensors
-
-    def assign_gradients(self) -> None:
-        gradients.assign([weight.sharded for weight in self._strategy.sharded.weights], self._result.gradients)
-        self._result.gradients = []
 
 
 class FSDPStrategy(DDPStrategy):
@@ -65,6 +75,20 @@ class FSDPStrategy(DDPStrategy):
         if what := self._unsupported():
             raise UsageError(f"fsdp does not support {what}.")
         self.sharded = ShardedModel(module, layers, self.group, self.root_device)
+        for callback in self.trainer.callbacks if self.trainer.state.fn == "fit" else ():
+            if isinstance(callback, _AVERAGING):
+                self._slice_average(callback._average_model)
+
+    def _slice_average(self, average: Any) -> None:
+        """The callback's copy of the model is sliced as the model is, so it averages slice by slice."""
+        pairs = zip(average.parameters(), self.trainer.lightning_module.parameters(), strict=True)
+        slices = {own: nn.Parameter(tensors.sliced_like(own.detach(), like, self.group), False) for own, like in pairs}
+        for layer in average.modules():
+            for name, own in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(layer, name, slices[own])
+        average.to(self.root_device)
+        if hasattr(average, "update_parameters"):  # which takes the slices and the plain buffers in one call
+            average.update_parameters = implicit_replication()(average.update_parameters)
 
     def _unsupported(self) -> str | None:
         trainer, module = self.trainer, self.trainer.lightning_module
@@ -72,17 +96,14 @@ class FSDPStrategy(DDPStrategy):
             return "a model without all its weights, as on the meta device or after a failed run. Build it on the CPU"
         if trainer.state.fn != "fit":
             return None
-        if not module.automatic_optimization:
-            return "manual optimisation. Use ddp"
         if is_overridden("backward", module):
             return "a module that overrides backward, where no gradients would be. Use on_after_backward, or ddp"
         if torch.are_deterministic_algorithms_enabled() and self.pinned_shards:
             return (
                 "equal bits across layouts, which deterministic=true with pinned shards asks for. Drop one, or use ddp"
             )
-        for callback in trainer.callbacks:
-            if isinstance(callback, _NEED_WHOLE_WEIGHTS):
-                return f"the callback {type(callback).__name__}, which needs the whole weights. Use ddp"
+        if any(isinstance(callback, pl.callbacks.ModelPruning) for callback in trainer.callbacks):
+            return "the callback ModelPruning, which needs the whole weights. Use ddp"
         return None
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
@@ -97,6 +118,8 @@ class FSDPStrategy(DDPStrategy):
                     "fsdp replaces the module's parameters by slices, and the optimizer has others. "
                     "Make it inside configure_optimizers, from parameters that you take from the module there."
                 )
+        if self.sharded and not trainer.lightning_module.automatic_optimization:
+            self.sharded.follow(self.optimizers)
 
     def on_exception(self, exception: BaseException) -> None:
         if self.sharded is not None:  # the other ranks may be anywhere, so the weights stay in slices

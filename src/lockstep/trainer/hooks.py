@@ -27,6 +27,7 @@ class Listeners(dict[str, list[Listener]]):
     def __init__(self, trainer: Any) -> None:
         super().__init__()
         self._trainer = trainer
+        self._read: dict[str, bool] = {}
 
     def __missing__(self, hook: str) -> list[Listener]:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -41,16 +42,22 @@ class Listeners(dict[str, list[Listener]]):
             found.append(Listener(f"[LightningModule]{type(module).__name__}.{hook}", getattr(module, hook), module))
         return self.setdefault(hook, found)
 
+    def clear(self) -> None:
+        super().clear()
+        self._read.clear()
 
-def readers(trainer: Any, stage: str) -> list[Any]:
-    """Those whose hooks may look at a batch or its outputs, which then have to be joined. Lightning's own do not."""
-    hooks = (f"on_{stage}_batch_start", f"on_{stage}_batch_end")
-    return [
-        owner
-        for owner in (trainer.lightning_module, *trainer.callbacks)
-        if not isinstance(owner, pl.callbacks.ProgressBar)
-        if not all(is_lightnings(owner, hook) for hook in hooks) or (stage == "predict" and owner in writers(trainer))
-    ]
+    def may_read(self, hook: str) -> bool:
+        """Whether a listener on any rank might read the batch or draw random numbers. All ranks ask together."""
+        if hook not in self._read:
+            own = not all(_is_harmless(each.owner, hook) for each in self[hook])
+            self._read[hook] = any(self._trainer.strategy.group.exchange(f"the listeners to {hook}", own))
+        return self._read[hook]
+
+
+def _is_harmless(owner: Any, hook: str) -> bool:
+    if isinstance(owner, pl.callbacks.ProgressBar) or vars(type(owner)).get("reads_batches") is False:
+        return True
+    return is_lightnings(owner, hook) and not isinstance(owner, pl.callbacks.BasePredictionWriter)
 
 
 def writers(trainer: Any) -> list[Any]:

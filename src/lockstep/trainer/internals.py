@@ -5,16 +5,15 @@ tests/trainer/test_internals.py fails when one of them goes, or a method that we
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache, partial
+from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
-from types import MethodType
 from typing import Any
 
 import torch
 
 from lockstep.distributed.threads import use_cores
-from lockstep.lightning_api import is_overridden, pl
+from lockstep.lightning_api import pl
 from lockstep.messages import notice
 
 TESTED_RELEASES = ("2.6",)
@@ -25,9 +24,6 @@ call_callbacks = pl.trainer.call._call_callback_hooks
 call_module = pl.trainer.call._call_lightning_module_hook
 _connectors: Any = import_module(f"{pl.__name__}.trainer.connectors")
 LogMetadata = _connectors.logger_connector.result._Metadata
-_FxValidator = _connectors.logger_connector.fx_validator._FxValidator
-logging_levels = cache(_FxValidator.check_logging_and_get_default_levels)
-_CONTEXTS = {"training_step": "train_step_context", "validation_step": "val_step_context"}
 
 
 def note_untested_release() -> None:
@@ -46,6 +42,11 @@ def results(trainer: pl.Trainer) -> Any:
 def logger_step(trainer: pl.Trainer) -> int:
     """The step at which Lightning logs now."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def accumulates(trainer: pl.Trainer) -> bool:
+    """Whether the optimizer does not step after this batch."""
+    return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
 def takes_iterator(fetcher: Any) -> bool:
@@ -75,19 +76,18 @@ class SignalConnector(_connectors.signal_connector._SignalConnector):
         self.trainer.strategy.defer_signals()
 
 
-def bind_compiled_steps(module: Any, undo: ExitStack) -> None:
-    """After `torch.compile(module)` Lightning's steps are closures. As methods, they can be bound to a replica."""
-    context = module._compiler_ctx or {}
-    for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
-        if isinstance(original := context.get(f"original_{name}"), MethodType):
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, MethodType(context["dynamo_ctx"](original.__func__), module))
+def replace_method(owner: Any, name: str, function: Callable, undo: ExitStack) -> None:
+    """For one object, until `undo` is closed."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, function)
 
 
 def clip_only_gradients_that_exist(plugin: Any, undo: ExitStack) -> None:
     """torch fails to clip by value when there are no gradients, as in a batch that is skipped."""
-    vars(plugin)["clip_grad_by_value"] = partial(_clip_by_value, plugin)
-    undo.callback(vars(plugin).pop, "clip_grad_by_value", None)
+    replace_method(plugin, "clip_grad_by_value", partial(_clip_by_value, plugin), undo)
 
 
 def _clip_by_value(plugin: Any, optimizer: Any, clip_val: float) -> None:
@@ -95,31 +95,8 @@ def _clip_by_value(plugin: Any, optimizer: Any, clip_val: float) -> None:
         type(plugin).clip_grad_by_value(plugin, optimizer, clip_val)
 
 
-def precision_context(trainer: pl.Trainer, hook: str) -> Callable[[], AbstractContextManager]:
-    return getattr(trainer.precision_plugin, _CONTEXTS.get(hook, f"{hook}_context"))
-
-
-def default_dtype(trainer: pl.Trainer) -> AbstractContextManager:
-    double = trainer.precision == "64-true"
-    return pl.plugins.precision.double._DtypeContextManager(torch.float64) if double else nullcontext()
-
-
 def transfer_with_hooks(trainer: pl.Trainer, batch: Any, loader: int) -> Any:
     """As Lightning's loops move a batch."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
     return pl.trainer.call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=loader)
-
-
-class Transfer:
-    """Lightning's three batch transfer hooks, for one shard, with its replica and its device."""
-
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._convert = trainer.precision_plugin.convert_input
-        self._data: Any = getattr(trainer, "datamodule", None)
-        names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-        self._in_data = {name: self._data is not None and is_overridden(name, self._data) for name in names}
-
-    def __call__(self, module: pl.LightningModule, device: torch.device, batch: Any, loader: int) -> Any:
-        before, move, after = (getattr(self._data if own else module, name) for name, own in self._in_data.items())
-        return after(move(before(self._convert(batch), loader), device, loader), loader)

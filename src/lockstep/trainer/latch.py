@@ -3,7 +3,7 @@
 Note [Finite without waiting]
 To read a value, the host must wait for the GPU. Fused Adam and AdamW skip a step by themselves when their `found_inf`
 is 1. So with those, a flag on the device holds the weights still from the first bad gradient on, and the host reads it
-only before something is logged, validated, rehearsed or saved. All ranks set it from the same numbers.
+only before something is logged, validated or saved. All ranks set it from the same numbers.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,7 @@ class Latch:
             self._optimizer, self._one = optimizer, values.new_ones((), dtype=torch.float32)
             optimizer.found_inf = torch.zeros_like(self._one)
         # GradScaler's kernel, which sets the flag and never clears it.
+        values = values.float() if values.dtype == torch.bfloat16 else values  # for which CUDA lacks the kernel
         torch._amp_foreach_non_finite_check_and_unscale_([values], optimizer.found_inf, self._one)
         self._checks.append(check)
         if len(self._checks) >= MOST_UNREAD:

@@ -45,7 +45,9 @@ class ForkLauncher(pl.strategies.launchers.launcher._Launcher):
         with tempfile.TemporaryDirectory() as name:
             folder, count = Path(name), len(self.strategy.parallel_devices)
             job = (folder, trainer, lambda: function(*args, **kwargs))
+            tempfile.tempdir = name  # torch unpickles a rank's error from there, and others could write to /tmp
             ranks: Any = torch.multiprocessing.start_processes(self._run, job, count, join=False, start_method="fork")
+            tempfile.tempdir = str(folder.parent)
             self._ranks = ranks.processes
             try:
                 while not ranks.join():
@@ -66,6 +68,7 @@ class ForkLauncher(pl.strategies.launchers.launcher._Launcher):
 
     def _run(self, rank: int, folder: Path, trainer: Any, call: Callable) -> None:
         processes.die_with_parent()
+        tempfile.tempdir = str(folder.parent)
         torch.set_num_threads(1)  # OpenMP hangs in a forked process if its parent has used it
         os.environ["LOCAL_RANK"] = str(rank)
         self.strategy.set_world_ranks()

@@ -4,18 +4,31 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from lockstep.lightning_api import pl
-from lockstep.merging.logs import ACROSS, Key, Log, snapshot
 from lockstep.trainer import internals
 
 MOST_UNREAD = 1000  # values of one key
+ACROSS: dict[str, Callable] = {"sum": sum, "min": min, "max": max}
+
+
+class Key(NamedTuple):
+    """What `self.log` was told about a value. Checkpoints store it."""
+
+    hook: str
+    name: str
+    on_step: bool
+    on_epoch: bool
+    reduction: str
+    prog_bar: bool
+    logger: bool
+    add_dataloader_idx: bool
+    metric: str | None  # the attribute's name, if a metric object was logged
 
 
 @dataclass(slots=True)
@@ -61,33 +74,9 @@ def _reduction(function: Any, on_step: bool, on_epoch: bool) -> str:
     return internals.LogMetadata("", "", on_step=on_step, on_epoch=on_epoch, reduce_fx=function).reduce_fx.__name__
 
 
-def make_log(hook: str, name: str, value: Any, levels: tuple[bool, bool], metric: str | None, **options: Any) -> Log:
-    function = options.get("reduce_fx", "mean")
-    reduction = (function if isinstance(function, str) else function.__name__).lower().replace("avg", "mean")
-    if reduction not in ("mean", *ACROSS):
-        raise ValueError(f"self.log({name!r}) can reduce by mean, sum, min or max, not by {function}")
-    if isinstance(value, Metric):
-        if metric is None:
-            raise ValueError(f"The metric logged as {name!r} must be an attribute of the model, or in an nn.ModuleDict")
-        value = None
-    elif isinstance(value, Tensor) and value.numel() == 1:
-        value = snapshot(value)
-    elif not isinstance(value, Real):
-        raise ValueError(f"self.log({name!r}) needs a single number or a metric, not {value!r}")
-    size = options.get("batch_size")
-    return Log(_key(hook, name, levels, reduction, metric, options), value, None if size is None else int(size))
-
-
 def _key(hook: str, name: str, levels: tuple[bool, bool], reduction: str, metric: str | None, options: dict) -> Key:
     flags = bool(options.get("prog_bar")), options.get("logger") is not False, options.get("add_dataloader_idx", True)
     return Key(hook, name, *levels, reduction, *flags, metric)
-
-
-def step_log(hook: str, metric: str | None, name: str, value: Any, *args: Any, **options: Any) -> Log:
-    """A shard's call of `self.log(name, value, ...)`. `metric` is the attribute's name if the value is a metric."""
-    options.update(zip(("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"), args, strict=False))
-    levels = internals.logging_levels(hook, options.pop("on_step", None), options.pop("on_epoch", None))
-    return make_log(hook, name, value, levels, metric, **options)
 
 
 class Results(dict):
@@ -99,7 +88,6 @@ class Results(dict):
         self.batch = self.batch_size = None  # Lightning sets these
         self.dataloader_idx: int | None = None
         self.rows = 0  # of the batch under way; 0 between batches
-        self.held: list[Log] | None = None  # collects what batch hooks log, while they see one rank's rows
         self._keys: dict[tuple, Key] = {}
         self._accepted: dict[tuple, Key | None] = {}  # calls of `self.log` that have passed Lightning's checks
 
@@ -113,10 +101,7 @@ class Results(dict):
                 f"You called `self.log({name}, ...)` twice in `{fx}` with different arguments. Use two names."
             )
         size = None if options["batch_size"] is None else int(options["batch_size"])
-        if self.held is None:
-            self.add(key, value, size or self.rows or 1)
-        else:
-            self.held.append(Log(key, None if metric else float(value), size))
+        self.add(key, value, size or self.rows or 1)
 
     @torch.compiler.disable
     def log_in_step(self, module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
@@ -165,7 +150,7 @@ class Results(dict):
         if tally.computed is None and key.metric:
             tally.computed = self._metric_named(key.metric).compute()
             if not isinstance(tally.computed, Tensor):
-                raise ValueError(f"The metric logged as {key.name!r} must compute a tensor, not {tally.computed!r}")
+                raise ValueError(f"The `compute()` return of {key.name!r} must be a tensor, not {tally.computed!r}")
         elif tally.computed is None:
             tally.computed = torch.tensor(tally.value(key.reduction), dtype=torch.float64)
         return tally.computed

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lockstep.lightning_api import pl
-from lockstep.merging import attributes, metrics
 from lockstep.messages import notice
 
 Carried = dict[str, Any]
@@ -42,7 +41,12 @@ class ResumeState:
         return {name: _stamp(state[name]) for name in state.keys() - _BUILT_IN - self.totals}
 
     def _lengths(self) -> dict[str, int]:
-        return {name: _length(value) for name, value in attributes.containers(self.module).items()}
+        """Of the module's own lists and dicts that a step might fill, and not of those that hold layers."""
+        return {
+            name: _length(value)
+            for name, value in vars(self.module).items()
+            if name not in _BUILT_IN and (type(value) is list or isinstance(value, dict)) and not _holds_layers(value)
+        }
 
     def filled(self) -> list[str]:
         return [name for name, length in self._lengths().items() if length != self._at_first.get(name, 0)]
@@ -97,7 +101,7 @@ class ResumeState:
 
     def _put(self, states: dict[str, dict], lists: dict[str, Any]) -> None:
         for name, state in states.items():
-            metrics.load(self.module.get_submodule(name), state)  # type: ignore[arg-type]
+            vars(self.module.get_submodule(name)).update(state, _computed=None)
         for name, value in lists.items():
             setattr(self.module, name, _filled(getattr(self.module, name, None), value))
 
@@ -111,6 +115,11 @@ def _filled(target: Any, value: Any) -> Any:
     for key, item in items.items():
         target[key] = item
     return target
+
+
+def _holds_layers(value: Any) -> bool:
+    first = next(iter(value.values() if isinstance(value, dict) else value), None)
+    return isinstance(first, nn.Parameter) or callable(first)
 
 
 def _is_total(value: Any) -> bool:

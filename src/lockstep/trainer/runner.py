@@ -1,27 +1,26 @@
-"""What the loops and the strategy ask of whatever runs a batch."""
+"""Runs a batch on one device: Lightning's own step and backward pass, with seeding and a check that it is finite."""
 
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.batches.collation import Batch
 from lockstep.batches.randomness import derive, seed_device, seed_host
-from lockstep.batches.shards import Batch
 from lockstep.distributed import processes
 from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
-from lockstep.engine.backward import Fault
 from lockstep.lightning_api import pl
-from lockstep.messages import UsageError, notice
-from lockstep.trainer import internals, latch
-from lockstep.trainer.hooks import Listeners
+from lockstep.messages import notice
+from lockstep.sharding import world as worlds
+from lockstep.trainer import finite, hooks, internals, latch, modes
+from lockstep.trainer.offload import offloading
 from lockstep.trainer.resume_state import ResumeState
-
-
-class NotFiniteError(UsageError):
-    """Training diverged."""
 
 
 @dataclass
@@ -30,10 +29,10 @@ class Layout:
 
     group: Group
     devices: list[torch.device]  # of this process
-    shard_count: int
+    world: worlds.World | None  # if batches are cut
     seed: int
     prediction_seed: int  # new for each `predict`, or sampling twice would give the same twice
-    ordered: bool  # add the gradients in shard order, for results that are equal bit for bit
+    offloads: bool  # activations that do not fit go to host memory
 
 
 class Runner:
@@ -45,110 +44,175 @@ class Runner:
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
         self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
         self.group, self.device = layout.group, layout.devices[0]
-        self.is_cut: bool = trainer.strategy.may_cut  # type: ignore[attr-defined]
         self.module = trainer.lightning_module
-        self.predictions: Any = None  # of the last batch
-        self.listeners = Listeners(trainer)
+        self.listeners = hooks.Listeners(trainer)
         self.carry = ResumeState(self.module, self.device)
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self.latch = latch.Latch()
+        self.undo = ExitStack()
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._transfer = internals.Transfer(trainer)
+        self._plugin_backward = trainer.precision_plugin.backward
+        internals.replace_method(trainer.precision_plugin, "backward", self.backward, self.undo)
+        self._transfers_plainly = hooks.transfers_plainly(trainer)
+        self._before_step: tuple | None = None  # what a skipped step is taken back to
+        self._statistics: modes.Statistics | None = None
+        self._origins: finite.Origins | None = None
 
     def reseed(self, *key: object) -> int:
-        """Hooks draw the same random numbers on every rank, and in a resumed run."""
+        """Steps and hooks draw the same random numbers on every rank, and in a resumed run."""
         seed = derive(self.layout.seed, *key)
         seed_host(seed)
         seed_device(self.device, seed)
         return seed
 
-    def transfer(self, data: Any, loader: int) -> Any:
-        """Move data to the main device, through the batch transfer hooks."""
-        return self._transfer(self.module, self.device, data, loader)
+    # A batch's life
 
     def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
-        """Start on the batch that `key` names. Returns it as hooks see it: this rank's rows, in the user's own type."""
-        raise NotImplementedError
+        """Start on the batch that `key` names. Returns its data, on the device."""
+        self.batch, self._place, self._loader, self.skipped = batch, key[1:], loader, False
+        data = batch.open()
+        self._seed = self.reseed(key)
+        if internals.is_batch_iterator(data):
+            return data
+        if not self._transfers_plainly:
+            return internals.transfer_with_hooks(self.trainer, data, loader)
+        return pl.utilities.move_data_to_device(self.trainer.precision_plugin.convert_input(data), self.device)
 
-    def train(self, arguments: tuple, outputs_wanted: bool, last: bool) -> Any:
-        """Run `training_step`. `last` says that the optimizer steps after this batch."""
-        raise NotImplementedError
+    def for_step(self, data: Any, hook: str) -> Any:
+        """The data as the step gets it, once the start hooks have had their turn."""
+        return data
 
-    def evaluate(self, hook: str, arguments: tuple, outputs_wanted: bool, from_all_ranks: bool = False) -> Any:
-        """Returns this rank's outputs. With `from_all_ranks`, `predictions` then holds the whole batch's."""
-        raise NotImplementedError
+    def train(self, arguments: tuple) -> Any:
+        self._statistics = None
+        if self.skip_nonfinite and self._before_step is None:
+            buffers = [(name, buffer.clone()) for name, buffer in self.module.named_buffers()]
+            self._before_step = internals.results(self.trainer).copy(), self.carry.capture(everything=True), buffers
+        self._origins = finite.Origins() if torch.is_anomaly_enabled() else None
+        with offloading(self.module) if self.layout.offloads else nullcontext():
+            return self._step("training_step", arguments, self._seed)
 
-    def assign_gradients(self) -> None:
-        """Put the last batch's gradients on the parameters, if they are not there yet."""
+    def evaluate(self, hook: str, arguments: tuple) -> Any:
+        if self._statistics is None or self._statistics.changed():
+            self._statistics = modes.Statistics(self.module)
+        output = self._step(hook, arguments, derive(self.layout.seed, self._loader))
+        if self._statistics.changed():
+            self._statistics.restore()
+        return output
 
-    def backward(self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        """What happens between `on_before_backward` and `on_after_backward`."""
-        if self.module.automatic_optimization:
-            self.assign_gradients()  # the shards have run their own backward passes
-        else:
-            self.trainer.precision_plugin.backward(loss, self.module, optimizer, *args, **kwargs)
+    def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
+        state, results = vars(self.module), internals.results(self.trainer)
+        quick_log = results is not None and "log" not in state and not hooks.overrides(self.module, "log")
+        if quick_log:
+            state["log"] = partial(results.log_in_step, self.module)
+        worlds.samples = worlds.Samples(self.batch.indices, noise_seed) if self.batch.numbered else None
+        try:
+            step = self._traced if self._origins and hook == "training_step" else getattr(pl.strategies.Strategy, hook)
+            return self._call(step, self.trainer.strategy, *arguments)
+        finally:
+            worlds.samples = None
+            if quick_log:
+                del state["log"]
+
+    def _traced(self, *arguments: Any) -> Any:
+        with self._origins:  # type: ignore[union-attr]
+            return pl.strategies.Strategy.training_step(*arguments)
+
+    def _call(self, step: Callable, *arguments: Any) -> Any:
+        return step(*arguments)
+
+    def backward(self, loss: Tensor, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Takes the place of the precision plugin's, between `on_before_backward` and `on_after_backward`."""
+        if self._origins and not self.skip_nonfinite:  # before autograd blames the last line for it
+            self._check(loss.detach().sum()[None], self.trainer.global_step, self._place, self.batch.indices)
+        parameters = [p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]]
+        earlier = finite.take_gradients(parameters) if self.skip_nonfinite else []
+        self._backward(partial(self._plugin_backward, loss, module, optimizer, *args, **kwargs))
+        if not self.skipped:
+            # With fp16 the scaler expects gradients to overflow, and skips those steps.
+            grads = [] if self._scaler is not None else [p.grad for p in parameters if p.grad is not None]
+            values = self._probe(loss.detach(), grads)
+            check = partial(self._check, values, self.trainer.global_step, self._place, self.batch.indices)
+            if self.can_latch():
+                self.latch.watch(self.trainer.optimizers[0], values, check)
+            else:
+                check()
+        for parameter, grad in zip(parameters, earlier, strict=False):
+            if self.skipped:
+                parameter.grad = grad
+            elif grad is not None:
+                parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+
+    def _backward(self, backward: Callable[[], None]) -> None:
+        backward()
 
     def end_step(self) -> None:
         """Called once for each training batch, after the optimizer's turn."""
+        before, self._before_step = self._before_step, None
+        if before is not None and self.skipped:
+            logs, carried, buffers = before
+            internals.results(self.trainer).replace(logs)
+            self.carry.undo(carried)
+            for name, values in buffers:
+                self.module.get_buffer(name).data = values
+
+    def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
+        """Call once the loop has let go of the data and the outputs, which `hook` was the last to see."""
+        return self.agree_on_stop_and_save(topic, save)
+
+    def agree_on_stop_and_save(self, topic: str, save: bool = False) -> tuple[int, bool]:
+        """Take one decision on all ranks. Returns the stop signal that any received, and whether any wants to save."""
+        return self._agree(topic, save, None)[:2]
+
+    def _agree(self, topic: str, save: bool, report: Any) -> tuple[int, bool, tuple]:
+        self.watchdog.progress(topic)
+        own = (self.trainer.should_stop, processes.received, save, report)
+        stops, signals, saves, reports = zip(*self.group.exchange(topic, own), strict=True)
+        self.trainer.should_stop = any(stops)
+        return max(signals), any(saves), reports
+
+    def close(self) -> None:
+        """Leave the module as it came."""
+        self.latch.release()
+        self.undo.close()
+
+    # Losses and gradients that are not finite
+
+    def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
+        return finite.probe(loss, grads)
 
     def can_latch(self) -> bool:
         """Whether a training step can leave its check for later. See Note [Finite without waiting]."""
         is_plain = self.module.automatic_optimization and not self.skip_nonfinite and self._scaler is None
-        return is_plain and latch.fits(self.trainer.optimizers[0])
+        return is_plain and not self._origins and latch.fits(self.trainer.optimizers[0])
+
+    def data_at(self, place: tuple[int, int]) -> Any:
+        """A training batch's data, unless the loader cannot go back to it. All ranks call this together."""
+        loop: Any = self.trainer.fit_loop
+        batch = loop.feed.load_again(*place) or (self.batch if place == self._place else None)
+        return None if batch is None else batch.open()
 
     def check_finite(self) -> None:
         """Called before anything is logged, validated or saved."""
         self.latch.read()
 
-    def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
-        return tensor if self.group.size == 1 else torch.stack(self.group.exchange("all_gather", tensor))
-
-    def check_not_whole(self, method: str, by_rank: Tensor) -> None:
-        """Warn if a collective outside a step got values that were the whole data set's already."""
-
-    def batch_hooks(self, name: str) -> AbstractContextManager:
-        """Wraps the calls of a batch hook."""
-        return nullcontext()
-
-    def take_hook_report(self) -> Any:
-        """What the batch hooks did on this rank's rows, if anything."""
-
-    def replay_hook_reports(self, reports: list[Any]) -> None:
-        """Apply what `take_hook_report` gave on each rank."""
-
-    def state(self) -> dict[str, Any]:
-        """Plain values that a resumed run needs, and gives to `load_state`."""
-        return {}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        """`state` is empty for a checkpoint that has none."""
-
-    def close(self) -> None:
-        """End any threads, and leave the module as it came."""
-        self.latch.release()
-
-    def agree_on_stop_and_save(self, topic: str, save: bool = False) -> tuple[int, bool]:
-        """Take one decision on all ranks. Returns the stop signal that any received, and whether any wants to save."""
-        self.watchdog.progress(topic)
-        if self.group.size == 1:
-            return processes.received, save
-        own = (self.trainer.should_stop, processes.received, save, self.take_hook_report())
-        stops, signals, saves, reports = zip(*self.group.exchange(topic, own), strict=True)
-        self.trainer.should_stop = any(stops)
-        self.replay_hook_reports([report for report in reports if report is not None])
-        return max(signals), any(saves)
-
-    def not_finite(self, step: int, fault: Fault) -> None:
+    def _check(self, values: Tensor, step: int, place: tuple, samples: list[int]) -> None:
         """End the run, or say that the batch is skipped."""
-        what, shards, samples = fault
+        loss, *sums = values.tolist()
+        if math.isfinite(loss + sum(sums)):
+            return
         problem = (
-            f"The {what} is not finite at step {step} (epoch {self.trainer.current_epoch}), in "
-            f"shard {', '.join(map(str, shards))}, with the training samples "
+            f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step} "
+            f"(epoch {place[0]}), with the training samples "
             f"{', '.join(map(str, samples[:128]))}{' and more' if len(samples) > 128 else ''}."
         )
+        if self._origins and not math.isfinite(loss):
+            problem += f" The value {self._origins.latest}."
         if not self.skip_nonfinite:
-            raise NotFiniteError(
+            error = finite.NotFiniteError(
                 f"{problem} The weights are unharmed. Check these samples, lower the learning rate, "
                 "or set nonfinite=skip to leave such batches out."
             )
+            error.place, error.samples, error.is_traced = place, samples, self._origins is not None
+            raise error
         notice(f"{problem} The batch is skipped.")
+        self.skipped = True

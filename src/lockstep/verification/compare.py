@@ -80,7 +80,7 @@ def compare(subject: Subject) -> Report:
         if reference.error:
             raise UsageError(f"The check could not finish on one device. {reference.error}")
         traces = {variant: run(variant) for variant in variants}
-        comparison = Comparison(reference, {name for trace in traces.values() for name in trace.scratch})
+        comparison = Comparison(reference)
         if any(map(comparison.first_difference, traces.values())):
             comparison.ignore_what_differs_in(run(Variant()))
     report = Report(
@@ -90,19 +90,16 @@ def compare(subject: Subject) -> Report:
         (first, variant) for variant, trace in traces.items() if (first := comparison.first_difference(trace))
     ]:
         first, variant = min(firsts, key=lambda found: found[0].step)
-        report.first, report.cause = f"{first.text}, under {variant}", _likely_cause(comparison, traces, variant)
+        report.first, report.cause = f"{first.text}, under {variant}", _likely_cause(comparison, traces[variant])
     return report
 
 
-def _likely_cause(comparison: Comparison, traces: dict[Variant, Trace], first: Variant) -> str:
-    """The engine's own findings, since it has rehearsed the steps."""
-    if findings := list(dict.fromkeys(text for trace in (traces[first], *traces.values()) for text in trace.findings)):
-        return "\n".join(findings[:3])
-    if traces[first].error:
-        return "a step that does not work on every number of rows. Its traceback is above."
+def _likely_cause(comparison: Comparison, trace: Trace) -> str:
+    if trace.error:
+        return "an error under this layout, which is printed above."
     if not comparison.repeats:
         return "random numbers from a generator without a seed, since even two runs on one device differ."
     return (
-        "state that Lockstep cannot see, such as a global variable, or a value that depends on the cut only in some "
-        "batches. Keep state in the module's attributes, and use lockstep.gather_rows or lockstep.batch_sum."
+        "code that looks at the rank or the number of devices, sync_batchnorm=false, or a function under "
+        "lockstep.per_shard that looks across samples in some batches. If it is none of these, please report it."
     )

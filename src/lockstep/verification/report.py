@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lockstep.merging import trees
 from lockstep.tables import table
-from lockstep.verification.tracing import Trace
+from lockstep.verification.tracing import NUMERIC, Trace
 
 TOLERANCE = 1e-9
 METRIC_TOLERANCE = 1e-6  # many metrics are computed in float32 whatever the model's precision
@@ -24,7 +23,7 @@ def _gap(one: Any, other: Any) -> float:
     if isinstance(one, list) and isinstance(other, list):
         return max(map(_gap, one, other), default=0.0) if len(one) == len(other) else math.inf
     # With NumPy alone: once torch has used its threads, this process cannot fork another trial.
-    if not all(isinstance(each, trees.NUMERIC) and np.asarray(each).dtype.kind in "biufc" for each in (one, other)):
+    if not all(isinstance(each, NUMERIC) and np.asarray(each).dtype.kind in "biufc" for each in (one, other)):
         return 0.0 if type(one) is type(other) and np.array_equal(one, other) else math.inf
     one, other = np.asarray(one) * 1.0, np.asarray(other) * 1.0
     if one.shape != other.shape:
@@ -52,7 +51,6 @@ class Comparison:
     """Measures traces against that of one device."""
 
     reference: Trace
-    scratch: set[str]  # attributes that hold one shard's values by design
     ignored: set[tuple[str, str]] = field(default_factory=set)
     repeats: bool = True  # a second run on one device trains alike
 
@@ -70,10 +68,7 @@ class Comparison:
         for kind in ("logged", "outputs", "predictions", "state"):
             wanted, own = self.reference.values.get(kind, {}), trace.values.get(kind, {})
             for name in wanted | own:
-                is_scratch = kind == "state" and any(
-                    name == each or name.startswith(f"{each}[") for each in self.scratch
-                )
-                if (kind, name) not in self.ignored and not is_scratch:
+                if (kind, name) not in self.ignored:
                     found[kind, name] = _gap(wanted.get(name), own.get(name))
         return found
 

@@ -1,18 +1,27 @@
 """Notes all that a trial computes: losses, weights, logs, outputs, predictions and attributes."""
 
+import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from numbers import Number
+from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from lockstep.lightning_api import pl
-from lockstep.merging import attributes, snapshots, trees
+from lockstep.sharding import lifetime
+
+NUMERIC = (Tensor, np.ndarray, Number, np.bool_)
+DEEPEST = 12  # objects can refer to each other in a circle
+_BUILT_IN = {*vars(pl.LightningModule()), "_hparams_initial"}
+_OPAQUE = (type, ModuleType, PurePath, logging.Logger, pl.Trainer, pl.loggers.Logger, Metric, torch.optim.Optimizer)
 
 
 @dataclass
@@ -21,8 +30,6 @@ class Trace:
 
     values: dict[str, dict[str, list]] = field(default_factory=dict)  # by kind and name, in the order of time
     weight_gaps: list[dict[str, tuple[float, float]]] = field(default_factory=list)  # largest and typical, by batch
-    scratch: set[str] = field(default_factory=set)  # attributes in which layers keep caches and activations
-    findings: list[str] = field(default_factory=list)
     coarse: bool = False  # the model computes a part of its loss in float32
     error: str | None = None
 
@@ -59,6 +66,9 @@ class Tracer(pl.Callback):
         gaps = {name: _gaps(value, first.get(name)) for name, value in weights.items() if value.numel()}
         self.trace.weight_gaps.append(gaps)
 
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self.note("outputs", "validation_step", lifetime.ordinary(outputs))
+
     def _note_state(self, trainer: Any, module: pl.LightningModule) -> None:
         """Before the module's own hook, which may clear what it has gathered."""
         for name, owner in (("self", module), *((type(each).__name__, each) for each in self._callbacks)):
@@ -66,9 +76,6 @@ class Tracer(pl.Callback):
                 self.note("state", spelled, value)
         for name, value in trainer.callback_metrics.items():
             self.note("logged", name, value)
-        engine = getattr(trainer.strategy.executor, "engine", None)
-        for known in engine.learner.known.values() if engine else ():
-            self.trace.scratch |= {attributes.spelled(module, path) for path in known.scope.ignored}
 
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _note_state  # type: ignore[assignment]
     on_validation_end = on_train_end = on_test_end = _note_state  # type: ignore[assignment]
@@ -106,22 +113,34 @@ def _gaps(value: Tensor, first: Tensor | None) -> tuple[float, float]:
 
 def _data_in(owner: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """The tensors, numbers and text in its attributes, layers and helper objects, but for the state dict's."""
-    is_container = isinstance(owner, dict | list | tuple | deque)
-    for holder in attributes.holders(owner):
-        if isinstance(owner, nn.Module) and holder is not vars(owner) and holder is not owner._modules:
-            continue
-        for key, value in attributes.slots(holder):
-            inner = f"{name}[{key!r}]" if is_container else f"{name}.{key}"
-            if key in attributes.BOOKKEEPING or key in attributes.HOOKS or isinstance(value, nn.Parameter):
-                continue
-            if snapshots.is_data(value):
-                yield inner, value
-            elif id(value) not in seen and not (callable(value) and not isinstance(value, nn.Module)):
-                seen.add(id(value))
-                yield from _data_in(value, inner, seen)
+    parts = dict(enumerate(owner)) if isinstance(owner, list | tuple | deque) else _fields(owner) or {}
+    if isinstance(owner, nn.Module):
+        parts = {key: value for key, value in parts.items() if key not in _BUILT_IN} | dict(owner.named_children())
+    for key, value in parts.items():
+        inner = f"{name}[{key!r}]" if isinstance(owner, Mapping | list | tuple | deque) else f"{name}.{key}"
+        if _is_data(value):
+            yield inner, value
+        elif id(value) not in seen and not isinstance(value, (*_OPAQUE, Tensor)):
+            seen.add(id(value))
+            yield from _data_in(value, inner, seen)
 
 
-def _plain(value: Any, depth: int = trees.DEEPEST) -> Any:
+def _is_data(value: Any) -> bool:
+    """Unlike a figure, a file or a layer."""
+    if isinstance(value, Mapping | list | tuple | deque | set):
+        return all(map(_is_data, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, (*NUMERIC, str, bytes, type(None))) and not isinstance(value, nn.Parameter)
+
+
+def _fields(value: Any) -> Mapping | None:
+    """The named parts of a dict, a layer, a dataclass or a plain object."""
+    if isinstance(value, Mapping):
+        return value
+    is_opaque = isinstance(value, _OPAQUE) or (callable(value) and not isinstance(value, nn.Module))
+    return None if is_opaque else getattr(value, "__dict__", None) or None
+
+
+def _plain(value: Any, depth: int = DEEPEST) -> Any:
     """A copy in built-in containers, which any process can load."""
     if isinstance(value, Tensor | np.ndarray):
         if isinstance(value, Tensor):
@@ -131,8 +150,8 @@ def _plain(value: Any, depth: int = trees.DEEPEST) -> Any:
         return (
             [value.shape, value.sum(), value.reshape(-1)[:: value.size // 2**16].copy()] if is_large else value.copy()
         )
-    if depth and (parts := trees.fields(value)) is not None:
+    if depth and (parts := _fields(value)) is not None:
         return {str(key): _plain(part, depth - 1) for key, part in parts.items()}
     if depth and isinstance(value, list | tuple | deque | set):
         return [_plain(item, depth - 1) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
-    return value if isinstance(value, (*trees.NUMERIC, str, bytes, type(None))) else type(value).__name__
+    return value if isinstance(value, (*NUMERIC, str, bytes, type(None))) else type(value).__name__

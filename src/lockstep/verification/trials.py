@@ -44,7 +44,7 @@ class Variant:
     shards: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.shards} shards in turn" if self.shards else f"{self.strategy} on {self.devices}"
+        return f"{self.shards} shards on 1" if self.shards else f"{self.strategy} on {self.devices}"
 
 
 def run(subject: Subject, variant: Variant, scratch: Path) -> Trace:
@@ -72,19 +72,16 @@ def _trial(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) 
 
     class Traced(base):
         def process_dataloader(self, loader: Any) -> Any:
-            if isinstance(loader, list) and not loader:  # a split that the data does not have
+            loader = super().process_dataloader(loader)
+            if not checks.has_samples(loader):
                 return loader
             checks.check_loader(loader, self.group)
             return _shortened(loader, subject, model)
 
-        def validation_step(self, *arguments: Any) -> Any:
-            output = self.executor.evaluate("validation_step", self._for_runner(arguments), True, True)
-            tracer.note("outputs", "validation_step", self.executor.predictions)
-            return output
-
     strategy = Traced(
         variant.shards or subject.shards,
         seed=subject.seed,
+        sync_batchnorm=options.pop("sync_batchnorm", True),
         parallel_devices=list(spec.devices),
         cluster_environment=LightningEnvironment(),
     )
@@ -97,7 +94,6 @@ def _trial(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) 
         accelerator="cpu", strategy=strategy, callbacks=[*callbacks, tracer], logger=tracer.logger, **chosen
     )
     _run_stages(trainer, model, data, tracer)
-    tracer.trace.findings = strategy.findings
     return tracer.trace
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from lockstep import UsageError, notice
 from lockstep_examples.data.annotations import Annotations, counted, within_memory
 from lockstep_examples.data.detection import DetectionData, PictureSet
+from lockstep_examples.data.picture_files import settle_bits
+from lockstep_examples.data.picture_splits import split_pictures
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test",)}
 YOLO_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
@@ -69,11 +71,14 @@ class AnnotatedFiles(DetectionData):
         for split, file in files.items():
             with within_memory(file.source):
                 items[split] = list(zip(file.pictures, file.usable_boxes(labels), strict=False))
-        if (everything := items.get("train")) and not items.get("val"):
-            rows = self.split(len(everything), self.val_fraction)
-            items["train"], items["val"] = ([everything[row] for row in part.tolist()] for part in rows)
-            notice(f"No validation split: holding out {counted(len(items['val']), 'picture')} (data.val_fraction).")
+        self.bits = settle_bits((picture for file in files.values() for picture in file.pictures), self.bits)
+        items, self.seen = split_pictures(items, lambda item: item[0].content(), self._hold_out, self.seen)
         return {split: PictureSet(part) for split, part in items.items()}
+
+    def _hold_out(self, size: int) -> dict[str, Any]:
+        train, val = self.draw_split(size, self.val_fraction)
+        notice(f"No validation split: holding out {counted(len(val), 'picture')} (data.val_fraction).")
+        return {"train": train, "val": val}
 
     def _paths(self) -> dict[str, tuple[Path, Path]]:
         found = {} if self.root is None else self.find(_existing(self.root, "data.root", folder=True))

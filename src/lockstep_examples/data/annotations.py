@@ -11,18 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import any_specified_encoding
 
 from lockstep import UsageError, notice
 from lockstep_examples.data.picture_files import Picture
-from lockstep_examples.data.text_encoding import likelihood
+from lockstep_examples.data.text_encoding import find_encoding
 
 # The columns of a table of boxes, after x1, y1, x2, y2. An unknown area is 0.
 AREA, CROWD, DIFFICULT, PICTURE, LABEL = range(4, 9)
 CONTROL_CODES = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
-ENCODINGS = ("utf_8", "utf_16", "utf_32", "cp1252")
-UNMARKED_ENCODINGS = ("utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be")  # without a byte-order mark
+XML_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w.-]+)""", re.IGNORECASE)
 FLAGS = {"": False, "0": False, "false": False, "no": False, "unspecified": False, "1": True, "true": True, "yes": True}
 
 
@@ -106,15 +103,14 @@ def read_text(path: str | Path, max_bytes: int) -> str:
         data = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    declared = any_specified_encoding(data)
-    unmarked = UNMARKED_ENCODINGS if b"\0" in data else ()  # any even number of bytes would pass for UTF-16
-    # The default threshold is for prose, and would reject a short file with a few accented class names.
-    readings = from_bytes(data, cp_isolation=[*ENCODINGS, *unmarked, declared or "ascii"], threshold=10)
-    # The library's own ranking misreads a word or two.
-    text = max(readings, key=lambda each: (declared in each.could_be_from_charset, *likelihood(each)), default=None)
-    if text is None:
+    declared = XML_ENCODING.match(data)
+    try:
+        text = data.decode(declared[1].decode() if declared else find_encoding(data)).strip("\ufeff\x1a\0 \t\r\n")
+    except (UnicodeError, LookupError):
+        text = "\0"
+    if "\0" in text:
         raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return str(text).strip("\ufeff\x1a\0 \t\r\n")
+    return text
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 import lockstep
+from lockstep.seen import Seen
 from lockstep_examples.data.annotations import AREA, CROWD, DIFFICULT, LABEL
-from lockstep_examples.data.picture_files import Picture, unlabelled_pictures
+from lockstep_examples.data.picture_files import Picture, settle_bits, unlabelled_pictures
 
 Target = dict[str, Any]
 
@@ -30,6 +31,8 @@ class DetectionData(lockstep.DataModule):
         self.images = images
         self.transforms = list(transforms or [])
         self.categories: dict[str, int] = {}  # each class's own id, in the order of the labels from 1
+        self.bits: int | None = None  # that pictures of more than 8 bits use
+        self.seen = Seen()
 
     def load_labelled(self) -> Mapping[str, Dataset]:
         """Return splits whose samples are a PIL image and a target: see `PictureSet`."""
@@ -45,11 +48,14 @@ class DetectionData(lockstep.DataModule):
         return {"classes": ["background", *self.categories], "category_ids": [-1, *self.categories.values()]}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"classes": list(self.categories), "category_ids": list(self.categories.values())}
+        classes = {"classes": list(self.categories), "category_ids": list(self.categories.values())}
+        return classes | {"bits": self.bits, "seen": self.seen.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.categories = dict(zip(state_dict["classes"], state_dict["category_ids"], strict=True))
+        self.bits, self.seen = state_dict.get("bits", 16), Seen(state_dict.get("seen"))
 
+    @lockstep.per_shard
     def collate(self, samples: list[tuple[Tensor, Target]]) -> tuple[list[Tensor], list[Target]]:
         return [image for image, _ in samples], [target for _, target in samples]
 
@@ -62,7 +68,9 @@ class DetectionData(lockstep.DataModule):
         if not self.categories:
             raise lockstep.UsageError("data.images has no labels to train on. Use it with eval.py, or set data.root.")
         no_boxes = np.zeros((0, LABEL + 1), np.float32)
-        return PictureSet([(picture, no_boxes) for picture in unlabelled_pictures(folder)])
+        pictures = unlabelled_pictures(folder)
+        settle_bits(pictures, self.bits)
+        return PictureSet([(picture, no_boxes) for picture in pictures])
 
 
 class PictureSet(Dataset):

@@ -1,10 +1,11 @@
 """Pictures to classify: a folder for each class, with or without train/, val/ and test/ above them."""
 
 import hashlib
-import re
 import statistics
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +17,19 @@ from torchvision.transforms.v2 import functional as F
 
 import lockstep
 from lockstep import UsageError, notice
+from lockstep.seen import Seen
 from lockstep_examples.data.digits import bundled_digits
-from lockstep_examples.data.picture_files import MAX_PICTURES, list_pictures, read_header, unlabelled_pictures
+from lockstep_examples.data.image_layout import SPLIT_WORDS, split_folders
+from lockstep_examples.data.picture_files import (
+    MAX_PICTURES,
+    Picture,
+    list_pictures,
+    read_header,
+    settle_bits,
+    unlabelled_pictures,
+)
+from lockstep_examples.data.picture_splits import split_pictures
 
-SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 SMALLEST, LARGEST = 64, 224  # of a size that is taken from the pictures
 NO_LABEL = -1
 
@@ -29,18 +39,13 @@ class Sample(NamedTuple):
 
     file: str
     label: str | None
-    short_side: int
-    open: Callable[[], Image.Image]
+    picture: "Picture | _Digit"
 
 
 class ImageFolder(lockstep.DataModule):
     """A batch is RGB pictures of `size`×`size` from 0 to 1, and their labels. Without `root`, it has 1,000 digits."""
 
     gives = "labelled pictures"
-    preparation = (
-        "Upright RGB pictures, scaled whole to the input's size with Pillow's bilinear filter, channels first, "
-        "divided by 255. The model normalises."
-    )
 
     def __init__(
         self,
@@ -50,70 +55,101 @@ class ImageFolder(lockstep.DataModule):
         val_fraction: float = 0.15,
         test_fraction: float = 0.15,
         transforms: Sequence[Callable] | None = None,
+        crop: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if size is not None and (type(size) is not int or not 1 <= size <= 4096):
             raise UsageError(f"data.size={size} is not valid. Give one side in pixels, up to 4096, such as 224.")
-        self.root, self.images, self.size = root, images, size
+        if crop is not None and (type(crop) not in (int, float) or not 0 < crop <= 1):
+            raise UsageError(f"data.crop={crop} is not valid. Give a share of the short side, up to 1, or null.")
+        self.root, self.images, self.size, self.crop = root, images, size, crop
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.transforms = list(transforms or [])
-        self.classes: list[str] = []
-        self.fingerprint: str | None = None  # of the file names that a split was drawn from
         self.samples: dict[str, list[Sample]] = {}
+        # Stored in the checkpoint.
+        self.classes: list[str] = []
+        self.class_counts: list[int] = []  # of the training pictures
+        self.bits: int | None = None  # that pictures of more than 8 bits use
+        self.seen = Seen()
+        # Only a checkpoint without `seen` has this digest of its file names. Its run scaled before it transformed.
+        self.fingerprint: str | None = None
+        self.scales_first = False
+
+    @property
+    def preparation(self) -> str:
+        part = "whole" if self.crop is None else f"cut to a central square of {self.crop:g} of the short side, and"
+        return (
+            f"Upright RGB pictures, {part} scaled to the input's size with Pillow's bilinear filter, channels first, "
+            "divided by 255. The model normalises."
+        )
 
     def load(self) -> dict[str, Dataset]:
         self.samples = self._labelled() if self.images is None else {"predict": self._unlabelled()}
+        pictures = [sample.picture for samples in self.samples.values() for sample in samples]
+        self.bits = settle_bits((each for each in pictures if isinstance(each, Picture)), self.bits)
         if self.size is None:
-            sides = [sample.short_side for samples in self.samples.values() for sample in samples]
-            self.size = min(max(statistics.median_low(sides) // 32 * 32, SMALLEST), LARGEST)
+            self.size = min(
+                max(statistics.median_low(min(each.size) for each in pictures) // 32 * 32, SMALLEST), LARGEST
+            )
             notice(f"Pictures are scaled to {self.size}×{self.size} (data.size).")
+        fit = partial(_fitted, size=self.size, crop=self.crop)
+        transforms = [each(size=self.size) if isinstance(each, partial) else each for each in self.transforms]
+        training = [fit, *transforms] if self.scales_first else [*transforms, partial(fit, unless_sized=True)]
         return {
-            split: _Pictures(samples, self._labels(samples), self.size, self.transforms if split == "train" else [])
+            split: _Pictures(samples, self._labels(samples), training if split == "train" else [fit])
             for split, samples in self.samples.items()
         }
 
     def model_args(self) -> dict[str, Any]:
-        return {"classes": self.classes, "size": self.size}
+        return {"classes": self.classes, "size": self.size, "class_counts": self.class_counts}
 
     def identifiers(self, split: str) -> dict[str, list[str]]:
         return {"file": [sample.file for sample in self.samples.get(split, [])]}
 
+    def true_values(self, split: str) -> list[str] | None:
+        labels = self._labels(self.samples.get(split, []))
+        return None if NO_LABEL in labels else [self.classes[label] for label in labels]
+
     def state_dict(self) -> dict[str, Any]:
-        return {"classes": self.classes, "size": self.size, "fingerprint": self.fingerprint}
+        own = ("classes", "class_counts", "size", "bits", "scales_first")
+        return {name: getattr(self, name) for name in own} | {"seen": self.seen.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.classes, self.fingerprint = list(state_dict["classes"]), state_dict["fingerprint"]
-        self.size = self.size or state_dict["size"]
+        self.classes, self.class_counts = list(state_dict["classes"]), state_dict.get("class_counts", [])
+        self.size, self.bits = self.size or state_dict["size"], state_dict.get("bits", 16)
+        self.seen, self.fingerprint = Seen(state_dict.get("seen")), state_dict.get("fingerprint")
+        self.scales_first = state_dict.get("scales_first", True)
 
     def _unlabelled(self) -> list[Sample]:
         if not self.classes:
             raise UsageError("data.images has no labels to train on. Use it with eval.py, or set data.root.")
-        pictures = unlabelled_pictures(Path(str(self.images)).expanduser())
-        return [Sample(picture.name, None, min(picture.size), picture.open) for picture in pictures]
+        return [Sample(each.name, None, each) for each in unlabelled_pictures(Path(str(self.images)).expanduser())]
 
     def _labelled(self) -> dict[str, list[Sample]]:
-        splits = _digits() if self.root is None else _read(Path(str(self.root)).expanduser())
-        pool = splits.get(None) or splits.get("train") or []
-        is_new_run = not self.classes
+        given = _digits() if self.root is None else _read(Path(str(self.root)).expanduser())
+        pool, is_new_run = given.get("train", []), not self.classes
         if is_new_run:
             self.classes = sorted({str(sample.label) for sample in pool})
             if len(self.classes) < 2:
                 found = f"only the class {self.classes[0]}" if self.classes else "no train/ folder"
                 raise UsageError(f"{self.root} has {found}. Set data.root to a folder with a folder for each class.")
-        named = {split: samples for split, samples in splits.items() if split}
-        if "val" in named or not pool:
-            return named
-        fingerprint = hashlib.sha256(repr([_normalised(sample.file) for sample in pool]).encode()).hexdigest()
-        if not is_new_run and fingerprint != self.fingerprint:  # the same draw would now pick other pictures
-            notice(f"{self.root} is not as it was in training. Its test/ is scored, or else all of its pictures.")
-            return {"test": named.get("test", pool)}
-        self.fingerprint = fingerprint
-        parts = self.split(len(pool), self.val_fraction, 0 if "test" in named else self.test_fraction)
-        drawn = {split: [pool[row] for row in rows.tolist()] for split, rows in zip(SPLIT_WORDS, parts, strict=True)}
-        if unseen := set(self.classes) - {sample.label for sample in drawn["train"]}:
-            notice(f"All pictures of the class {min(unseen)} are held out, so it cannot be learnt. Add more of them.")
-        return drawn | {"test": named.get("test", drawn["test"])}
+        elif not self.seen and "val" not in given:
+            names = repr([_normalised(sample.file) for sample in pool])
+            if self.fingerprint != hashlib.sha256(names.encode()).hexdigest():
+                return dict.fromkeys(("test", "predict"), given.get("test", pool))
+
+        def draw(size: int) -> dict[str, Tensor]:
+            fractions = [self.val_fraction] if "test" in given else [self.val_fraction, self.test_fraction]
+            return dict(zip(SPLIT_WORDS, self.draw_split(size, *fractions), strict=False))
+
+        splits, self.seen = split_pictures(given, lambda sample: sample.picture.content(), draw, self.seen)
+        if is_new_run:
+            counts = Counter(sample.label for sample in splits["train"])
+            self.class_counts = [counts[name] for name in self.classes]
+            if unseen := set(self.classes) - counts.keys():
+                notice(f"All pictures of the class {min(unseen)} are held out, so it cannot be learnt. Add more.")
+        return splits
 
     def _labels(self, samples: list[Sample]) -> list[int]:
         exact: dict[str | None, int] = {None: NO_LABEL} | {name: label for label, name in enumerate(self.classes)}
@@ -130,43 +166,65 @@ class ImageFolder(lockstep.DataModule):
 
 
 class _Pictures(Dataset):
-    """Opens each picture on demand. It is scaled before the transforms, which are slow on a whole photograph."""
+    """Opens each picture on demand. The transforms get all its pixels, so that a crop is as sharp as it can be."""
 
-    def __init__(self, samples: list[Sample], labels: list[int], size: int, transforms: list[Callable]) -> None:
-        self.samples, self.labels, self.size, self.transforms = samples, labels, size, transforms
+    def __init__(self, samples: list[Sample], labels: list[int], transforms: Sequence[Callable]) -> None:
+        self.samples, self.labels, self.transforms = samples, labels, transforms
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image = self.samples[index].open().convert("RGB").resize((self.size, self.size), Image.Resampling.BILINEAR)
+        image = self.samples[index].picture.open()
         for transform in self.transforms:
             image = transform(image)
         return F.to_dtype(F.to_image(image).as_subclass(Tensor), torch.float32, scale=True), self.labels[index]
 
 
-def _digits() -> dict[str | None, list[Sample]]:
+def _fitted(image: Any, size: int, crop: float | None, unless_sized: bool = False) -> Any:
+    """With `unless_sized`, a picture that has the size already, as after a random crop, stays as it is."""
+    if unless_sized and F.get_size(image) == [size, size]:
+        return image
+    if crop is not None:
+        image = F.center_crop(image, [max(1, round(min(F.get_size(image)) * crop))])
+    return F.resize(image, [size, size])
+
+
+class _Digit:
+    """Stands in for a `Picture`."""
+
+    size = (28, 28)
+
+    def __init__(self, pixels: Tensor) -> None:
+        self.pixels = pixels[0].numpy()
+
+    def open(self) -> Image.Image:
+        return Image.fromarray(self.pixels).convert("RGB")
+
+    def content(self) -> bytes:
+        return self.pixels.tobytes()
+
+
+def _digits() -> dict[str, list[Sample]]:
     notice("data.root is not set, so the pictures are 1,000 of the bundled digits.")
     pictures, labels = (column[::5] for column in bundled_digits())
-    images = [Image.fromarray(pixels[0].numpy()) for pixels in pictures]
-    return {None: [Sample(f"digit {at}", str(int(labels[at])), 28, image.copy) for at, image in enumerate(images)]}
+    return {"train": [Sample(f"digit {at}", str(int(labels[at])), _Digit(each)) for at, each in enumerate(pictures)]}
 
 
-def _read(root: Path) -> dict[str | None, list[Sample]]:
-    """The samples by split. The key is None if the folder has no splits."""
+def _read(root: Path) -> dict[str, list[Sample]]:
+    """The samples by split. In a folder without splits, all are under "train"."""
     paths = [name.split("/") for name in list_pictures(root, MAX_PICTURES)]
-    folders = _split_folders(root, paths)
+    folders = split_folders(root, paths)
     depth = 1 if folders else 0  # of the classes' folders
-    splits: dict[str | None, list[Sample]] = {}
+    splits: dict[str, list[Sample]] = {}
     left_out = []
     for parts in paths:
         name = "/".join(parts)
         if len(parts) < depth + 2 or (folders and parts[0] not in folders):
             left_out.append(name)
             continue
-        picture = read_header(name, name, str(root / name))
-        sample = Sample(name, _normalised(parts[depth]).strip(), min(picture.size), picture.open)
-        splits.setdefault(folders.get(parts[0]), []).append(sample)
+        sample = Sample(name, _normalised(parts[depth]).strip(), read_header(name, name, str(root / name)))
+        splits.setdefault(folders.get(parts[0], "train"), []).append(sample)
     if not splits:
         raise UsageError(
             f"{root} has no folders of pictures. Give each class a folder, as in cats/1.jpg. "
@@ -175,31 +233,6 @@ def _read(root: Path) -> dict[str | None, list[Sample]]:
     if left_out:
         notice(f"{root}: pictures outside a class's folder left out: {len(left_out):,} (first: {left_out[0]}).")
     return splits
-
-
-def _split_folders(root: Path, paths: list[list[str]]) -> dict[str, str]:
-    """The split that each top folder stands for. One that holds only pictures is a class, as train/ beside bus/."""
-    nested = sorted({(parts[0], parts[1]) for parts in paths if len(parts) > 2})
-    folders = {top: split for top, _ in nested if (split := _split_named(top))}
-    others = sorted({parts[0] for parts in paths if len(parts) > 1 and not _split_named(parts[0])})
-    if len(set(folders.values())) < len(folders) or (len(folders) == 1 and others):
-        raise UsageError(
-            f"In {root}, it is unclear which of {', '.join([*folders, *others][:6])} are splits and which are classes. "
-            "Keep only train/, val/ and test/ there, or only a folder of pictures for each class."
-        )
-    if not folders and {"train"} < {_split_named(second) for _, second in nested} - {None}:
-        example = next(f"{top}/{second}" for top, second in nested if _split_named(second))
-        raise UsageError(
-            f"{root} has its splits one level down, as in {example}. "
-            "Set data.root to the folder that holds train/, and put the classes inside that."
-        )
-    return folders
-
-
-def _split_named(folder: str) -> str | None:
-    """Also for names such as Training_Set or train2017."""
-    words = set(re.findall("[a-z]+", folder.lower()))
-    return next((split for split, names in SPLIT_WORDS.items() if words & names), None)
 
 
 def _normalised(name: str) -> str:

@@ -1,23 +1,23 @@
-"""The small tables that mlxtend ships, which need no download."""
+"""The small tables that come with Lockstep, and so need no download."""
 
-from importlib.resources import files
+from pathlib import Path
 
-import pandas as pd
 from torch.utils.data import Dataset
 
+import lockstep
 from lockstep_examples.data.table import Table
+from lockstep_examples.data.table_file import Sheet, read_table
 
 
 class BundledTable(Table):
-    """A table whose `path` may be None, for the bundled `file` with the columns `names`."""
+    """A table whose `path` may be None, for the bundled `file`."""
 
     file: str
-    names: str
 
-    def read(self) -> pd.DataFrame:
+    def read(self, features: list[str], is_trained: bool) -> Sheet:
         if self.path is not None:
-            return super().read()
-        return pd.read_csv(str(files("mlxtend") / "data/data" / self.file), names=self.names.split(","), dtype="str")
+            return super().read(features, is_trained)
+        return read_table(Path(lockstep.__file__).with_name("sample_data") / self.file, [self.target])
 
     def load(self) -> dict[str, Dataset]:
         splits = super().load()

@@ -1,24 +1,27 @@
 """Finds the separator and the header of a table in a text file."""
 
 import csv
+import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from lockstep import UsageError, notice
 
-HEADER_ROWS = 200  # how far down the header may be
+HEADER_ROWS, HEADER_CHARACTERS = 200, 200_000  # how far down the header may be
 DELIMITERS = "\t;|,"  # the comma is last, as it loses a tie: it also occurs in names and numbers
 GAPS = (" ", "  ")  # columns that are lined up, with at least so many spaces between them
 NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]\.?(e[+-]?[0-9]+)?", re.IGNORECASE)
 STARTS_AS_NUMBER = re.compile(r"\W*[0-9]")  # so do amounts, numbers with a unit and most dates
 
 Record = tuple[int, list[str]]  # the line on which a row begins, and its cells
+Opener = Callable[[], IO[str]]
 Header = bool | list[str] | None  # data.header
 
 
@@ -40,8 +43,8 @@ def has_letters(text: str) -> bool:
     return any(map(str.isalpha, text))
 
 
-def records(path: Path, encoding: str, delimiter: str, strict: bool) -> Iterator[Record]:
-    with path.open(encoding=encoding, newline="") as file:
+def records(path: Path, opened: Opener, delimiter: str, strict: bool) -> Iterator[Record]:
+    with opened() as file:
         lines: Iterator[str] = file
         if delimiter in GAPS:
             gap = re.compile(rf"[ \t]*(\t|{delimiter})[ \t]*")
@@ -59,9 +62,12 @@ def records(path: Path, encoding: str, delimiter: str, strict: bool) -> Iterator
             ) from None
 
 
-def find_layout(path: Path, encoding: str, expected: Collection[str], header: Header, optional: str | None) -> Layout:
+def find_layout(path: Path, opened: Opener, expected: Collection[str], header: Header, optional: str | None) -> Layout:
     """The header is the row that shows most of the `expected` names, and then most words."""
-    starts = {delimiter: _first_rows(path, encoding, delimiter) for delimiter in (*DELIMITERS, *GAPS)}
+    with opened() as file:
+        start = "".join(file.readlines(HEADER_CHARACTERS) + list(islice(file, 5)))
+    opened = partial(io.StringIO, start, newline="")
+    starts = {delimiter: _first_rows(path, opened, delimiter) for delimiter in (*DELIMITERS, *GAPS)}
     if not any(starts.values()):
         raise UsageError(f"{path} has no header. It needs the names of the columns, then one row for each sample.")
     neatest = max(starts, key=lambda delimiter: _neatness(starts[delimiter]))
@@ -81,10 +87,10 @@ def find_layout(path: Path, encoding: str, expected: Collection[str], header: He
     return found
 
 
-def _first_rows(path: Path, encoding: str, delimiter: str) -> list[Record]:
+def _first_rows(path: Path, opened: Opener, delimiter: str) -> list[Record]:
     rows = []
     with suppress(UsageError):  # the wrong delimiter misplaces the quotes
-        for line, cells in islice(records(path, encoding, delimiter, strict=False), HEADER_ROWS):
+        for line, cells in islice(records(path, opened, delimiter, strict=False), HEADER_ROWS):
             if any(map(plain_name, cells)):
                 rows.append((line, cells))
     return rows

@@ -1,73 +1,76 @@
-"""Finds the rows of totals and subtotals in a table. Each would be a large outlier among the samples."""
+"""Finds the notes and totals in a table. A row with numbers is data unless it holds the sums of other rows."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from lockstep import notice
-from lockstep_examples.data.table_cells import SAMPLE, Cells, is_number, parse, shown_mark
-from lockstep_examples.data.table_units import is_dressed, without_units
+from lockstep_examples.data.table_cells import Cells
+from lockstep_examples.data.table_file import Sheet
+from lockstep_examples.data.table_layout import has_letters
+from lockstep_examples.data.table_numbers import matches
 
 _WORD = r"(sub[ -]?)?tota(l|ls|le|al)|sum|(zwischen|gesamt)?summe|(ins)?gesamt"
-LABEL = rf"(?i)(all|overall|({_WORD})([ :(-].{{0,40}})?|.{{1,40}}[ (-]({_WORD})[:)]?)"
-CERTAIN = r"(?i)sub[ -]?total|grand total|zwischensumme"
+LABEL = rf"(?i)^(all|overall|({_WORD})([ :(-].*)?|.+[ (-]({_WORD})[:)]?)$"
 NEIGHBOURS = 30  # how many other totals a total may span, unless it reaches an end of the table
-FEWEST_ROWS = 20  # among fewer, a row may be the sum of all others by chance
+FEWEST_ROWS = 20  # among fewer, a row without a label may be the sum of others by chance
+MOST_NOTES = 20
 ROUNDING = 0.002
 
 
+def note_rows(sheet: Sheet) -> list[int]:
+    """The last rows, if they hold nothing but words in their first cell that no other row has."""
+    first, *others = sheet.columns.values()
+    rows = []
+    for row in range(len(first) - 1, max(len(first) - MOST_NOTES, 0), -1) if len(others) > 1 else ():
+        is_alone = not any(text[row].as_py() for text in others) and first.index(first[row]).as_py() == row
+        if not (is_alone and has_letters(first[row].as_py())):
+            break
+        notice(f"Line {sheet.lines[row]} is left out: it is a note.")
+        rows.append(row)
+    return rows
+
+
 def total_rows(cells: Cells) -> list[int]:
-    """Their lines."""
-    named = _named_totals(cells)
-    return sorted([*named, *_bare_subtotals(cells, named)])
-
-
-def _bare_subtotals(cells: Cells, named: list[int]) -> list[int]:
-    """Rows with nothing in the first column. That can also be a missing value, so there must be several, all sums."""
-    first = cells.table.iloc[:, 0]
-    bare = first.index[first == ""].difference(named)
-    if not 2 <= len(bare) <= min(len(first) / 3, SAMPLE) or len(first) <= FEWEST_ROWS:
+    """The rows that may be totals have a word such as Total, or nothing in their first cell."""
+    columns, lines = list(cells.sheet.columns.values()), cells.sheet.lines
+    whole = pa.chunked_array(columns)  # so that the pattern is compiled once
+    is_label = matches(whole, LABEL).reshape(len(columns), -1)
+    named = np.flatnonzero(is_label.any(0))
+    labels = pd.Series([columns[is_label[:, row].argmax()][row].as_py() for row in named], named, dtype="str")
+    bare = np.setdiff1d(np.flatnonzero(matches(columns[0], "^$")), named) if len(lines) > FEWEST_ROWS else named[:0]
+    if not len(named) and not len(bare):
         return []
-    rows, groups = first.index.get_indexer([*bare, *named]), (first != first.shift()).to_numpy().cumsum()
-    order = rows.argsort()
-    if not _add_up(_numbers(cells), rows[order], groups)[order < len(bare)].all():
-        return []
-    notice(f"Subtotals without a label left out: {len(bare):,}, first on line {bare[0]}.")
-    return bare.tolist()
-
-
-def _named_totals(cells: Cells) -> list[int]:
-    """Total is also a brand, so beside such a word the numbers must be the sums of other rows."""
-    table, labels = cells.table, pd.Series(dtype="str")
-    group = table.iloc[:, 0]
-    for name in table:
-        if is_dressed(column := table[name]).any() and (matches := column.str.fullmatch(LABEL)).any():
-            labels, group = labels.combine_first(column[matches]), column if labels.empty else group
-    if len(table) > FEWEST_ROWS and table.iloc[-1, 0] == "":  # a spreadsheet's sums at the bottom need no label
-        labels = labels.combine_first(table.iloc[-1:, 0])
-    if labels.empty:
-        return []
-    labels = labels.sort_index()
-    groups = (group != group.shift()).to_numpy().cumsum()
-    adds_up = pd.Series(_add_up(_numbers(cells), table.index.get_indexer(labels.index), groups), index=labels.index)
+    numbers = _numbers(cells)
+    codes = columns[is_label.any(1).argmax()].dictionary_encode().indices.to_numpy()
+    groups = np.diff(codes, prepend=0).astype(bool).cumsum()
+    # An empty cell is more often a missing value. So either all such rows are sums, or the last row alone may be one.
+    attempts = [bare] if 2 <= len(bare) <= len(lines) / 3 else []
+    for unnamed in (*attempts, bare[bare == len(lines) - 1], bare[:0]):
+        rows = np.union1d(named, unnamed)
+        adds_up = pd.Series(_add_up(numbers, rows, groups), rows)
+        if adds_up[unnamed].all():
+            break
     # Among the many rows of a category such as "total loss", some add up by chance.
-    is_total = (adds_up.groupby(labels.str.lower()).transform("mean") >= 0.8) | labels.str.contains(CERTAIN)
-    if len(found := labels[is_total]):
-        notice(f"Totals left out: {len(found):,}, first on line {found.index[0]} ({found.iloc[0] or 'no label'}).")
+    is_total = adds_up[named] & (adds_up[named].groupby(labels.str.lower()).transform("mean") >= 0.8)
+    if len(found := np.union1d(named[is_total], unnamed)):
+        notice(
+            f"Totals left out: {len(found):,}, first on line {lines[found[0]]} ({labels.get(found[0], 'no label')})."
+        )
     if len(kept := labels[~is_total & labels.str.contains("total", case=False)]):
-        notice(f"Line {kept.index[0]} ({kept.iloc[0]!r}) counts as data: it is not the sum of other rows.")
-    return found.index.tolist()
+        notice(f"Line {lines[kept.index[0]]} ({kept.iloc[0][:40]!r}) counts as data: it is not the sum of other rows.")
+    return found.tolist()
 
 
 def _numbers(cells: Cells) -> np.ndarray:
     """The columns that are mostly numbers, with 0 for all else. Their kinds are not known before the totals are out."""
-    columns = [np.zeros(len(cells.table))]
-    for name in cells.table:
-        if is_number(without_units(cells.filled(name).head(SAMPLE))).mean() > 0.5:
-            text = without_units(cells.filled(name))
-            mark = cells.decimal or shown_mark(text) or "point"
-            columns.append(parse(text, mark).reindex(cells.table.index).fillna(0).to_numpy())
+    columns = [np.zeros(len(cells.sheet.lines))]
+    for name in cells.sheet.columns:
+        amounts, filled = cells.amounts(name), cells.is_filled(name)
+        if 2 * amounts.is_number.sum() > filled.sum():
+            columns.append(np.nan_to_num(amounts.by_mark[cells.decimal or amounts.shown_mark or "point"]) * filled)
     return np.stack(columns, axis=1)
 
 

@@ -1,30 +1,27 @@
 """A text file of any size, streamed as sequences of UTF-8 bytes."""
 
 import hashlib
-import io
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, get_worker_info
-from xopen import xopen
 
 import lockstep
 from lockstep import UsageError, notice
-from lockstep_examples.data.text_encoding import find_encoding
+from lockstep_examples.data.text_file import BLOCK, TextFile
+from lockstep_examples.data.text_overlap import Passages
 
 PADDING = -100  # cross_entropy's default ignore_index
 SLOTS = 100  # of each so many samples in a row, the same ones are held out
 MAX_LENGTH = 65_536
 MAX_BUFFER_BYTES = 2**30
-START_BYTES = 2**20  # these tell the encoding
 
 
 class Text(lockstep.DataModule):
@@ -52,105 +49,111 @@ class Text(lockstep.DataModule):
         self.path = None if path is None else Path(str(path)).expanduser()
         self.length, self.shuffle_buffer, self.encoding = length, shuffle_buffer, encoding
         self.fractions = val_fraction, test_fraction
-        self.fingerprint = ""  # of the training text's first samples
+        # Stored in the checkpoint.
+        self.fingerprint = ""  # of the training text's samples and splits
+        self.passages: Passages | None = None
+        self.in_order = False  # a checkpoint without `passages` is of a run that read its file from start to end
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.fingerprint}
+        return {"fingerprint": self.fingerprint} | ({"seen": self.passages.state} if self.passages else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.fingerprint = state_dict["fingerprint"]
+        self.fingerprint, self.in_order = state_dict["fingerprint"], "seen" not in state_dict
+        self.passages = None if self.in_order else Passages(state_dict["seen"])
 
     def load(self) -> dict[str, "TextStream"]:
         if self.path is not None and not self.path.is_file():
             raise UsageError(f"{self.path} is not a file. Set data.path to one text file.")
-        read = partial(samples, self.path, self.encoding or _encoding(self.path), self.length)
-        first = list(islice(read(), SLOTS))
+        file = TextFile(self.path, self.encoding, self.length)
+        first = list(islice(file.index(), SLOTS))
         if not b"".join(first).strip():
             raise UsageError(f"{self.path} holds no text. Set data.path to a text file.")
-        digest = hashlib.sha256(b"".join(first)).hexdigest()
+        if len(first) < 3:
+            if not self.fingerprint:
+                raise UsageError(f"{self.path} is too short to split. Use a longer text, or a smaller data.length.")
+            return self._other_text(file)
+        parts = zip(("train", "val", "test"), self.draw_split(len(first), *self.fractions), strict=True)
+        chosen = {name: [slot in slots for slot in range(len(first))] for name, slots in parts if len(slots)}
+        digest = hashlib.sha256(b"".join(first)).hexdigest() if self.in_order else self._survey(file, chosen)
         self.fingerprint = self.fingerprint or digest
         if self.fingerprint != digest:
+            return self._other_text(file)
+        return {
+            name: TextStream(file, slots, self.batch_size, self.shuffle_buffer, shuffles=name == "train")
+            for name, slots in chosen.items()
+        }
+
+    def _survey(self, file: TextFile, chosen: dict[str, list[bool]]) -> str:
+        """Read the file once, to index it and to know it again. Returns its fingerprint."""
+        digest, is_test = hashlib.sha256(repr((chosen, self.length)).encode()), chosen.get("test", [False])
+
+        def used() -> Iterator[bytes]:
+            for number, sample in enumerate(file.index()):
+                digest.update(sample)
+                if not is_test[number % len(is_test)]:
+                    yield sample
+
+        passages = Passages.of(used(), self.length)
+        self.passages = self.passages or passages
+        return digest.hexdigest()
+
+    def _other_text(self, file: TextFile) -> dict[str, "TextStream"]:
+        """All of it is predicted, and what the run has not used is tested."""
+        whole = TextStream(file, [True], self.batch_size)
+        is_new = [not known for known in self.passages.overlaps(file.index())] if self.passages else [True]
+        if all(is_new):
             notice("The model was trained on another text, so this one is not split.")
-            return {"test": TextStream(read, [True], self.batch_size)}
-        if len(first) < 3:
-            raise UsageError(f"{self.path} is too short to split. Use a longer text, or a smaller data.length.")
-        streams = {}
-        for name, slots in zip(("train", "val", "test"), self.split(len(first), *self.fractions), strict=True):
-            if len(slots):
-                chosen = [slot in slots for slot in range(len(first))]
-                streams[name] = TextStream(read, chosen, self.batch_size, self.shuffle_buffer if name == "train" else 1)
-        return streams
+            return {"test": whole}
+        if any(is_new) and self.passages and self.passages.is_complete:
+            notice(
+                f"The text is not as it was in training. Not scored: {is_new.count(False):,} samples that overlap it."
+            )
+            return {"test": TextStream(file, is_new, self.batch_size), "predict": whole}
+        notice(
+            "The text overlaps the training text, and no sample is sure to be new. To be scored, it must be other text."
+        )
+        return {"predict": whole}
 
     def collate(self, samples: list[Tensor]) -> Tensor:
         return pad_sequence(samples, batch_first=True, padding_value=PADDING)
 
 
 class TextStream(IterableDataset):
-    """The samples in the `chosen` slots, in an order that depends on the run's seed and the epoch alone."""
+    """The samples in the `chosen` slots. If it `shuffles`, their order depends on the seed and the epoch alone."""
 
     def __init__(
-        self, read: Callable[[], Iterator[bytes]], chosen: list[bool], batch_size: int, shuffle_buffer: int = 1
+        self, file: TextFile, chosen: list[bool], batch_size: int, buffer: int | None = None, shuffles: bool = False
     ) -> None:
-        self.read, self.chosen, self.batch_size, self.shuffle_buffer = read, chosen, batch_size, shuffle_buffer
+        self.file, self.chosen, self.batch_size, self.buffer, self.shuffles = file, chosen, batch_size, buffer, shuffles
         self.seed, self.epoch = os.environ.get("PL_GLOBAL_SEED", "0"), 0  # as seed_everything left it
+
+    def read(self) -> Iterator[bytes]:
+        """The whole text, in order."""
+        return (sample for _, sample in self.file.read(range(len(self.file.blocks))))
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Tensor]:
-        own = (sample for number, sample in enumerate(self.read()) if self.chosen[number % len(self.chosen)])
+        seed = f"{self.seed} {self.epoch}" if self.shuffles else "held out"
+        numbered = self.file.read(self._blocks(seed))
+        own = (sample for number, sample in numbered if self.chosen[number % len(self.chosen)])
         worker = get_worker_info()
-        for number, sample in enumerate(_shuffled(own, self.shuffle_buffer, f"{self.seed} {self.epoch}")):
+        for number, sample in enumerate(_shuffled(own, self.buffer or 1, seed) if self.shuffles else own):
             # A loader asks its workers for a batch in turn, so the batches are the same with any number of them.
             if worker is None or number // self.batch_size % worker.num_workers == worker.id:
                 yield torch.frombuffer(bytearray(sample), dtype=torch.uint8).long()
 
+    def _blocks(self, seed: str) -> Iterator[int]:
+        """A buffer's worth at a time, from all over the file, so that a short run sees all parts of it.
 
-def samples(path: Path | None, encoding: str, length: int) -> Iterator[bytes]:
-    """As many whole lines as fit into `length` bytes. A longer line is cut. Each byte of the text is in one sample."""
-    sample = b""
-    try:
-        with _open(path, encoding) as file:
-            while line := file.readline(length).encode(errors="surrogateescape"):
-                if sample.endswith(b"\n") and len(sample) + len(line) > length:
-                    yield sample
-                    sample = b""
-                sample += line
-                while len(sample) > length:
-                    yield sample[:length]
-                    sample = sample[length:]
-    except Exception as error:  # each of xopen's back ends has errors of its own
-        raise _unreadable(path, error) from error
-    if sample:
-        yield sample
-
-
-def _open(path: Path | None, encoding: str) -> IO[str]:
-    if path is not None:
-        # Bytes that the encoding lacks reach the model as they are, so that one of them cannot end a long run.
-        return xopen(path, "rt", threads=0, encoding=encoding, errors="surrogateescape")
-    from pydoc_data.topics import topics
-
-    # The topics quote each other at length, which would put test text among the training text.
-    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
-    return io.StringIO("\n\n".join(paragraphs))
-
-
-def _encoding(path: Path | None) -> str:
-    if path is None:
-        return "utf_8"
-    try:
-        with xopen(path, "rb", threads=0) as file:
-            start = file.read(START_BYTES)
-    except Exception as error:
-        raise _unreadable(path, error) from error
-    # A cut inside a letter would be no valid text. One after an ASCII byte, at a multiple of four, is safe.
-    ends = (end for end in range(START_BYTES, 0, -4) if start[end - 1] < 128)
-    return find_encoding(start[: next(ends, 0)] if len(start) == START_BYTES else start, path)
-
-
-def _unreadable(path: Path | None, error: Exception) -> UsageError:
-    return UsageError(f"Cannot read {path} as text: {error}. Check that it is whole, and check data.encoding.")
+        Each such round is read in the file's order, since a packed file can go back only by starting again.
+        """
+        order = list(range(len(self.file.blocks)))
+        random.Random(seed).shuffle(order)
+        size = max(1, self.buffer // BLOCK) if self.buffer else len(order)
+        for start in range(0, len(order), size):
+            yield from sorted(order[start : start + size])
 
 
 def _shuffled(items: Iterable[bytes], size: int, seed: str) -> Iterator[bytes]:

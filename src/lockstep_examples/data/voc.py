@@ -4,10 +4,7 @@ import os
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from defusedxml import DefusedXmlException
-from defusedxml import ElementTree as defused
-
-from lockstep import UsageError, notice
+from lockstep import UsageError, extras, notice
 from lockstep_examples.data.annotated_files import SPLIT_NAMES, AnnotatedFiles, child, split_folders
 from lockstep_examples.data.annotations import (
     Annotations,
@@ -52,6 +49,7 @@ class VOC(AnnotatedFiles):
         return child(folder, "JPEGImages", "images") or folder
 
     def read(self, annotations: Path, images: Path) -> Annotations:
+        extras.require("detection", "defusedxml", purpose="Reading VOC files")
         split = Annotations(annotations, [], [], [], {})
         folder, missing = Folder(images), []
         for id, path in _xml_files(annotations).items():
@@ -93,6 +91,9 @@ def _xml_files(annotations: Path) -> dict[str, str]:
 
 
 def _parse(path: str) -> tuple[str, tuple[float, float], list[tuple[str, tuple[float, ...]]]]:
+    from defusedxml import DefusedXmlException
+    from defusedxml import ElementTree as defused
+
     try:
         text = read_text(path, MAX_BYTES)
         # Entities can be declared in a DOCTYPE only, and the standard parser is several times faster.

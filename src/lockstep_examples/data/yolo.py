@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -105,7 +106,8 @@ def _sources(path: Path, settings: dict[str, Any]) -> dict[str, list[Path]]:
     if not given:
         home = home.parent if home.name.lower() == "labels" else home
         images = child(home, "images") or home
-        return {split: [folder] for split, folder in (split_folders(images) or {"train": images}).items()}
+        folders = {split: [folder] for split, folder in split_folders(images).items()}
+        return folders or _darknet_lists(home) or {"train": [images]}
     sources = {}
     for split, value in given.items():
         entries = value if isinstance(value, list) else [value]
@@ -119,6 +121,16 @@ def _sources(path: Path, settings: dict[str, Any]) -> dict[str, list[Path]]:
         elif places:
             sources[split] = [place for place in places.values() if place]
     return sources
+
+
+def _darknet_lists(home: Path) -> dict[str, list[Path]]:
+    """The lists of pictures that obj.data names, or else those named after a split, such as train.txt."""
+    text = "\n".join(read_text(file, MAX_SETTINGS_BYTES) for file in sorted(home.glob("[!.]*.data")))
+    named = {key: _portable(value).name for key, value in re.findall(r"^\s*(\w+) *= *(.+)", text, re.MULTILINE)}
+    found = {split: child(home, *(named.get(key, f"{key}.txt") for key in keys)) for split, keys in SPLIT_NAMES.items()}
+    if found["test"] == found["val"]:  # Darknet's guides validate on test.txt
+        found["test"] = None
+    return {split: [path] for split, path in found.items() if path} if found["train"] else {}
 
 
 def _portable(text: str) -> PurePosixPath:
@@ -158,9 +170,10 @@ def _read_split(places: list[Path], home: Path, names: dict[int, str], has_keypo
         for name, path in _picture_paths(place, home).items()
     }
     label_files, used = cache(_label_files), set()
+    stems = {(path.parent, path.stem) for path in paths}
     for path, name in paths.items():
         picture = read_header(name, name, str(path))
-        if file := label_files(path.parent).get(_folded(path.stem)):
+        if file := _own_label_file(path, label_files(path.parent).get(_folded(path.stem), []), stems):
             used.add(file)
             for label, (x1, y1, x2, y2) in _parse(file, names, has_keypoints):
                 width, height = picture.size
@@ -172,24 +185,35 @@ def _read_split(places: list[Path], home: Path, names: dict[int, str], has_keypo
     return split
 
 
-def _label_files(pictures: Path) -> dict[str, Path]:
-    """The text files for a folder of pictures, by stem: under labels/ in place of images/, or beside the pictures."""
+def _label_files(pictures: Path) -> dict[str, list[Path]]:
+    """A folder's text files by folded stem: under labels/ in place of images/, or beside the pictures."""
     pictures = pictures.absolute()
     images = next((up for up in (pictures, *pictures.parents) if up.name.lower() in ("images", "jpegimages")), None)
     labels = images and child(images.parent, "labels")
     for part in pictures.relative_to(images).parts if images else ():
         labels = labels and child(labels, part)
-    files = sorted((labels or pictures).glob("[!.]*"))
-    return {_folded(file.stem): file for file in files if file.suffix.lower() == ".txt"}
+    files = defaultdict(list)
+    for file in sorted((labels or pictures).glob("[!.]*.[tT][xX][tT]")):
+        files[_folded(file.stem)].append(file)
+    return files
+
+
+def _own_label_file(picture: Path, files: list[Path], stems: set[tuple[Path, str]]) -> Path | None:
+    """The one with the picture's own name. Another letter case will do, unless it is another picture's."""
+    exact = [file for file in files if file.stem == picture.stem]
+    files = exact or [file for file in files if (picture.parent, file.stem) not in stems]
+    if len(files) > 1:
+        raise UsageError(f"The labels of {picture} could be {files[0].name} or {files[1].name}. Rename or remove one.")
+    return files[0] if files else None
 
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _report_unused(label_files: Callable[[Path], dict[str, Path]], folders: set[Path], used: set[Path]) -> None:
-    files = {file for folder in folders for file in label_files(folder).values() if file.name.lower() not in YOLO_FILES}
-    if unused := files - used:
+def _report_unused(label_files: Callable[[Path], dict[str, list[Path]]], folders: set[Path], used: set[Path]) -> None:
+    files = {file for folder in folders for alike in label_files(folder).values() for file in alike}
+    if unused := {file for file in files - used if file.name.lower() not in YOLO_FILES}:
         notice(f"{counted(len(unused), 'label file')} without a picture left out (first: {min(unused)}).")
 
 

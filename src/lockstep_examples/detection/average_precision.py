@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import hotcoco
 import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from lockstep import extras
 
 SIZES = ("small", "medium", "large")
 # COCO's rules know no `difficult`, but they ignore a box whose area is in no range, with the ordinary overlap.
@@ -26,6 +27,7 @@ class AveragePrecision(Metric):
 
     def __init__(self, classes: Sequence[str], max_detections: int = 100) -> None:
         super().__init__()
+        extras.require("detection", "hotcoco", purpose="Scoring a detector")
         self.classes = list(classes)
         self.limits = sorted({1, min(10, max_detections), max_detections})
         self.add_state("detections", default=[], dist_reduce_fx=None)
@@ -49,6 +51,8 @@ class AveragePrecision(Metric):
 
     def _evaluate(self) -> dict[str, np.ndarray]:
         """The cells of COCO's tables that each figure averages."""
+        import hotcoco
+
         true_images, true = _flatten(self.truths)
         found_images, found = _flatten(self.detections)
         truth = hotcoco.COCO.from_arrays(

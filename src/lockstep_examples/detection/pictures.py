@@ -1,11 +1,13 @@
 """Pictures with their true and predicted boxes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
+from torchvision.ops import box_iou
 from torchvision.transforms.v2.functional import to_pil_image
 
 TILE = (480, 480)
@@ -28,6 +30,40 @@ def draw_boxes(module: Any, outputs: dict[str, list[Any]], min_score: float = 0.
     pen.text((GAP, 2), "true", TRUE, font_size=13)
     pen.text((50, 2), f"predicted, with a score of {min_score:.0%} or more", PREDICTED, font_size=13)
     return sheet
+
+
+def wrong_pictures(
+    outputs: dict[str, list[Any]], classes: Sequence[str], min_score: float = 0.5
+) -> list[tuple[float, Callable[[], Image.Image]]]:
+    """For the detector's `mistakes`: the more objects missed and boxes made up, the worse."""
+
+    def draw(image: Tensor, found: dict[str, Tensor], true: dict[str, Any], caption: str) -> Image.Image:
+        tile = ImageOps.expand(_tile(image.cpu(), found, true, classes, min_score), (0, LEGEND, 0, 0))
+        ImageDraw.Draw(tile).text((GAP, 2), caption, "white", font_size=13)
+        return tile
+
+    mistakes = []
+    for image, found, true in zip(outputs["image"], outputs["prediction"], outputs["target"], strict=True):
+        missed, wrong = count_errors(found, true, min_score)
+        if missed or wrong:
+            caption = f"{missed} missed, {wrong} wrong: {true['file_name']}"
+            mistakes.append((float(missed + wrong), partial(draw, image, found, true, caption)))
+    return list(mistakes)
+
+
+def count_errors(found: dict[str, Tensor], true: dict[str, Any], min_score: float) -> tuple[int, int]:
+    """The objects missed, and the confident boxes that match none. A match has the class and an IoU of 0.5."""
+    order = found["scores"].argsort(descending=True)[: int((found["scores"] >= min_score).sum())]
+    overlaps = box_iou(found["boxes"][order].float(), true["boxes"].float())
+    overlaps = (overlaps * (found["labels"][order, None] == true["labels"])).cpu()
+    is_optional = (true["iscrowd"] | true["difficult"]).cpu()
+    is_open, wrong = ~is_optional, 0
+    for row in overlaps:
+        if (row * is_open >= 0.5).any():
+            is_open[(row * is_open).argmax()] = False
+        elif not (row * is_optional >= 0.5).any():
+            wrong += 1
+    return int(is_open.sum()), wrong
 
 
 def draw_detections(image: Tensor, results: list[dict[str, Any]], min_score: float = 0.5) -> Image.Image:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN, FasterRCNN_ResNet50_FPN_Weights
 
-from lockstep import UsageError, notice
+from lockstep import UsageError, extras, notice
+from lockstep.config.starting_weights import by_class_name
 from lockstep.files import check_archive
+from lockstep.run_folder import stored
 
 COCO = FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 HEAD = "roi_heads.box_predictor."
@@ -26,20 +26,27 @@ State = dict[str, Tensor]
 
 
 def load_weights(net: FasterRCNN, source: str, classes: Sequence[str]) -> None:
-    state = _fetch(source)
+    state, trained_classes = _fetch(source)
     if "conv1.weight" in state:
         _load(net.backbone.body, {key: value for key, value in state.items() if not key.startswith("fc.")}, source)
         return
     head = net.roi_heads.box_predictor.state_dict(prefix=HEAD)
     if source == "coco" or Path(source).name == Path(COCO.url).name:
         state |= _without_epsilon(state, net.backbone.body.bn1.eps) | _coco_head(state, head, classes)
+    elif trained_classes and head.keys() <= state.keys():
+        state |= {key: by_class_name(fresh, state[key], 0, classes, trained_classes) for key, fresh in head.items()}
     elif any(key in state and state[key].shape != value.shape for key, value in head.items()):
         notice(f"{source} was trained on another number of classes, so the last layer starts anew.")
         state |= head
     _load(net, state, source)
 
 
-def _fetch(source: str) -> State:
+def _fetch(source: str) -> tuple[State, list[str] | None]:
+    """The weights, and the names of their classes if they are from a Lockstep checkpoint."""
+    extras.require("detection", "huggingface_hub", "safetensors", purpose="Loading a detector's weights")
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
     path = Path(source).expanduser()
     if source != "coco" and path.is_file():
         return _read(path)
@@ -47,20 +54,22 @@ def _fetch(source: str) -> State:
         raise UsageError(f"model.weights={source} is not a file. {CHOICES}")
     try:
         if source == "coco":
-            return dict(COCO.get_state_dict(check_hash=True, weights_only=True))
-        return load_file(hf_hub_download(source, "model.safetensors"))
+            return dict(COCO.get_state_dict(check_hash=True, weights_only=True)), None
+        return load_file(hf_hub_download(source, "model.safetensors")), None
     except Exception as error:  # the two clients share no narrower type
         raise UsageError(f"Could not download model.weights={source} ({_first_line(error)}). {CHOICES}") from error
 
 
-def _read(path: Path) -> State:
+def _read(path: Path) -> tuple[State, list[str] | None]:
+    from safetensors.torch import load_file
+
     check_archive(path)
     try:
         if path.suffix == ".safetensors":
-            return load_file(path)
+            return load_file(path), None
         saved = torch.load(path, "cpu", weights_only=True)
         state = saved.get("state_dict", saved.get("model", saved))
-        return {key.removeprefix("net."): value for key, value in state.items()}
+        return {key.removeprefix("net."): value for key, value in state.items()}, stored.classes(saved)
     except Exception as error:  # a damaged pickle can raise anything
         raise UsageError(
             f"{path} is damaged, or holds more than tensors. Save it with torch.save(model.state_dict(), FILE)."

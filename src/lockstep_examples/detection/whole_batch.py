@@ -1,9 +1,10 @@
-"""The parts of torchvision's Faster R-CNN that look across a batch, changed to see the whole batch from any shard.
+"""torchvision's Faster R-CNN, arranged so that each device loops over its own pictures.
 
-They are the padding, the losses' normalisers and the random choices. On an uncut batch they are torchvision's, but for
-the source of the random numbers.
+As it comes it gives the same results on any number of devices, but every device then does the work of each picture.
+Here that work is declared `per_shard`. So its random choices are keyed by picture, and its losses name their counts.
 """
 
+import math
 from copy import copy
 from typing import Any
 
@@ -11,18 +12,53 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import RoIHeads, fastrcnn_loss
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 import lockstep
 
 
 def convert(net: FasterRCNN) -> None:
     """In place. The subclasses add no state, so the weights and their names stay as they are."""
-    net.transform.__class__, net.rpn.__class__, net.roi_heads.__class__ = Transform, ProposalNetwork, Heads
+    net.__class__, net.rpn.__class__, net.roi_heads.__class__ = Detector, ProposalNetwork, Heads
     for part in (net.rpn, net.roi_heads):
         part.fg_bg_sampler = Sampler(part.fg_bg_sampler.batch_size_per_image, part.fg_bg_sampler.positive_fraction)
+
+
+class Detector(FasterRCNN):
+    """Only the padding and the backbone's BatchNorm look across pictures."""
+
+    def forward(self, images: list[Tensor], targets: Any = None) -> Any:
+        if torch.jit.is_tracing():  # for export, which would freeze the sizes below
+            return super().forward(images, targets)
+        originals = [tuple(image.shape[-2:]) for image in images]
+        images, targets = lockstep.per_shard(self._resized)(images, targets)
+        sizes, step = [tuple(image.shape[-2:]) for image in images], self.transform.size_divisible
+        height, width = (math.ceil(max(sides) / step) * step for sides in zip(*sizes, strict=True))
+        batch = lockstep.per_shard(_padded)(images, height, width)
+        return lockstep.per_shard(self._heads)(batch, self.backbone(batch), sizes, originals, targets)
+
+    def _resized(self, images: list[Tensor], targets: Any) -> tuple[list[Tensor], Any]:
+        transform, choices = copy(self.transform), [0] * len(images)
+        if self.training and len(transform.min_size) > 1:
+            noise = lockstep.randn_like(torch.empty(len(images), device=images[0].device))
+            choices = (torch.special.ndtr(noise.double()) * len(transform.min_size)).long().tolist()
+        transform.torch_choice = lambda sizes: sizes[choices.pop(0)]
+        pairs = [
+            transform.resize(transform.normalize(image), targets and dict(targets[at]))
+            for at, image in enumerate(images)
+        ]
+        return [image for image, _ in pairs], targets and [target for _, target in pairs]
+
+    def _heads(self, batch: Tensor, features: dict[str, Tensor], sizes: list, originals: list, targets: Any) -> Any:
+        proposals, proposal_losses = self.rpn(ImageList(batch, sizes), features, targets)
+        detections, losses = self.roi_heads(features, proposals, sizes, targets)
+        return losses | proposal_losses if self.training else self.transform.postprocess(detections, sizes, originals)
+
+
+def _padded(images: list[Tensor], height: int, width: int) -> Tensor:
+    return torch.stack([pad(image, (0, width - image.shape[-1], 0, height - image.shape[-2])) for image in images])
 
 
 class Sampler:
@@ -50,30 +86,6 @@ class Sampler:
 def _highest(priority: Tensor, allowed: Tensor, count: int) -> Tensor:
     chosen = priority.masked_fill(~allowed, -torch.inf).topk(count).indices
     return torch.zeros_like(allowed).index_fill_(0, chosen, True)
-
-
-class Transform(GeneralizedRCNNTransform):
-    """Draws each picture's size by sample, and pads to the largest picture of the whole batch."""
-
-    def forward(self, images: list[Tensor], targets: Any = None) -> Any:
-        choices = [0] * len(images)
-        if self.training and len(self.min_size) > 1:
-            uniform = torch.special.ndtr(
-                lockstep.randn_like(torch.empty(len(images), device=images[0].device)).double()
-            )
-            choices = (uniform * len(self.min_size)).long().tolist()
-        own = copy(self)  # the device's other shards use this module too
-        own.torch_choice = lambda sizes: sizes[choices.pop(0)]
-        return GeneralizedRCNNTransform.forward(own, images, targets)
-
-    def batch_images(self, images: list[Tensor], size_divisible: int = 32) -> Tensor:
-        batch = super().batch_images(images, size_divisible)
-        if torch.jit.is_tracing():  # for export, which would freeze the sizes below
-            return batch
-        sizes = torch.tensor([batch.shape[-2:]] * len(batch), device=batch.device)
-        height, width = lockstep.gather_rows(sizes).amax(0).tolist()
-        missing = (0, width - batch.shape[-1], 0, height - batch.shape[-2])
-        return pad(batch, missing) if any(missing) else batch
 
 
 class ProposalNetwork(RegionProposalNetwork):

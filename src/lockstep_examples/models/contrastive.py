@@ -35,7 +35,7 @@ class SimCLR(lockstep.Module):
         return grid_sample(pictures, grid, align_corners=False)
 
     def contrastive_loss(self, first: Tensor, second: Tensor) -> Tensor:
-        """NT-Xent. Takes the two views' projections, with a row for each picture of the whole batch."""
+        """NT-Xent. Takes the two views' projections, with a row for each picture."""
         views = normalize(torch.cat([first, second]))
         similarity = (views @ views.T / self.temperature).fill_diagonal_(-torch.inf)
         return cross_entropy(similarity, torch.arange(len(views), device=views.device).roll(len(first)))
@@ -43,7 +43,7 @@ class SimCLR(lockstep.Module):
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         pictures, labels = batch
         features = self(torch.cat([self.view(pictures), self.view(pictures)]))
-        contrastive = self.contrastive_loss(*map(lockstep.gather_rows, self.projector(features).chunk(2)))
+        contrastive = self.contrastive_loss(*self.projector(features).chunk(2))
         probe = cross_entropy(self.probe(features.detach()), labels.repeat(2))
         self.log("train/loss", contrastive, prog_bar=True)
         self.log("train/probe_loss", probe)

@@ -12,7 +12,7 @@ import lockstep
 from lockstep_examples.detection.average_precision import AveragePrecision
 from lockstep_examples.detection.exporter import DetectorExporter
 from lockstep_examples.detection.network import build_detector
-from lockstep_examples.detection.pictures import draw_detections
+from lockstep_examples.detection.pictures import draw_detections, wrong_pictures
 from lockstep_examples.detection.weights import load_weights
 
 Batch = tuple[list[Tensor], list[dict[str, Any]]]
@@ -74,6 +74,9 @@ class FasterRCNN(lockstep.Module):
     def draw_predictions(self, batch: Batch, predictions: list[list[dict[str, Any]]]) -> dict[str, Image]:
         rows = zip(*batch, predictions, strict=True)
         return {target["file_name"]: draw_detections(image, results) for image, target, results in rows}
+
+    def mistakes(self, batch: Batch, outputs: dict[str, list[Any]]) -> list[Any]:
+        return wrong_pictures(outputs, self.classes)
 
     def exporter(self) -> DetectorExporter:
         return DetectorExporter(self.net)

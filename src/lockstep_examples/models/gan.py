@@ -65,7 +65,7 @@ class GAN(lockstep.Module):
     def evaluation_step(self, batch: list[Tensor], stage: str) -> dict[str, Tensor]:
         real, labels = batch
         fake = self.sample(real, labels).type_as(real)
-        self.log(f"{stage}/distance", energy_distance(*map(lockstep.gather_rows, (real, fake))), prog_bar=True)
+        self.log(f"{stage}/distance", energy_distance(real, fake), prog_bar=True)
         return {"sample": fake, "target": labels}
 
     def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:

@@ -8,17 +8,16 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
-import lockstep
+from lockstep_examples.class_scores import ScoredByClass
 
 
-class TableClassifier(lockstep.Module):
+class TableClassifier(ScoredByClass):
     """Takes standardised numbers and category codes, and returns a logit for each of `classes`."""
 
     takes = "rows of a table with a class to predict"
 
     def __init__(self, numbers: int, categories: int, classes: list[str], hidden: int, dropout: float) -> None:
-        super().__init__()
-        self.classes = classes
+        super().__init__(classes)
         self.numbers = nn.Linear(numbers, hidden)
         # A linear layer on one-hot columns, without their memory. Row 0, for unseen categories, stays at zero.
         self.categories = nn.Embedding(categories + 1, hidden, padding_idx=0)
@@ -44,6 +43,7 @@ class TableClassifier(lockstep.Module):
         numbers, categories, target = batch
         logits = self(numbers, categories)
         self.accuracy.update(logits, target)
+        self.count_classes(logits.argmax(1), target)
         self.auroc.update(logits.softmax(1, torch.float64), target)  # in float32, confident rows would tie at 1
         self.log(f"{stage}/loss", cross_entropy(logits, target))
         self.log_dict({f"{stage}/accuracy": self.accuracy, f"{stage}/auroc": self.auroc})

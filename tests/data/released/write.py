@@ -6,7 +6,6 @@
 Never write it with later code: its point is that it is old. Add a folder for each release instead.
 """
 
-import inspect
 import json
 import os
 import random
@@ -15,14 +14,12 @@ import signal
 import sys
 from itertools import count
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pandas as pd
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import lockstep
-from lockstep.run import cli, options, search_paths, settings
+from lockstep.run import cli, settings
 
 SMALL = ["trainer.precision=64-true", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1"]
 DIGITS = ["data.batch_size=16", "trainer.limit_train_batches=3", "trainer.limit_test_batches=2"]
@@ -51,14 +48,6 @@ RUNS = {
         3,
         6,
     ),
-}
-MEMBERS = {
-    "lockstep.Module": ["evaluation_step", "load_pretrained", "training_step", "predict_step"],
-    "lockstep.DataModule": ["load", "model_args", "split", "state_dict", "load_state_dict"],
-    "lockstep.Rows": ["add", "gather"],
-    "lockstep.callbacks": lockstep.callbacks.__all__,
-    "lockstep.loggers": lockstep.loggers.__all__,
-    "lockstep.run.cli": ["train", "evaluate", "main"],
 }
 
 
@@ -120,34 +109,6 @@ def write_run(name, arguments, epochs, stop_after):
     torch.save(expected, f"{name}.expected.pt")
 
 
-def configs():
-    """The resolved config of every choice in every group."""
-    files = sorted((search_paths.SHIPPED / "configs").glob("*/*.yaml"))
-    commands = [f"train {file.parent.name}={file.stem}" for file in files] + ["eval ckpt_path=best.ckpt"]
-    commands[commands.index("train data=table")] += " data.path=houses.csv data.target=price"
-    return {
-        command: settings.resolve(options.Request(command.split()[0], command.split()[1:]).compose(check=False))
-        for command in commands
-    }
-
-
-def signatures(configs):
-    names = [f"lockstep.{name}" for name in lockstep.__all__ if name != "UsageError"]
-    names += [f"{owner}.{member}" for owner, members in MEMBERS.items() for member in members]
-    for config in configs.values():
-        names += [name for key, name in settings.flatten(config).items() if key.endswith("_target_")]
-    return {
-        name: [[p.name, p.kind.name, p.default is p.empty] for p in inspect.signature(found).parameters.values()]
-        for name in sorted(set(names))
-        if name.startswith("lockstep") and (found := resolve_name(name))
-    }
-
-
-def write_lines(path, entries):
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
-    Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
 if __name__ == "__main__":
     os.chdir(Path(__file__).parent)
     sys.argv = ["train.py"]
@@ -156,5 +117,3 @@ if __name__ == "__main__":
     for name, run in RUNS.items():
         shutil.rmtree(name, ignore_errors=True)
         write_run(name, *run)
-    write_lines("configs.json", found := configs())
-    write_lines("signatures.json", signatures(found))

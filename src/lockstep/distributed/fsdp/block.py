@@ -1,8 +1,8 @@
 """Weights that FSDP2 gathers together, and the calls that need them.
 
 FSDP2 is applied to holders of the parameters, not to the user's modules, whose classes and hooks it would change for
-good. It gathers, prefetches and frees the weights. Their gradients are taken from it and summed by `Traffic`, so that
-a parameter that no rank used keeps `grad=None`.
+good. In a step all ranks run the same layers, so its own schedule serves: it gathers, prefetches and frees the weights,
+and averages their gradients.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,15 +10,21 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_map_only
 
-from lockstep.distributed.fsdp.traffic import Traffic, slice_of
+from lockstep.distributed.fsdp.tensors import slice_of
 from lockstep.distributed.fsdp.weights import Weight
+from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
+
+# torch has renamed both, and warns of the old names.
+_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class _Holder(nn.Module):
@@ -28,46 +34,51 @@ class _Holder(nn.Module):
         return function(*args, **kwargs)
 
 
-class _Gather:
-    """FSDP2's interface for a custom all-gather."""
+class _Collective:
+    """FSDP2's interface for its all-gather and its reduce-scatter. The ranks first check that all are at the same."""
 
-    def __init__(self, traffic: Traffic, block: int) -> None:
-        self.traffic, self.block = traffic, block
+    def __init__(self, group: Group, function: Callable, topic: str) -> None:
+        self.group, self.function, self.topic = group, function, topic
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
             return torch.empty(size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self.traffic.gather(self.block, output_tensor, input_tensor)
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> None:
+        self.group.exchange(self.topic)
+        with self.group.collective(input_tensor):
+            self.function(output_tensor, input_tensor, **options | {"async_op": False})
 
 
 class Block:
     """One layer's weights. The root, which has the others as `inner`, holds the rest and is called for a whole step."""
 
-    def __init__(self, weights: list[Weight], traffic: Traffic, mesh: DeviceMesh, inner: list["Block"] | None) -> None:
-        self.weights, self.traffic, self.is_root = weights, traffic, inner is not None
+    def __init__(self, weights: list[Weight], group: Group, mesh: DeviceMesh, inner: list["Block"] | None) -> None:
+        self.weights, self.group, self.is_root = weights, group, inner is not None
         self.differences: list[tuple[Weight, Tensor]] = []  # between a call's weights afterwards and the real ones
         self.holder: Any = _Holder()
         self.holder.inner = nn.ModuleList(block.holder for block in inner or ())
-        values = [weight.original.detach().to(traffic.device).contiguous() for weight in weights]
-        traffic.group.share(values)
+        values = [weight.original.detach().to(weight.device).contiguous() for weight in weights]
+        group.share(values)
         for weight, value in zip(weights, values, strict=True):
             trains = weight.original.requires_grad
             if weight.is_sliced:
                 self.holder.register_parameter(str(weight.number), nn.Parameter(value, trains))
-                traffic.shapes[weight.number] = value.shape
             else:
                 weight.take_over(nn.Parameter(DTensor.from_local(value.clone(), mesh, [Replicate()]), trains))
                 weight.compute_with(nn.Parameter(value.clone(), trains))
         self._sliced = [weight for weight in weights if weight.is_sliced]
         self.holder = cast(Any, fully_shard(self.holder, mesh=mesh))
-        self.holder.set_requires_gradient_sync(False)
-        self.holder.set_reshard_after_backward(not self.is_root, recurse=False)
-        self.holder.set_custom_all_gather(_Gather(traffic, len(traffic.blocks)))
-        traffic.blocks.append([weight.number for weight in self._sliced])
+        self.holder.set_reshard_after_backward(not self.is_root, recurse=False)  # a checkpoint has a pass of its own
+        name = weights[0].name if weights else "the model"
+        self.holder.set_custom_all_gather(_Collective(group, _ALL_GATHER, f"the weights of {name}"))
+        self.holder.set_custom_reduce_scatter(_Collective(group, _REDUCE_SCATTER, f"the gradient of {name}"))
         for weight in self._sliced:
             weight.take_over(getattr(self.holder, str(weight.number)))
+
+    @property
+    def is_whole(self) -> bool:
+        return any(getattr(self.holder, str(weight.number)) is weight.whole for weight in self._sliced[:1])
 
     def find_whole_weights(self) -> None:
         """FSDP2 makes them at their first gather, and keeps the objects."""
@@ -77,29 +88,19 @@ class Block:
         self.holder.reshard()
 
     def call(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        errors: list[BaseException] = []
-
         def gathered(*args: Any, **kwargs: Any) -> Any:
-            try:
-                with self.shown():
-                    output = function(*args, **kwargs)
-            except BaseException as error:  # raised later, so that FSDP2 finishes the call and the step can be redone
-                return errors.append(error)
+            with self.shown():
+                output = function(*args, **kwargs)
             return output if self.is_root else tree_map_only(Tensor, self._leaving, output)
 
-        output = self.holder(gathered, *args, **kwargs)
-        if errors:
-            raise errors.pop()
-        return output
+        return self.holder(gathered, *args, **kwargs)
 
     @contextmanager
     def shown(self) -> Iterator[None]:
         """The model has the whole weights meanwhile. They must have been gathered."""
         before = []
         for weight in self.weights:
-            if not weight.is_sliced:
-                weight.memory.copy_(self.traffic.local[weight.number])
-                weight.whole.requires_grad = weight.sharded.requires_grad
+            weight.refresh()
             before.append((weight, weight.shown, weight.whole._version))
             weight.show(weight.whole)
         try:
@@ -116,15 +117,16 @@ class Block:
     def _compare_values(self) -> None:
         """A write through `.data` leaves the version as it is, so each rank also compares its own slice."""
         if weights := [weight for weight in self.weights if weight.whole.is_floating_point()]:
-            now = [slice_of(each.whole, self.traffic.group) if each.is_sliced else each.whole for each in weights]
-            differences = torch._foreach_sub(now, [self.traffic.local[each.number] for each in weights])
+            now = [slice_of(each.whole, self.group) if each.is_sliced else each.whole for each in weights]
+            differences = torch._foreach_sub(now, [each.local for each in weights])
             self.differences += zip(weights, torch._foreach_norm(differences), strict=True)
         for weight in weights:
             weight.whole.data = weight.memory  # an RNN's flatten_parameters moves it
 
     def _leaving(self, output: Tensor) -> Tensor:
         # A view's hooks are lost if the next layer changes it in place, and the view may be of a weight.
-        output = output if output._base is None and not isinstance(output, nn.Parameter) else output.clone()
+        is_view = output._base is not None or getattr(output, "source", None) is not None
+        output = output.clone() if is_view or isinstance(output, nn.Parameter) else output
         if output.requires_grad:
             output.register_hook(self._entering_backward)
         return output

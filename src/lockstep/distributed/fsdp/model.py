@@ -3,9 +3,9 @@
 import ctypes
 import platform
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial, wraps
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce, wraps
 from typing import Any
 
 import torch
@@ -15,13 +15,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from lockstep.distributed import gradients
 from lockstep.distributed.fsdp import tensors
 from lockstep.distributed.fsdp.block import Block
-from lockstep.distributed.fsdp.traffic import Traffic
 from lockstep.distributed.fsdp.weights import Weight
-from lockstep.distributed.gradients import Grads
 from lockstep.distributed.group import Group
+from lockstep.sharding import moves
+from lockstep.sharding import world as worlds
+from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.tensor import Parts
 
 LARGE_MODEL_BYTES = 2**28
 
@@ -33,22 +34,22 @@ class ShardedModel:
     """
 
     def __init__(self, module: nn.Module, layers: list[nn.Module], group: Group, device: torch.device) -> None:
-        self.module, self.group, self.device, self.traffic = module, group, device, Traffic(group, device)
+        self.module, self.group, self.device = module, group, device
         self.weights = _find_weights(module, device)
         give_back_freed_memory(module, device)
         self._wrappers, self._between_steps, self._guards = ExitStack(), ExitStack(), ExitStack()
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         rest = {id(weight.original): weight for weight in self.weights}
         self._layers = {
-            layer: Block([rest.pop(id(each)) for each in layer.parameters()], self.traffic, mesh, None)
-            for layer in layers
+            layer: Block([rest.pop(id(each)) for each in layer.parameters()], group, mesh, None) for layer in layers
         }
-        self._root = Block(list(rest.values()), self.traffic, mesh, list(self._layers.values()))
+        self._root = Block(list(rest.values()), group, mesh, list(self._layers.values()))
         self._blocks = [*self._layers.values(), self._root]
+        self._wanted: Block | None = None
+        self._is_stepping = False
         self._root.holder(tuple)  # FSDP2 starts up at the root's first call, and may move the slices
         for block in self._blocks:
             block.find_whole_weights()
-        self.traffic.local = {weight.number: weight.sharded.detach().to_local() for weight in self.weights}
 
         self._show(lambda weight: None)
         module.to(device)
@@ -57,64 +58,122 @@ class ShardedModel:
         self._wrap_layers()
         self._expect_calls()
         self._guards.enter_context(tensors.guarded(group))
-        group.overdue = self.traffic.settle
+        group.servers["weights"] = self._serve
+
+    def follow(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """For manual optimisation, where a step goes on after these have changed or frozen the slices."""
+        for optimizer in optimizers:
+            self._wrappers.callback(optimizer.register_step_post_hook(partial(self.refresh, gather=True)).remove)
+
+        def toggle(method: Callable, optimizer: Any) -> None:
+            method(optimizer)
+            self.refresh()
+
+        for name in ("toggle_optimizer", "untoggle_optimizer"):
+            vars(self.module)[name] = partial(toggle, getattr(self.module, name))
+            self._wrappers.callback(vars(self.module).pop, name)
 
     def close(self, gather: bool, progress: Callable[[str], Any] = str) -> None:
         """With `gather`, which all ranks must ask for, the module gets its own parameters back, whole, on the CPU."""
+        if gather:
+            self.group.exchange("the end of the run")  # a hook on another rank may still want the weights
         for stack in (self._wrappers, self._between_steps, self._guards):
             stack.close()
-        if gather:
-            self.traffic.settle()
-        self.group.overdue = None
-        gradients.take([weight.sharded for weight in self.weights])
+        self.group.servers.pop("weights", None)
+        for weight in self.weights:
+            weight.sharded.grad = None
         for weight in self.weights if gather else ():
             progress("the gathering of the weights")
             weight.give_back(tensors.whole(weight.sharded, self.group, self.device).cpu())
 
-    def run(self, step: Callable[[], Any], keep_gradients: bool) -> Any:
-        """One shard's forward and backward pass. Ranks may run different numbers of them: see Note [Rounds]."""
+    def run(self, step: Callable[[], Any]) -> Any:
+        """A step's forward pass."""
         for weight in self.weights:
             weight.check()
-            weight.deliver = self.traffic.push if keep_gradients else None
-        with self._instead_of_slices(lambda weight: weight.absent):
-            try:
-                result = self._root.call(step)
-            except BaseException as error:
-                # A backward pass that is cut short leaves FSDP2 in mid-air, and only newer releases recover.
-                if hasattr(self._root.holder, "reset_iter_state"):
-                    self._root.holder.reset_iter_state()
-                elif isinstance(error, torch.OutOfMemoryError):
-                    raise RuntimeError("A step ran out of memory. Pin more shards, or use more devices.") from error
-                raise
+        results = []
+        self._root.holder.reshard()  # a step that had no backward pass has left them whole
+        with self._instead_of_slices():
+            self._root.call(lambda: results.append(step()))  # FSDP2 has no business with the outputs
             self._refuse_changes()
-        return result
+        return results.pop()
+
+    def backward(self, backward: Callable[[], None]) -> None:
+        """After a step or, with manual optimisation, inside one."""
+        inside, root = self._is_stepping, self._root
+        with ExitStack() as stack:
+            for weight in root.weights if inside else ():
+                if weight.whole.requires_grad and not weight.sharded.requires_grad:
+                    raise weight.changed_in_step()
+            if inside:
+                stack.callback(self.refresh)
+            else:
+                stack.enter_context(self._instead_of_slices())
+            root.holder.unshard()
+            for weight in self.weights:
+                weight.expects_gradient = True
+                stack.callback(setattr, weight, "expects_gradient", False)
+            for weight in root.weights:  # activation checkpointing runs parts of the step again
+                weight.show(weight.whole)
+            backward()
+            # FSDP2 ends a pass that has reached one of its calls, and reduces the gradients that are left.
+            if any(weight.whole.grad is not None for weight in root.weights):
+                with torch.enable_grad():
+                    root.holder(lambda: torch.zeros((), requires_grad=True).clone()).backward()
+            if not inside:
+                root.holder.reshard()
+
+    def refresh(self, *_: Any, gather: bool = False) -> None:
+        """Inside a step, bring what it computes with up to date. `gather` after an optimizer has changed the slices."""
+        if self._is_stepping:
+            self._show(lambda weight: weight.absent)
+            for block in self._blocks if gather else ():
+                block.holder.reshard()
+            self._root.holder.unshard()
+            for weight in self._root.weights:
+                weight.refresh()
+                weight.show(weight.whole)
+
+    def _call(self, block: Block, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if worlds.current is not None and worlds.current.inside:
+            raise NeedsWhole("it calls a block of fsdp, whose weights all ranks gather together")
+        if self._is_stepping:
+            return block.call(forward, *args, **kwargs)
+        with self._requested(block):
+            return forward(*args, **kwargs)
 
     @contextmanager
-    def ordinary(self) -> Iterator[None]:
-        """Meanwhile the module is an ordinary one, with all its weights whole. Changes to them are not kept."""
-
-        def whole(weight: Weight) -> Tensor:
-            values = weight.whole.detach() if weight.is_sliced else self.traffic.local[weight.number].clone()
-            return nn.Parameter(values, weight.sharded.requires_grad)
-
-        self._wrappers.close()
+    def _requested(self, block: Block) -> Iterator[None]:
+        """Outside a step this rank may be the only one to want the weights. See Note [Outside a step]."""
+        self._wanted = block
+        self.group.request("weights", self._blocks.index(block))
+        self._wanted = None
         try:
-            for block in self._blocks:
-                block.holder.unshard()
-            with self._instead_of_slices(whole):
+            with block.shown():
                 yield
         finally:
-            self._wrap_layers()
+            block.holder.reshard()
+            block.differences.clear()
+
+    def _serve(self, numbers: list[int]) -> None:
+        for block in [self._blocks[number] for number in sorted(set(numbers))]:
+            was_whole = block.is_whole
+            block.holder.reshard()  # so that every rank joins the gather
+            block.holder.unshard()
+            if not (was_whole or block is self._wanted):
+                block.holder.reshard()
 
     @contextmanager
-    def _instead_of_slices(self, form: Callable[[Weight], Tensor]) -> Iterator[None]:
+    def _instead_of_slices(self) -> Iterator[None]:
         self._between_steps.close()
         try:
-            self._show(form)
+            self._show(lambda weight: weight.absent)
+            self._is_stepping = True
             yield
         finally:
+            self._is_stepping = False
             for block in self._blocks:
-                block.holder.reshard()
+                if not (block.is_root and torch.is_grad_enabled()):  # the backward pass is about to need those
+                    block.holder.reshard()
                 block.differences.clear()
             self._show(lambda weight: weight.sharded)
             self._expect_calls()
@@ -135,7 +194,7 @@ class ShardedModel:
             if "forward" in vars(layer):
                 self._wrappers.callback(vars(layer).update, forward=layer.forward)
             self._wrappers.callback(vars(layer).pop, "forward")
-            call = torch.compiler.disable(partial(block.call, layer.forward))
+            call = torch.compiler.disable(partial(self._call, block, layer.forward))
             vars(layer)["forward"] = wraps(layer.forward)(call)
 
     def _expect_calls(self) -> None:
@@ -146,9 +205,7 @@ class ShardedModel:
             if not calls and any(isinstance(each, DTensor) for each in module.parameters()):
                 calls.append((module, stack := ExitStack()))
                 stack.enter_context(torch.no_grad())
-                self._root.holder.unshard()
-                stack.callback(self._root.holder.reshard)
-                stack.enter_context(self._root.shown())
+                stack.enter_context(self._requested(self._root))
 
         def leave(module: nn.Module, *_: Any) -> None:
             if calls and calls[0][0] is module:
@@ -158,35 +215,40 @@ class ShardedModel:
         self._between_steps.callback(register_module_forward_hook(leave, always_call=True).remove)
 
 
-class ShardedReducer:
-    """Stands in for `Reducer`. The sums are made while the shards run, so only their fate is decided here."""
+class AveragedWeights:
+    """Spreads the weights under fsdp. FSDP2 will average their gradients over the ranks, where a sum is wanted."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        self.weights, self.traffic = model.weights, model.traffic
+    def __init__(self, model: ShardedModel, world: worlds.World) -> None:
+        self.world = world
+        self.agreed: set[int] = set()
+        self._sliced = {id(weight.whole): weight.number for weight in model.weights if weight.is_sliced}
 
-    def start(self, parameters: Sequence[Tensor], overlap: bool) -> None:
-        pass
+    def forget(self) -> None:
+        self.agreed.clear()
 
-    def last_backward(self) -> AbstractContextManager:
-        return nullcontext()
+    def spread(self, weight: Tensor) -> Parts | None:
+        if id(weight) not in self._sliced:
+            return None
+        self.world.origin = hash((self.world.origin, self._sliced[id(weight)]))
+        return Parts(_Scale.apply(self.world, weight))
 
-    def abandon(self) -> None:
-        self.traffic.settle()
-        self.traffic.take_sums()
 
-    def reduce(
-        self, parameters: Sequence[Tensor], parts: list[Grads], used_anywhere: int, factor: float, last: bool
-    ) -> Grads:
-        """The batch's gradients as DTensors, whether or not it is the `last`. The ranks must have had an exchange."""
-        sums = self.traffic.take_sums()
-        if not used_anywhere:
-            sums = {}
-        if sums and factor != 1:
-            torch._foreach_mul_(list(sums.values()), factor)
-        return [
-            tensors.from_local(sums[weight.number], weight.sharded) if weight.number in sums else None
-            for weight in self.weights
-        ]
+class _Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, world: Any, weight: Tensor) -> tuple:
+        ctx.set_materialize_grads(False)
+        ctx.world = world
+        return tuple(weight.detach() for _ in world.mine)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple:
+        if (terms := moves.filled(gradients, ctx.world)) is None:
+            return None, None
+        try:
+            torch._C._will_engine_execute_node(ctx.next_functions[-1][0])
+        except RuntimeError:  # which it raises for an input of `autograd.grad`. FSDP2 will not see that gradient.
+            return None, moves.add_up(ctx.world, terms)
+        return None, reduce(torch.add, terms) * ctx.world.peers.size
 
 
 def give_back_freed_memory(module: nn.Module, device: torch.device) -> None:

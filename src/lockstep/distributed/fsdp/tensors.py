@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from lockstep.distributed.fsdp.traffic import slice_of
 from lockstep.distributed.group import Group
 
 # What DTensors call, in any release of torch.
@@ -22,6 +20,12 @@ _COLLECTIVES = {
     "reduce_scatter_tensor",
     "reduce_scatter_single",
 }
+
+
+def slice_of(whole: Tensor, group: Group) -> Tensor:
+    """This rank's rows, as FSDP2 cuts them."""
+    rows = -(-len(whole) // group.size)
+    return whole[group.rank * rows : (group.rank + 1) * rows]
 
 
 @torch.no_grad()
@@ -60,9 +64,13 @@ def guarded(group: Group) -> Iterator[None]:
         group.exchange("a computation on a weight or a gradient, which under fsdp takes every rank")
         return collective(*args, **kwargs)
 
+    def replace(owner: Any, name: str, value: Any) -> None:
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
     with ExitStack() as stack:
         for method in ("item", "tolist", "__float__", "__int__", "__bool__"):
-            stack.enter_context(patch.object(DTensor, method, partialmethod(read, method)))
+            replace(DTensor, method, partialmethod(read, method))
         for name in _COLLECTIVES & vars(functional).keys():
-            stack.enter_context(patch.object(functional, name, partial(announced, getattr(functional, name))))
+            replace(functional, name, partial(announced, getattr(functional, name)))
         yield

@@ -1,16 +1,15 @@
 """A parameter in the forms that it takes under fsdp."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from lockstep.distributed.fsdp import tensors
 from lockstep.messages import UsageError
 
-SAMPLE_LENGTH = 1024
-_DESCRIPTIVE = {"shape", "size", "numel", "dim", "ndim", "dtype", "device", "is_cuda", "requires_grad", "grad_fn"}
+_OF_THE_SLICE = set("shape size numel dim ndim dtype device is_cuda requires_grad grad grad_fn".split())
 
 
 class Weight:
@@ -24,14 +23,10 @@ class Weight:
         self.number, self.name, self.original, self.is_sliced = number, name, original, is_sliced
         self.places: list[tuple[nn.Module, str]] = []
         self.shown: Tensor | None = original  # what those places hold
-        self.deliver: Callable[[int, Tensor], None] | None = None  # gets each gradient, unless they are thrown away
+        self.device = device
+        self.expects_gradient = False
         self.absent = torch.empty(0).as_subclass(_Absent)
         self.absent.weight = self
-        # The engine wants a shard's own gradient before the sum: to see that it is finite, and to compare it in a
-        # rehearsal. It is given this in place of the parameter, and `.grad` gets a `sample_of` the real gradient.
-        self._spacing = original.numel() // SAMPLE_LENGTH | 1  # odd, or it would hit the same column again and again
-        length = len(range(0, original.numel(), self._spacing)) + 1
-        self.sample = torch.zeros(length, dtype=original.dtype, device=device)
 
     def take_over(self, sharded: Any) -> None:
         vars(sharded).update(vars(self.original))  # marks, such as one that configure_optimizers looks for
@@ -43,6 +38,7 @@ class Weight:
     def compute_with(self, whole: nn.Parameter) -> None:
         vars(whole).update(vars(self.original))
         self.whole, self.memory = whole, whole.data
+        whole.__class__, whole.weight = _Whole, self  # type: ignore[attr-defined]
         if whole.is_floating_point() or whole.is_complex():  # a frozen one too, since it may thaw
             whole.requires_grad_().register_post_accumulate_grad_hook(self._take_gradient)
 
@@ -58,19 +54,21 @@ class Weight:
             else:  # an RNN keeps a list of its weights
                 setattr(module, name, tensor)
 
-    def sample_of(self, grad: Tensor) -> Tensor:
-        """Evenly spaced entries, and the mean of all. It is linear, and finite only if the gradient is."""
-        if grad.is_sparse:
-            raise UsageError(f"fsdp cannot slice the sparse gradient of {self.name}. Set sparse=False, or use ddp.")
-        return torch.cat([grad.reshape(-1)[:: self._spacing], grad.mean().view(1)])
+    @property
+    def local(self) -> Tensor:
+        """This rank's slice."""
+        with torch.no_grad():
+            return self.sharded.to_local()
 
     def _take_gradient(self, whole: Any) -> None:
-        grad, whole.grad = whole.grad, None
-        if grad is not None:
-            sample = self.sample_of(grad)
-            self.sample.grad = sample if self.sample.grad is None else self.sample.grad.add_(sample)
-            if self.deliver is not None:
-                self.deliver(self.number, grad)
+        """FSDP2 takes those of the weights that it has sliced."""
+        if not self.expects_gradient:
+            raise UsageError("Under fsdp a step cannot call loss.backward(). Call self.manual_backward(loss).")
+        if whole.grad is not None and whole.grad.is_sparse:
+            raise UsageError(f"fsdp cannot slice the sparse gradient of {self.name}. Set sparse=False, or use ddp.")
+        if whole.grad is not None and not self.is_sliced:
+            grad, whole.grad = tensors.from_local(whole.grad, self.sharded), None
+            self.sharded.grad = grad if self.sharded.grad is None else self.sharded.grad + grad
 
     def check(self) -> None:
         """For what hooks may have done to the parameter, and a step would not see."""
@@ -81,11 +79,31 @@ class Weight:
                 f"Something assigned to {self.name}.data, which has no effect under fsdp. Write .data.copy_(...)."
             )
 
+    def refresh(self) -> None:
+        """After an optimizer's step, or `toggle_optimizer`. FSDP2 gathers the values of a sliced weight."""
+        if not self.is_sliced:
+            self.memory.copy_(self.local)
+        self.whole.requires_grad = self.sharded.requires_grad
+
     def changed_in_step(self) -> UsageError:
         return UsageError(
             f"A step changes the parameter {self.name}, and under fsdp it has only a passing copy. "
             "Change it in on_train_batch_end, or use ddp."
         )
+
+
+class _Whole(nn.Parameter):
+    """With manual optimisation a step reads, clips and clears gradients. Those are the slice's, as in a hook."""
+
+    weight: Weight
+
+    @property
+    def grad(self) -> Any:
+        return super().grad if self.weight.expects_gradient else self.weight.sharded.grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        Tensor.grad.__set__(self if self.weight.expects_gradient else self.weight.sharded, value)  # type: ignore[union-attr]
 
 
 class _Absent(Tensor):
@@ -96,9 +114,9 @@ class _Absent(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        name = function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
         weight = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)).weight
-        if name in _DESCRIPTIVE:
+        if name in _OF_THE_SLICE and (function.__name__ != "__set__" or name == "grad"):
             return function(weight.sharded, *args[1:], **kwargs or {})
         raise UsageError(
             f"A step uses {weight.name} outside the forward pass of its block, where fsdp holds only a slice of it. "

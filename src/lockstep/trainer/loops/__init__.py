@@ -1,8 +1,7 @@
-"""Lightning's loops, extended to run shards, to decide as one, and to resume exactly. They use its private names."""
+"""Lightning's loops, extended to decide as one and to resume exactly. They use its private names."""
 
 from typing import Any
 
-from lockstep.lightning_api import pl
 from lockstep.trainer.internals import SignalConnector
 from lockstep.trainer.loops.epoch import EpochLoop
 from lockstep.trainer.loops.evaluation import EvaluationLoop
@@ -33,10 +32,6 @@ def _successor(kind: type, old: Any) -> Any:
     new: Any = object.__new__(kind)
     new.__dict__ = vars(old)
     return new
-
-
-def optimizer_steps_next(trainer: pl.Trainer) -> bool:
-    return not trainer.fit_loop.epoch_loop._should_accumulate()
 
 
 def stored_state(checkpoint: dict) -> dict[str, Any]:

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
-from lockstep.batches.shards import Batch, Shard
+from lockstep.batches.collation import Batch
 from lockstep.distributed import processes
 from lockstep.lightning_api import pl
-from lockstep.messages import UsageError, notice
+from lockstep.messages import notice
 from lockstep.trainer.hooks import Listener
 from lockstep.trainer.results import Results
 from lockstep.trainer.runner import Runner
@@ -39,35 +36,19 @@ def call_step(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
 
 
 def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any, only: list[Listener] | None = None) -> Any:
-    executor = executor_of(trainer)
-    if not (listeners := executor.listeners[name] if only is None else only):
-        return None
-    # Hooks get a copy of a batch that is cut, so a change to it would be lost without a word.
-    before = _contents(arguments[0]) if executor.is_cut and name.endswith("_start") else None
-    with executor.batch_hooks(name):
-        response = _call(trainer, name, listeners, arguments)
-    if before is not None and _contents(arguments[0]) != before:
-        raise UsageError(
-            f"An {name} hook changed the batch, which the shards cannot see. "
-            "Change it in on_after_batch_transfer or in the step instead."
-        )
-    return response
+    listeners = executor_of(trainer).listeners[name] if only is None else only
+    return _call(trainer, name, listeners, arguments) if listeners else None
 
 
 def _call(trainer: Any, name: str, listeners: list[Listener], arguments: tuple) -> Any:
     """As Lightning calls a hook, but past `Module.__setattr__`, which is slow. Returns the last answer."""
     state, response = vars(trainer.lightning_module), None
     previous, state["_current_fx_name"] = state["_current_fx_name"], name  # `self.log` reads it
-    for label, function, _ in listeners:
+    for label, function, *_ in listeners:
         with trainer.profiler.profile(label):
             response = function(*arguments)
     state["_current_fx_name"] = previous
     return response
-
-
-def _contents(batch: Any) -> list[tuple[int, int]]:
-    leaves = tree_leaves(getattr(batch, "__dict__", None) or batch)
-    return [(id(leaf), leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0) for leaf in leaves]
 
 
 def publish(trainer: Any, results: Results) -> None:
@@ -75,7 +56,6 @@ def publish(trainer: Any, results: Results) -> None:
     connector, values = trainer._logger_connector, results.metrics(on_step=True)
     connector._callback_metrics.update(values["callback"])
     connector._logged_metrics.update(values["log"])
-    results.batch = None
 
 
 def publish_to_progress_bar(trainer: Any, results: Results) -> None:
@@ -84,8 +64,8 @@ def publish_to_progress_bar(trainer: Any, results: Results) -> None:
 
 
 def iterator_as_batch(iterator: Any) -> Batch:
-    """For a step that takes `dataloader_iter`. It is never cut."""
-    return Batch([[]], [Shard(0, [], iterator)], None)
+    """For a step that takes `dataloader_iter`, and so opens its batches by itself."""
+    return Batch([], lambda: iterator, numbered=False)
 
 
 def keep(trainer: pl.Trainer) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lockstep.batches.shards import Batch
+from lockstep.batches.collation import Batch
 from lockstep.lightning_api import pl
 from lockstep.trainer import hooks, internals
 from lockstep.trainer.loops import common
@@ -35,7 +35,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         state, self.feed_state = self.feed_state, None
         trainer.fit_loop.feed.start(data_fetcher, trainer.current_epoch, self.batch_progress.current.ready, state)
-        trainer.strategy.look_for_listeners()
+        executor_of(trainer).listeners.clear()  # a tuner, for one, swaps the callbacks
         self._takes_index = internals.has_parameter(module.training_step, "batch_idx", min_args=2)
         self._may_skip_epoch = hooks.overrides(module, "on_train_batch_start")
         self.automatic_optimization.prepare()
@@ -60,15 +60,16 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             executor.begin(common.iterator_as_batch(next(data_fetcher)), key, 0)
             self._results.rows = 1
             super().advance(data_fetcher)
+            self._results.batch = None
             executor.end_step()
             self.phase = "trained"
         else:
             batch: Batch = next(data_fetcher)[0]
             self.batch_progress.is_last_batch = data_fetcher.done
-            self._train_on(executor.begin(batch, key, 0), batch)
+            self._train_on(batch, key)
         keepers = keepers_of(trainer)
         due = any(each.due() for each in keepers)
-        signal, due = executor.agree_on_stop_and_save(f"the end of step {self.global_step}", due)
+        signal, due = executor.end_batch(f"the end of step {self.global_step}", "on_train_batch_end", due)
         if not internals.takes_iterator(data_fetcher):
             common.publish(trainer, self._results)
             self.batch_progress.increment_completed()
@@ -81,39 +82,36 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         self._results.rows = 0
         self._at_boundary(signal, due, bool(keepers))
 
-    def _train_on(self, view: Any, batch: Batch) -> None:
-        """The hooks, the step and the schedulers. `view` is the batch as hooks see it."""
+    def _train_on(self, batch: Batch, key: tuple) -> None:
+        """The hooks, the step and the schedulers."""
         trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
+        data = executor.begin(batch, key, 0)
         progress.increment_ready()
-        trainer._logger_connector.on_batch_start(view)
+        trainer._logger_connector.on_batch_start(None)
         self._results.rows, index, output = batch.rows, self.batch_idx, None
         shortened = False
-        if view is None and not executor.is_cut:
+        if data is None:
             self._warning_cache.warn("train_dataloader yielded None, so that batch is skipped.")
         else:
-            response = call_batch_hooks(trainer, "on_train_batch_start", view, index)
+            response = call_batch_hooks(trainer, "on_train_batch_start", data, index)
             shortened = self._may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response)
             if shortened:
                 progress.increment_by(0, is_last_batch=True)
             else:
                 progress.increment_started()
-                output = self._optimize({"batch": view, "batch_idx": index} if self._takes_index else {"batch": view})
+                data = executor.for_step(data, "on_train_batch_start")
+                output = self._optimize({"batch": data, "batch_idx": index} if self._takes_index else {"batch": data})
         progress.increment_processed()
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         if self._num_ready_batches_reached():
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         if shortened:
-            executor.agree_on_stop_and_save("the end of a shortened epoch")
+            del data
+            executor.end_batch("the end of a shortened epoch", "on_train_batch_start")
             self._results.rows = 0
             raise StopIteration
         self.phase = "trained"
-        if batch.shards:
-            call_batch_hooks(trainer, "on_train_batch_end", output, view, index)
-            return
-        # A rank without rows has no outputs. Lightning's callbacks read only the loss, and must decide as on the rest.
-        for listener in executor.listeners["on_train_batch_end"]:
-            seen = output if hooks.is_lightnings(listener.owner, "on_train_batch_end") else None
-            call_batch_hooks(trainer, "on_train_batch_end", seen, view, index, only=[listener])
+        call_batch_hooks(trainer, "on_train_batch_end", output, data, index)
 
     def _optimize(self, arguments: Any) -> Any:
         trainer = self.trainer
@@ -178,15 +176,11 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             carried["metrics"] = {
                 name: held for name, held in carried["metrics"].items() if not f"{name}.".startswith(logged)
             }
-        strategy = self.trainer.strategy
-        grown = strategy.auto_shards and strategy.shard_count > len(strategy.devices) * strategy.group.size
         state["lockstep"] = executor.carry.for_checkpoint(carried) | {
-            "grown_shards": strategy.shard_count if grown else 1,
             "phase": self.phase,
             "logs": self._results.state(),
             "values": dict(self.trainer._logger_connector._callback_metrics),
             "seed": executor.layout.seed,
-            "runner": executor.state(),
             "feed": fit_loop.feed.state(fetcher) if fetcher is not None else {},
         }
         return state

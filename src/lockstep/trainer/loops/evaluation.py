@@ -4,7 +4,6 @@ from typing import Any
 
 from lockstep.batches.collation import host_generators_kept
 from lockstep.lightning_api import pl
-from lockstep.trainer import internals
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.loops import common
 from lockstep.trainer.loops.common import agree, call_batch_hooks, call_step, executor_of, interrupt, keep
@@ -20,12 +19,11 @@ class FedLoop:
 
     def reset(self) -> None:
         trainer, combined = self.trainer, self._combined_loader
-        stage = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
         if self.feed is None or self.feed.combined is not combined:
-            self.feed = Feed(trainer, combined, stage)
+            self.feed = Feed(trainer, combined, trains=False)
         with unopened(combined):
             super().reset()  # type: ignore[misc]
-        trainer.strategy.look_for_listeners()
+        executor_of(trainer).listeners.clear()
         with host_generators_kept():  # a stream's first batch is read now, and hooks follow
             self.feed.start(self._data_fetcher)
 
@@ -48,7 +46,6 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
             untouched = executor.carry.capture(everything=True)
             outputs = super().run()
             executor.carry.undo(untouched)
-            executor.watchdog.stop()  # `train_dataloader` comes next, and may download
             return outputs
         if trainer.state.fn == "fit":
             loop: Any = trainer.fit_loop.epoch_loop
@@ -68,9 +65,9 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
         if dataloader_iter is not None:
             executor.begin(common.iterator_as_batch(dataloader_iter), key, dataloader_idx)
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-            signal, _ = executor.agree_on_stop_and_save(f"the end of {stage} batch {batch_idx}")
         else:
-            signal = self._evaluate(stage, executor.begin(batch, key, dataloader_idx), batch_idx, dataloader_idx)
+            self._evaluate(stage, executor.begin(batch, key, dataloader_idx), batch_idx, dataloader_idx)
+        signal, _ = executor.end_batch(f"the end of {stage} batch {batch_idx}", f"on_{stage}_batch_end")
         if signal and trainer.state.fn == "fit" and not trainer.sanity_checking:
             loop: Any = trainer.fit_loop.epoch_loop
             if loop._should_accumulate():
@@ -79,23 +76,21 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
             keep(trainer)
         interrupt(signal)
 
-    def _evaluate(self, stage: str, view: Any, batch_idx: int, dataloader_idx: int) -> int:
-        """The hooks and the step. `view` is the batch as hooks see it. Returns the stop signal, if any rank has one."""
+    def _evaluate(self, stage: str, data: Any, batch_idx: int, dataloader_idx: int) -> None:
+        """The hooks and the step."""
         trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
         batch, loader = executor.batch, dataloader_idx if self._is_sequential and self.num_dataloaders > 1 else None
-        arguments = self._build_kwargs(view, batch_idx, loader)
+        arguments = self._build_kwargs(data, batch_idx, loader)
         progress.increment_ready()
-        trainer._logger_connector.on_batch_start(view, loader)
+        trainer._logger_connector.on_batch_start(None, loader)
         self._results.rows = batch.rows
-        if batch.shards:
-            call_batch_hooks(trainer, f"on_{stage}_batch_start", *arguments.values())
+        call_batch_hooks(trainer, f"on_{stage}_batch_start", *arguments.values())
+        arguments["batch"] = executor.for_step(data, f"on_{stage}_batch_start")
         progress.increment_started()
         step_arguments = self._build_step_args_from_hook_kwargs(arguments, f"{stage}_step")
         output = call_step(trainer, f"{stage}_step", *step_arguments)
         progress.increment_processed()
-        if batch.shards:
-            call_batch_hooks(trainer, f"on_{stage}_batch_end", output, *arguments.values())
-        signal, _ = executor.agree_on_stop_and_save(f"the end of {stage} batch {batch_idx}")
+        call_batch_hooks(trainer, f"on_{stage}_batch_end", output, *arguments.values())
         common.publish(trainer, self._results)
         progress.increment_completed()
         self._results.rows = 0
@@ -104,7 +99,6 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
             self._has_run = True
             trainer._logger_connector.update_eval_step_metrics(self._seen_batches_per_dataloader[dataloader_idx])
             self._seen_batches_per_dataloader[dataloader_idx] += 1
-        return signal
 
     def _store_dataloader_outputs(self) -> None:
         common.publish_to_progress_bar(self.trainer, self._results)
@@ -112,11 +106,9 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
 
     def _on_evaluation_epoch_end(self) -> None:
         trainer = self.trainer
-        hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
-        internals.call_callbacks(trainer, hook)
-        internals.call_module(trainer, hook)
+        super()._on_evaluation_epoch_end()
         if not trainer.sanity_checking:
-            agree(trainer, hook)
-        trainer._logger_connector.on_epoch_end()
+            agree(trainer, "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end")
+            trainer._logger_connector.on_epoch_end()  # again, with the values that were agreed
         for values in (*self._logged_outputs, self._results.metrics(on_step=False)["callback"]):
             self.values |= {name: float(value) for name, value in values.items() if value.numel() == 1}

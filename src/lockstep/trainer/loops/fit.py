@@ -37,7 +37,7 @@ class FitLoop(pl.loops._FitLoop):
     def _load_combined_loader_states(self) -> None:
         """The last thing that `setup_data` does before it opens new loaders."""
         super()._load_combined_loader_states()
-        self.feed = Feed(self.trainer, self._combined_loader, "train")
+        self.feed = Feed(self.trainer, self._combined_loader, trains=True)
         self._setting_up.enter_context(unopened(self._combined_loader))
 
     def teardown(self) -> None:
@@ -81,7 +81,6 @@ class FitLoop(pl.loops._FitLoop):
 
     def _restore(self, loaded: dict) -> None:
         executor_of(self.trainer).carry.load(loaded)
-        executor_of(self.trainer).load_state(loaded.get("runner", {}))
         self.epoch_loop._results.restore(loaded["logs"])
 
     def on_run_start(self) -> None:

@@ -12,6 +12,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from lockstep.lightning_api import pl
+from lockstep.sharding import lifetime
 from lockstep.trainer import hooks
 from lockstep.trainer.loops.common import call_batch_hooks, call_step, executor_of, iterator_as_batch
 from lockstep.trainer.loops.evaluation import FedLoop
@@ -26,49 +27,49 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
         super().on_run_start()
 
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
+        executor = executor_of(self.trainer)
         executor.watchdog.progress(f"prediction batch {batch_idx}")
         key = (executor.layout.prediction_seed, dataloader_idx, batch_idx)
         if dataloader_iter is not None:
             executor.begin(iterator_as_batch(dataloader_iter), key, dataloader_idx)
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-            return
-        view = executor.begin(batch, key, dataloader_idx)
-        arguments = self._build_kwargs(view, batch_idx, dataloader_idx if self.num_dataloaders > 1 else None)
-        self.current_batch_indices = batch.own_indices
+        else:
+            self._predict(executor.begin(batch, key, dataloader_idx), batch_idx, dataloader_idx)
+        if executor.layout.world is not None:
+            executor.end_batch(f"the end of prediction batch {batch_idx}", "on_predict_batch_end")
+
+    def _predict(self, data: Any, batch_idx: int, dataloader_idx: int) -> None:
+        trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
+        arguments = self._build_kwargs(data, batch_idx, dataloader_idx if self.num_dataloaders > 1 else None)
+        self.current_batch_indices = indices = executor.batch.indices
         progress.increment_ready()
-        if batch.shards:
-            call_batch_hooks(trainer, "on_predict_batch_start", *arguments.values())
+        call_batch_hooks(trainer, "on_predict_batch_start", *arguments.values())
+        arguments["batch"] = executor.for_step(data, "on_predict_batch_start")
         progress.increment_started()
         output = call_step(trainer, "predict_step", *self._build_step_args_from_hook_kwargs(arguments, "predict_step"))
-        if output is None and batch.shards:
+        if output is None:
             self._warning_cache.warn("predict returned None. If that is on purpose, ignore this warning.")
         progress.increment_processed()
-        indices = [index for shard in batch.indices for index in shard]
-        self._end_batch(output, indices, *arguments.values())
+        is_kept = self._return_predictions or any(writer.interval.on_epoch for writer in self._writers)
+        output = lifetime.ordinary(output) if is_kept else output
+        self._call_end_hooks(output, *arguments.values())
         progress.increment_completed()
-        if self._return_predictions or any(writer.interval.on_epoch for writer in self._writers):
+        if is_kept:
             self.epoch_batch_indices[dataloader_idx].append(indices)
-            on_host = pl.utilities.move_data_to_device(executor.predictions, torch.device("cpu"))
-            self._predictions[dataloader_idx].append(on_host)
+            self._predictions[dataloader_idx].append(pl.utilities.move_data_to_device(output, torch.device("cpu")))
 
-    def _end_batch(self, output: Any, indices: list[int], view: Any, *numbers: int) -> None:
+    def _call_end_hooks(self, output: Any, data: Any, *numbers: int) -> None:
         trainer, executor, hook = self.trainer, executor_of(self.trainer), "on_predict_batch_end"
-        batch, rows = executor.batch, len(indices)
         writers = [each for each in self._writers if each.interval.on_batch] if executor.group.size > 1 else []
         writing = [each for each in executor.listeners[hook] if each.owner in writers]
-        if batch.shards:
-            others = [each for each in executor.listeners[hook] if each not in writing]
-            call_batch_hooks(trainer, hook, output, view, *numbers, only=others)
-        if not writing:
-            return
-        first, output = executor.group.rank == 0, executor.predictions
-        if first or not batch.shards:
-            view = executor.transfer(batch.load([range(rows)])[0].data, numbers[1] if numbers[1:] else 0)  # type: ignore[misc]
-        if not first:
-            output, view = _without_rows(output, rows), _without_rows(view, len(batch.own_indices) or rows)
-        self.current_batch_indices = indices if first else []
-        call_batch_hooks(trainer, hook, output, view, *numbers, only=writing)
+        others = [each for each in executor.listeners[hook] if each not in writing]
+        call_batch_hooks(trainer, hook, output, data, *numbers, only=others)
+        if writing:
+            output, data = lifetime.ordinary((output, data))
+            if executor.group.rank:
+                output, data = _without_rows(output, executor.batch.rows), _without_rows(data, executor.batch.rows)
+                self.current_batch_indices = []
+            call_batch_hooks(trainer, hook, output, data, *numbers, only=writing)
 
     def _on_predict_epoch_end(self) -> Any:
         if executor_of(self.trainer).group.rank == 0 or not any(each.interval.on_epoch for each in self._writers):

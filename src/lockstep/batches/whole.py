@@ -1,0 +1,55 @@
+"""Makes the whole batch out of what each rank has loaded."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from lockstep.batches.collation import collate, host_generators_kept
+from lockstep.batches.randomness import host_state, seed_host
+from lockstep.sharding import per_shard, steps
+from lockstep.sharding.joining import Joiner, Outline, outline
+from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.world import World, even
+
+
+def own_rows(items: Sequence, shards: int, mine: range) -> list:
+    """The items of this process's shards, less those shards that have none."""
+    edges = list(pairwise(accumulate(even(len(items), shards), initial=0)))
+    return [items[start:stop] for start, stop in edges[mine.start : mine.stop] if stop > start]
+
+
+def joined(world: World, rows: int, parts: list[Any], function: Callable) -> Any:
+    """From what the collate function made of this process's shards. Raises NeedsWhole, on every rank, if they clash."""
+    is_default, runs = function is default_collate, even(rows, world.shards)
+    tensors: dict[int, list[Tensor]] = {shard: [] for shard in world.mine}
+    own = [
+        Outline(shard, runs[shard], outline(part, tensors[shard], not is_default))
+        for shard, part in zip(world.mine, parts, strict=False)
+    ]
+    everyones = world.peers.exchange("a batch", own) if world.peers else [own]
+    return Joiner(world, tensors).join([each for of_rank in everyones for each in of_rank], is_default)
+
+
+def why_not_by_shard(function: Callable, samples: list) -> str | None:
+    """Rehearses a collate function on these samples, whole and in two parts."""
+    stage = World(2, [torch.device("cpu")])
+    with host_generators_kept(), steps.stepping(stage):
+        seed_host(0)
+        before, want = host_state(), function([dict(each) if type(each) is dict else each for each in samples])
+        if host_state() != before:
+            return "it draws random numbers"
+        parts = [collate(function, 0, [], own) for own in own_rows(samples, 2, range(2))]
+        try:
+            per_shard.check_same(joined(stage, len(samples), parts, function), want)
+        except NeedsWhole as reason:
+            return str(reason)
+    return None
+
+
+def give_up(world: World, function: Any, reason: str) -> None:
+    if isinstance(function, per_shard.PerShard):
+        per_shard.give_up(world, f"the collate function {per_shard.name_of(function.function)}", reason)

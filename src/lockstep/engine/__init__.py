@@ -1,1 +1,0 @@
-"""Runs a batch's shards on replicas of a plain `nn.Module`."""

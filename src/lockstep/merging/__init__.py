@@ -1,1 +1,0 @@
-"""Joins what the shards produced into what the whole batch would have."""

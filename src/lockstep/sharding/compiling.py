@@ -1,0 +1,141 @@
+"""`torch.compile` on batches that are cut. Dynamo takes a sharded tensor for a plain one, and its graph comes to us.
+
+See Note [Segments].
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import takewhile
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from lockstep.sharding import segments, steps, views
+from lockstep.sharding import world as worlds
+from lockstep.sharding.segments import Segment, Trial
+from lockstep.sharding.tensor import Sharded, in_function
+from lockstep.sharding.world import World
+
+MOST_LAYOUTS = 8  # for which one segment is compiled. Further ones run eagerly.
+
+# Where plain functions of tensors live. Others switch a mode, or hide a backward pass of their own.
+_PLAIN_MODULES = {"_operator", "builtins", "math", "torch", "torch.functional", "torch.nn.functional", steps.__name__}
+_PLAIN_MODULES |= {f"torch._C.{name}" for name in ("_nn", "_special", "_linalg", "_fft")}
+
+
+def take_over(undo: ExitStack) -> None:
+    """Until `undo` is closed, the user's backend gets the work on the parts in place of the graph."""
+    stock = OutputGraph.call_user_compiler
+
+    def call_user_compiler(output: Any, module: fx.GraphModule, inputs: list) -> Any:
+        if any(type(x) is Sharded for x in inputs) or any(n.target is steps.cut_if_worth for n in module.graph.nodes):
+            return Graph(module, output.compiler_fn).__call__
+        return stock(output, module, inputs)
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[assignment,method-assign]
+    undo.callback(setattr, OutputGraph, "call_user_compiler", stock)
+    VariableBuilder._type_dispatch()[Sharded] = _wrap_as_plain
+
+    # After a graph break Dynamo compiles each frame that starts. It must leave the rules and the moves alone.
+    never = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+    entries: list[Any] = [
+        getattr(Sharded, name) for name in "__torch_function__ __torch_dispatch__ size dim __len__".split()
+    ]
+    for function in (*entries, torch.autograd.graph._engine_run_backward):
+        eval_frame.set_code_exec_strategy(function.__code__, never)
+
+
+def _wrap_as_plain(builder: Any, x: Any) -> Any:
+    x.__class__ = Tensor
+    try:
+        return builder.wrap_tensor(x)
+    finally:
+        x.__class__ = Sharded
+
+
+class Graph:
+    """Runs a captured graph by segments, each of which is compiled when it is first reached."""
+
+    def __init__(self, module: fx.GraphModule, backend: Callable) -> None:
+        self.module, self.backend = module, backend
+        self.nodes = list(module.graph.nodes)
+        self.last_use = {used: at for at, node in enumerate(self.nodes) for used in node.all_input_nodes}
+        self.eager = {node for node in self.nodes if not _is_plain(node)}
+        self.trained = {node for node in self.nodes if _gets_gradient(node)}
+        self.blocks = {child: Graph(child, backend) for child in module.children() if isinstance(child, fx.GraphModule)}
+        self.world: World | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        world = worlds.current
+        if world is None or world.inside or in_function():
+            return self.module(*arguments)
+        if world is not self.world:
+            self.world, self.compiles = world, True
+            self.segments: dict[int, list[tuple[tuple, Segment]]] = {}  # by where they start
+        has_empty_parts = world.rows < world.shards or any(type(x) is Sharded and not x.cut.fewest for x in arguments)
+        values, at = dict(zip(self.nodes, arguments, strict=False)), len(arguments)
+        while (node := self.nodes[at]).op != "output":
+            is_eager = has_empty_parts or node in self.eager or torch._C._are_functorch_transforms_active()
+            if is_eager or (segment := self._segment(at, values, world)) is None:
+                values[node], used, at = self._run(node, values), node.all_input_nodes, at + 1
+            else:
+                values.update(zip(segment.outputs, segment(_given(segment.inputs, values)), strict=True))
+                used, at = segment.inputs, at + segment.length
+            for each in used:
+                if self.last_use[each] < at:
+                    del values[each]
+        return segments.filled_in(node.args[0], values)
+
+    def _run(self, node: Any, values: dict) -> Any:
+        if node.op == "get_attr":
+            return attrgetter(node.target)(self.module)
+        if node.op == "call_module":
+            args, kwargs = segments.filled_in((node.args, node.kwargs), values)
+            return self.module.get_submodule(node.target)(*args, **kwargs)
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:  # by itself it would recompute nothing
+            block, *args = segments.filled_in(node.args, values)
+            return checkpoint(self.blocks[block], *args, use_reentrant=False)
+        return segments.call(node, values)
+
+    def _segment(self, at: int, values: dict, world: World) -> Segment | None:
+        kind = world.device.type
+        modes = world.rows, torch.is_grad_enabled(), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        known = self.segments.setdefault(at, [])
+        for its_modes, segment in known:
+            if its_modes == modes and segment.layouts == list(map(segments.layout_of, _given(segment.inputs, values))):
+                return segment
+        self.compiles &= len(known) < MOST_LAYOUTS
+        while self.compiles and self.nodes[at] not in self.eager:
+            real = dict(zip(values, _given(list(values), values), strict=True))
+            trial = Trial(world, list(takewhile(lambda node: node not in self.eager, self.nodes[at:])), real)
+            stop = at + len(trial.nodes)
+            outputs = [node for node in trial.nodes if self.last_use.get(node, 0) >= stop]
+            # A node that was refused may have left its mark on the fakes, so the trial is repeated without it.
+            if left_out := {trial.refused} if trial.refused else trial.stuck(outputs, self.trained):
+                self.eager |= left_out
+            else:
+                known.append((modes, segment := Segment(world, trial, outputs, real, self.backend)))
+                return segment
+        return None
+
+
+def _given(nodes: list[fx.Node], values: dict) -> list[Any]:
+    return [views.settled(x) if type(x := values[node]) is Sharded and x.unsettled else x for node in nodes]
+
+
+def _is_plain(node: fx.Node) -> bool:
+    if node.op != "call_function":
+        return node.op == "call_method"
+    is_operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_operator or getattr(node.target, "__module__", None) in _PLAIN_MODULES
+
+
+def _gets_gradient(node: fx.Node) -> bool:
+    return any(getattr(x, "requires_grad", False) for x in tree_leaves(node.meta.get("example_value")))

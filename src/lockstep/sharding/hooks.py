@@ -1,0 +1,101 @@
+"""A hook on a sharded tensor, which must see the whole gradient."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.sharding import moves, views
+from lockstep.sharding.tensor import Sharded, from_gradients, place_of
+
+
+class PartsHook:
+    """Calls a hook with the whole gradient. It is also the handle that removes the hook.
+
+    Autograd shows a part's gradient only on that part's turn. So where this process holds several, each user of a part
+    reports what it sends. Users were made later than all the parts, and so have run when the first turn comes.
+    """
+
+    def __init__(self, x: Sharded, hook: Callable) -> None:
+        self.hook, self.place, self.origin, self.world = hook, place_of(x), x.origin, x.cut.world
+        self.edges = {(part.grad_fn, part.output_nr): at for at, part in enumerate(x.parts)}
+        self.removed = False
+        self._registered, self._listening = ExitStack(), ExitStack()
+        self._task, self._seen = -1, set[Any]()
+        self._sent: list[Any] = []
+        self._results: Any = None
+        self._from_twin: Tensor | None = None
+        for at, part in enumerate(x.parts):
+            self._registered.callback(part.register_hook(partial(self._on_turn, at)).remove)
+        self.world.hooks.append(self)
+
+    def remove(self) -> None:
+        self.removed = True
+        self._registered.close()
+        self._listening.close()
+
+    def __enter__(self) -> "PartsHook":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.remove()
+
+    def release(self) -> None:
+        """Call after the batch. The nodes hold this hook, so it must let go of them or they are never freed."""
+        self._listening.close()
+        self.edges, self._seen, self._sent, self._results = {}, set(), [], None
+
+    def watch_twin(self, twin: Tensor) -> None:
+        """A view that has become whole gets a second piece of its gradient, which then joins the first."""
+        if not self.removed:
+            self._registered.callback(twin.register_hook(self._on_twin).remove)
+
+    def _on_twin(self, gradient: Tensor) -> Any:
+        if not any(torch._C._will_engine_execute_node(node) for node, _ in self.edges):
+            return moves.whole(self.hook(gradient))
+        self._from_twin = gradient
+        return torch.zeros_like(gradient)
+
+    def prepare(self) -> None:
+        """Listen to the users among the nodes that follow the running one."""
+        if len(self.edges) < 2 or self.removed:
+            return
+        if self._task != (task := torch._C._current_graph_task_id()):
+            self._task, self._sent, self._results, self._seen = task, [None] * len(self.edges), None, set()
+            self._listening.close()
+        nodes: list[Any] = [torch._C._current_autograd_node()]
+        for node in nodes:
+            if node is not None and node not in self._seen:
+                self._seen.add(node)
+                edges = node.next_functions
+                if uses := [(slot, self.edges[edge]) for slot, edge in enumerate(edges) if edge in self.edges]:
+                    self._listening.callback(node.register_hook(partial(self._on_sent, uses)).remove)
+                nodes += [following for following, _ in edges]
+
+    def _on_sent(self, uses: list[tuple[int, int]], gradients: tuple, _: tuple) -> None:
+        for slot, at in uses:
+            if gradients[slot] is not None:
+                self._sent[at] = gradients[slot] if self._sent[at] is None else self._sent[at] + gradients[slot]
+
+    def _on_turn(self, at: int, gradient: Tensor | None) -> Tensor | None:
+        axis, cut, _ = self.place
+        if len(cut.own) == 1 or self._results is None:
+            self.world.origin = self.origin
+            whole: Any = from_gradients([gradient] if len(cut.own) == 1 else self._given(), *self.place)
+            if whole is None:
+                return None
+            if self._from_twin is not None:
+                whole, self._from_twin = whole + self._from_twin, None
+            result = whole if (answer := self.hook(whole)) is None else answer
+            is_unsettled = type(result) is Sharded and result.unsettled
+            self._results = moves.parts_of(views.settled(result) if is_unsettled else result, axis, cut)
+        return self._results[at]
+
+    def _given(self) -> list[Any]:
+        """Hooks on the same parts follow each other, so a later one starts from the earlier one's results."""
+        before = self.world.hooks[: self.world.hooks.index(self)]
+        earlier = [each for each in before if each.edges == self.edges and not each.removed]
+        return earlier[-1]._results if earlier else self._sent

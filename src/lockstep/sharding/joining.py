@@ -1,0 +1,164 @@
+"""Joins what a function or a collate function returned for each shard into the whole batch's value.
+
+The tensors stay where they are. The ranks swap outlines, in which a `Slot` stands for each tensor.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from lockstep.sharding import moves, strides
+from lockstep.sharding.declarations import Declared, Formula, Total
+from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.tensor import sharded
+from lockstep.sharding.world import World
+
+SMALL = 256  # elements of a sample's tensor that travels with the outline
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    number: int  # among its shard's tensors
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool
+    tracked: bool  # it has a gradient
+    order: tuple[int, ...]
+    value: Tensor | None
+
+
+class Outline(NamedTuple):
+    shard: int
+    rows: int
+    value: Any
+
+
+def outline(value: Any, tensors: list[Tensor], with_small: bool) -> Any:
+    """Appends the value's tensors to the list."""
+
+    def slot(x: Tensor) -> Any:
+        if type(x) is Declared:
+            return outline(x.recipe, tensors, False)
+        if x.layout != torch.strided:
+            raise NeedsWhole("it returns a sparse tensor")
+        tensors.append(x)
+        travels = with_small and x.is_cpu and not x.requires_grad and x.numel() <= SMALL
+        order = tuple(range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride()))
+        return Slot(len(tensors) - 1, tuple(x.shape), x.dtype, x.is_cpu, x.requires_grad, order, x if travels else None)
+
+    return apply_to_collection(value, Tensor, slot, allow_frozen=True)
+
+
+class Joiner:
+    """`tensors` are those of this process's shards. `tie` links a part to the graph of the whole call."""
+
+    def __init__(self, world: World, tensors: dict[int, list[Tensor]], tie: Callable = lambda part: part) -> None:
+        self.world, self.tensors, self.tie = world, tensors, tie
+
+    def join(self, outlines: list[Outline], lists_are_fields: bool = False, is_outermost: bool = True) -> Any:
+        """The outlines are those of all shards that have rows."""
+        values = [each.value for each in outlines]
+        first = values[0]
+
+        def inner(items: Any) -> Any:
+            pairs = zip(outlines, items, strict=True)
+            return self.join([each._replace(value=item) for each, item in pairs], lists_are_fields, False)
+
+        if any(type(value) is not type(first) for value in values):
+            raise NeedsWhole("it returns different kinds of value for different shards")
+        if type(first) is Slot:
+            return self._rows(outlines) if first.shape else self._total(outlines, [each.rows for each in outlines])
+        if type(first) is Total:
+            counts = None if first.weight is None else [value.weight for value in values]
+            weights = counts if counts is None or any(counts) else [each.rows for each in outlines]
+            return self._total([each._replace(value=each.value.value) for each in outlines], weights)
+        if type(first) is Formula:
+            args = self.join([each._replace(value=each.value[1:]) for each in outlines], True)
+            return first.function(*args[0], **args[1])
+        if isinstance(first, Mapping) or (dataclasses.is_dataclass(first) and not isinstance(first, type)):
+            tables: Any = values if isinstance(first, Mapping) else list(map(vars, values))
+            if any(table.keys() != tables[0].keys() for table in tables):
+                raise NeedsWhole("it returns different keys for different shards")
+            joined = {key: inner([table[key] for table in tables]) for key in tables[0]}
+            result: Any = copy(first)
+            for key, item in joined.items():
+                (result if isinstance(first, Mapping) else vars(result))[key] = item
+            return result
+        if isinstance(first, list | tuple):
+            if not _are_fields(outlines, lists_are_fields, is_outermost):
+                return type(first)(self._owned(item, each.shard) for each in outlines for item in each.value)
+            fields = list(map(inner, zip(*values, strict=True)))
+            return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+        if all((value == first) is True for value in values):
+            return first
+        if type(first) is float:
+            return sum(each.value * each.rows for each in outlines) / sum(each.rows for each in outlines)
+        raise NeedsWhole(f"it returns a {type(first).__name__} that differs between shards")
+
+    def _parts(self, slots: dict[int, Slot], blank: tuple[int, ...]) -> list[Tensor]:
+        like, tracked = next(iter(slots.values())), any(slot.tracked for slot in slots.values())
+        homes = self.world.homes(torch.device("cpu") if like.on_host else self.world.device)
+        parts = [
+            self.tensors[shard][slots[shard].number]
+            if shard in slots
+            else torch.zeros(blank, dtype=like.dtype, device=home)
+            for shard, home in zip(self.world.mine, homes, strict=True)
+        ]
+        return list(map(self.tie, parts)) if tracked else parts
+
+    def _cut(self, slots: dict[int, Slot], axis: int) -> Tensor:
+        like = next(iter(slots.values()))
+        runs = tuple(slots[shard].shape[axis] if shard in slots else 0 for shard in range(self.world.shards))
+        parts = self._parts(slots, (*like.shape[:axis], 0, *like.shape[axis + 1 :]))
+        x = sharded(parts, axis, self.world.cut(runs), like.order)
+        return x if sum(runs) > 1 else moves.gather(x)
+
+    def _rows(self, outlines: list[Outline]) -> Tensor:
+        kinds = {(each.value.shape[1:], each.value.dtype) for each in outlines}
+        if len(kinds) > 1:
+            found = " and ".join(sorted(f"{list(shape)} of {dtype}" for shape, dtype in kinds))
+            raise NeedsWhole(f"its rows differ between shards: {found}")
+        return self._cut({each.shard: each.value for each in outlines}, 0)
+
+    def _total(self, outlines: list[Outline], weights: list | None) -> Tensor:
+        """A sum, or a mean with these weights. A term without weight is left out, since it may be NaN."""
+        shares = {each.shard: 1 if weights is None else weights[at] / sum(weights) for at, each in enumerate(outlines)}
+        slots = {each.shard: each.value for each in outlines if shares[each.shard]}
+        parts = self._parts(slots, outlines[0].value.shape)
+        scaled = [part * shares.get(shard, 0.0) for shard, part in zip(self.world.mine, parts, strict=True)]
+        self.world.origin += 1
+        return moves.add_up(self.world, parts if weights is None else scaled)
+
+    def _owned(self, item: Any, shard: int) -> Any:
+        """One sample's item. Its tensors are cut so that their shard has all of them."""
+
+        def tensor(slot: Slot) -> Tensor:
+            if slot.value is not None:
+                return slot.value
+            if not slot.shape:
+                return self._total([Outline(shard, 1, slot)], None)
+            return self._cut({shard: slot}, next((dim for dim, size in enumerate(slot.shape) if size > 1), 0))
+
+        return apply_to_collection(item, Slot, tensor, allow_frozen=True)
+
+
+def _are_fields(outlines: list[Outline], lists_are_fields: bool, is_outermost: bool) -> bool:
+    """Whether a sequence is like `[inputs, labels]`, and not one with an item for each sample."""
+    first = outlines[0].value
+    if any(len(each.value) != len(first) for each in outlines) or (first and isinstance(first[0], str | bytes)):
+        return False
+    if lists_are_fields or hasattr(first, "_fields") or any(len(each.value) != each.rows for each in outlines):
+        return True
+    # As many items as samples. They are fields of a returned tuple, or if each has the rows and they are not alike.
+    sizes = {
+        (item.shape[:1] if type(item) is Slot else (len(item),) if isinstance(item, list | tuple) else ())
+        for item in first
+    }
+    kinds = {(len(item.shape), item.dtype) if type(item) is Slot else type(item) for item in first}
+    is_pair = isinstance(first, tuple) and is_outermost
+    return is_pair or (sizes == {(len(first),)} and len(kinds) > 1)

@@ -1,0 +1,15 @@
+"""How functions run on parts, with one file for each family. To add a function, add its name to a family's list."""
+
+from lockstep.sharding.rules import (  # noqa: F401
+    attention,
+    draws,
+    indexing,
+    layers,
+    losses,
+    norms,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+)

@@ -1,0 +1,182 @@
+"""`x[...]`, as a value and as a target."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.sharding.moves import each, gather, parts_of
+from lockstep.sharding.rules.pointwise import pointwise
+from lockstep.sharding.rules.shapes import view
+from lockstep.sharding.rules.table import broadcast, first_sharded, rule
+from lockstep.sharding.tensor import Parts, Sharded, sharded
+from lockstep.sharding.world import Cut
+
+_ALL = slice(None)
+
+
+def _is_basic(key: Any) -> bool:
+    if type(key) is slice:
+        return all(each is None or type(each) is int for each in (key.start, key.stop, key.step))
+    return key is None or key is ... or type(key) is int
+
+
+def _is_mask(key: Any) -> bool:
+    return isinstance(key, Tensor) and key.dtype == torch.bool and key.ndim > 0
+
+
+def _is_index(key: Any) -> bool:
+    return isinstance(key, Tensor) and key.dtype in (torch.int64, torch.int32) and key.ndim > 0
+
+
+def _keys(index: Any) -> tuple:
+    """With lists of positions as tensors."""
+    return tuple(
+        torch.tensor(key) if type(key) is list and key and all(type(each) is int for each in key) else key
+        for key in (index if type(index) is tuple else (index,))
+    )
+
+
+@rule("__getitem__")
+def get(func: Any, x: Tensor, index: Any) -> Any:
+    keys = _keys(index)
+    if all(map(_is_basic, keys)):
+        return view(func, x, index)
+    if _is_mask(keys[0]) and all(key is ... or (type(key) is slice and key == _ALL) for key in keys[1:]):
+        return _masked(x, keys[0]) if len(keys) - 1 <= x.ndim - keys[0].ndim else NotImplemented
+    plan = _advanced(x, keys)
+    if plan is None:
+        return NotImplemented
+    own_keys, x_axis, axis, cut = plan
+    return sharded(each(cut.world, func, parts_of(x, x_axis, cut), own_keys), axis, cut)
+
+
+def _masked(x: Tensor, mask: Tensor) -> Any:
+    """The rows stay where they are, so only their numbers travel."""
+    leader = first_sharded(x, mask)
+    if leader.axis != 0 or mask.shape != x.shape[: mask.ndim]:
+        return NotImplemented
+    cut, world = leader.cut, leader.cut.world
+    masks = parts_of(mask, 0, cut)
+    parts = each(world, Tensor.__getitem__, parts_of(x, 0, cut), masks)
+    counts = [
+        [len(part)]
+        if cut.in_order
+        else [int(own[a:b].sum()) for a, b in pairwise(accumulate(cut.runs[shard :: world.shards], initial=0))]
+        for shard, part, own in zip(world.mine, parts, masks, strict=True)
+    ]
+    by_shard = [of_shard for of_rank in world.meet(counts) for of_shard in of_rank]
+    new = world.cut(tuple(run for runs in zip(*by_shard, strict=True) for run in runs))
+    result = sharded(parts, 0, new, range(parts[0].ndim))
+    return result if new.length > 1 else gather(result)
+
+
+def _advanced(x: Tensor, keys: tuple) -> tuple[Parts, int | None, int, Cut] | None:
+    """For neighbouring tensors of positions among slices: each shard's keys, and the axes of `x` and of the result."""
+    if not all(key is ... or (type(key) is slice and _is_basic(key)) or _is_index(key) for key in keys):
+        return None
+    dots = [at for at, key in enumerate(keys) if key is ...]
+    at, missing = dots[0] if dots else len(keys), x.ndim - len(keys) + len(dots)
+    if len(dots) > 1 or missing < 0:
+        return None
+    keys = (*keys[:at], *[_ALL] * missing, *keys[at + 1 :])
+    dims = [dim for dim, key in enumerate(keys) if isinstance(key, Tensor)]
+    if dims[-1] - dims[0] + 1 != len(dims):
+        return None
+    indices = [keys[dim] for dim in dims]
+    rank = len(torch.broadcast_shapes(*[index.shape for index in indices]))
+    if type(x) is not Sharded:  # a table that each sample looks things up in
+        leader = first_sharded(*indices)
+        cut, x_axis, back = leader.cut, None, leader.ndim - leader.axis
+        aligned = broadcast(leader, back, indices)
+    elif x.axis in dims:  # as in x[arange(len(x)), labels]
+        cut, x_axis, rows = x.cut, x.axis, keys[x.axis]
+        if type(rows) is Sharded or rows.numel() != cut.length or cut.length not in rows.shape:
+            return None
+        if not torch.equal(rows.flatten(), torch.arange(cut.length, device=rows.device, dtype=rows.dtype)):
+            return None
+        back = rows.ndim - rows.shape.index(cut.length)
+        if (aligned := broadcast(x, back, indices)) is not None:
+            own = aligned[dims.index(x.axis)]
+            aligned[dims.index(x.axis)] = [torch.arange(e.numel(), device=e.device).view(e.shape) for e in own]
+    elif keys[x.axis] == _ALL:
+        by_shard = zip(
+            *[parts_of(key, None, x.cut) if isinstance(key, Tensor) else [key] * len(x.parts) for key in keys],
+            strict=True,
+        )
+        return Parts(by_shard), x.axis, x.axis if x.axis < dims[0] else x.axis - len(dims) + rank, x.cut
+    else:
+        return None
+    if aligned is None:
+        return None
+    own_keys = Parts((*keys[: dims[0]], *own, *keys[dims[-1] + 1 :]) for own in zip(*aligned, strict=True))
+    return own_keys, x_axis, dims[0] + rank - back, cut
+
+
+@rule("__setitem__")
+def put(func: Any, x: Sharded, index: Any, value: Any) -> Any:
+    keys = _keys(index)
+    is_number = isinstance(value, int | float)
+    if not (is_number or isinstance(value, Tensor)):
+        return NotImplemented
+    if all(map(_is_basic, keys)):
+        target = view(Tensor.__getitem__, x, index)
+        if target is NotImplemented or (not is_number and value.ndim > target.ndim):
+            return NotImplemented
+        done = pointwise(Tensor.fill_ if is_number else Tensor.copy_, target, value)
+        return NotImplemented if done is NotImplemented else None
+    if len(keys) == 1 and _is_mask(mask := keys[0]):
+        if mask.shape != x.shape[: mask.ndim] or not (is_number or (value.ndim == 0 and value.dtype == x.dtype)):
+            return NotImplemented
+        done = pointwise(Tensor.masked_fill_, x, mask[(..., *[None] * (x.ndim - mask.ndim))].to(x.device), value)
+        return NotImplemented if done is NotImplemented else None
+    if not is_number or (plan := _advanced(x, keys)) is None:
+        return NotImplemented
+    each(x.cut.world, func, x.parts, plan[0], value)
+    return None
+
+
+@rule("masked_select")
+def masked_select(_: Any, input: Tensor, mask: Tensor) -> Any:
+    return _masked(input, mask) if input.shape == mask.shape and _is_mask(mask) else NotImplemented
+
+
+@rule("index_select")
+def index_select(_: Any, input: Tensor, dim: Any, index: Any) -> Any:
+    if type(dim) is not int or not -input.ndim <= dim < input.ndim or index.ndim != 1:
+        return NotImplemented
+    if type(input) is Sharded and input.axis != dim % input.ndim:
+        return sharded(each(input.cut.world, torch.index_select, input.parts, dim, index), input.axis, input.cut)
+    if type(input) is Sharded and type(index) is not Sharded:
+        return _picked(input, index.tolist())
+    if type(index) is Sharded:
+        return sharded(each(index.cut.world, torch.index_select, input, dim, index.parts), dim % input.ndim, index.cut)
+    return NotImplemented
+
+
+def _picked(x: Sharded, rows: list[int]) -> Any:
+    """Rows by their positions, as when sequences are sorted by length. Each stays with its shard."""
+    cut = x.cut
+    if len(rows) < 2 or not 0 <= min(rows) <= max(rows) < cut.length:
+        return NotImplemented
+    places = cut.positions(torch.device("cpu")).argsort().tolist()  # of each row among all parts
+    own = [
+        [places[row] - start for row in rows if cut.owners[row] == shard]
+        for shard, start in zip(cut.world.mine, cut.starts, strict=True)
+    ]
+    parts = [
+        part.index_select(x.axis, part.new_tensor(at, dtype=torch.int64)) for part, at in zip(x.parts, own, strict=True)
+    ]
+    return sharded(parts, x.axis, cut.world.owned_by([cut.owners[row] for row in rows]), range(x.ndim))
+
+
+@rule("gather scatter scatter_ scatter_add scatter_add_")
+def along_another_dimension(func: Any, input: Tensor, dim: Any, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    x = first_sharded(input, index, *args, *kwargs.values())
+    tensors = [each for each in (input, index, *args, *kwargs.values()) if isinstance(each, Tensor)]
+    if type(dim) is not int or dim % x.ndim == x.axis or kwargs.get("sparse_grad"):
+        return NotImplemented
+    if any(each.ndim != x.ndim or each.shape[x.axis] != x.cut.length for each in tensors):
+        return NotImplemented
+    return pointwise(func, input, dim, index, *args, **kwargs)

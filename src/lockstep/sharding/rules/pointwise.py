@@ -1,0 +1,112 @@
+"""Functions of each element alone, conversions, and questions about a tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.sharding.dispatch import NATIVE, OPERATOR_RULES
+from lockstep.sharding.moves import each
+from lockstep.sharding.rules.table import broadcast, first_sharded, functions, on_parts, rule, wrapped
+from lockstep.sharding.tensor import Sharded, sharded
+
+_ATTRIBUTES = """requires_grad grad_fn is_leaf layout is_cuda is_cpu is_meta is_mps is_xpu is_xla is_nested is_sparse
+    is_sparse_csr is_quantized is_mkldnn itemsize nbytes output_nr _version _base"""
+NATIVE.update(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split())
+NATIVE.update(
+    functions("""numel nelement ndimension stride is_contiguous is_floating_point is_complex is_signed is_conj is_neg
+    is_inference element_size get_device is_pinned _is_view _is_zerotensor result_type is_same_size""")
+)
+
+
+def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
+    x = first_sharded(*args, *kwargs.values())
+    if x is None:
+        return NotImplemented
+    back, cut = x.ndim - x.axis, x.cut
+    if (aligned := broadcast(x, back, (*args, *kwargs.values()))) is None:
+        return NotImplemented
+    if not kwargs and len(cut.own) == 1:  # the commonest call of all
+        results = [func(*[value[0] if type(value) is type(x.parts) else value for value in aligned])]
+    else:
+        results = each(cut.world, func, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True)))
+    first = results[0]
+    if first is x.parts[0] or first is NotImplemented:
+        return NotImplemented if first is NotImplemented else x
+    return wrapped(results, (first if isinstance(first, Tensor) else first[0]).ndim - back, cut)
+
+
+def _tagged() -> list[Any]:
+    """The operators that torch itself calls pointwise."""
+    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    operators = [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
+    return [
+        each
+        for each in operators
+        if torch.Tag.pointwise in each.tags and torch.Tag.nondeterministic_seeded not in each.tags
+        if each._opname not in ("equal", "rrelu", "where", "conj_physical", "positive", "clone")
+    ]
+
+
+_OPERATORS = _tagged()
+OPERATOR_RULES.update({each: pointwise for each in _OPERATORS if not each._schema.is_mutable})
+_NAMES = {each._opname.rstrip("_") for each in _OPERATORS if not each._opname.startswith("__")}
+_NAMES.update(
+    """copy fill zero floor_divide hardswish log_sigmoid absolute negative multiply divide subtract greater less
+    greater_equal less_equal not_equal arccos arcsin arctan arctan2 arccosh arcsinh arctanh fix isclose isreal
+    heaviside masked_fill special_expit special_logit special_erf special_erfc special_erfinv special_ndtr special_log1p
+    special_expm1 special_gammaln special_digamma special_xlogy gelu elu leaky_relu hardtanh complex polar""".split()
+)
+_ARITHMETIC = "add sub mul truediv floordiv div mod pow and or xor lshift rshift".split()
+rule(" ".join(f"{name} {name}_" for name in _NAMES))(pointwise)
+rule(" ".join(f"__{name}__ __r{name}__ __i{name}__" for name in _ARITHMETIC))(pointwise)
+rule("__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __neg__ __abs__")(pointwise)
+
+
+@rule("where")
+def where(func: Any, first: Any, second: Any, other: Any) -> Any:
+    return pointwise(func, first, second, other)
+
+
+@rule("float double half bfloat16 long int short char byte bool clone zeros_like ones_like empty_like full_like")
+def same_shape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(input) is not Sharded or first_sharded(*args, *kwargs.values()) is not None:
+        return NotImplemented
+    wanted = kwargs.pop("requires_grad", False)
+    result = on_parts(func, input, *args, **kwargs)
+    return result.requires_grad_() if wanted else result
+
+
+OPERATOR_RULES.update(dict.fromkeys((torch.ops.aten.clone.default, torch.ops.aten._to_copy.default), same_shape))
+
+
+@rule("to cpu cuda type type_as")
+def convert(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Another tensor among the arguments gives only its dtype and device."""
+
+    def stand_in(value: Any) -> Any:
+        return value.parts[0].new_empty(0) if type(value) is Sharded else value
+
+    args, kwargs = tuple(map(stand_in, args)), {key: stand_in(value) for key, value in kwargs.items()}
+    if type(input) is not Sharded:
+        return func(input, *args, **kwargs)
+    if (layout := kwargs.pop("memory_format", torch.preserve_format)) != torch.preserve_format:
+        return func(input, *args, **kwargs).contiguous(memory_format=layout)
+    first = func(input.parts[0], *args, **kwargs)
+    if first is input.parts[0] or isinstance(first, str):
+        return first if isinstance(first, str) else input
+    homes, quick = input.cut.world.homes(first.device), kwargs.get("non_blocking", False)
+    others = [part.to(home, first.dtype, quick, True) for part, home in zip(input.parts[1:], homes[1:], strict=True)]
+    return sharded([first, *others], input.axis, input.cut)
+
+
+@rule("new_zeros new_ones new_full new_empty new_tensor new_empty_strided")
+def factory(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(input) is not Sharded or first_sharded(*args, *kwargs.values()) is not None:
+        return NotImplemented
+    return func(input.parts[0], *args, **kwargs)
+
+
+@rule("new")
+def new(func: Any, input: Any, *args: Any) -> Any:
+    return factory(func, input, *args)

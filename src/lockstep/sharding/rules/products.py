@@ -1,0 +1,86 @@
+"""Matrix products and einsum."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.sharding.moves import add_up, each, parts_of
+from lockstep.sharding.rules.pointwise import pointwise
+from lockstep.sharding.rules.table import broadcast, first_sharded, rule
+from lockstep.sharding.tensor import Parts, Sharded, sharded
+
+
+@rule("matmul __matmul__ mm bmm mv")
+def product(func: Any, input: Any, other: Any) -> Any:
+    a, b, x = input, other, first_sharded(input, other)
+    if not (isinstance(b, Tensor) and a.ndim and b.ndim and a.layout == b.layout == torch.strided):
+        return NotImplemented
+    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        return NotImplemented
+    back, cut, world = x.ndim - x.axis, x.cut, x.cut.world
+    if back > 2 and min(a.ndim, b.ndim) > 1:  # a batch of matrices
+        if func.__name__ == "bmm" and a.shape[0] != b.shape[0]:
+            return NotImplemented
+        return pointwise(func, a, b)
+    if x is a and back > 1 and (back == 2 or b.ndim == 1):  # the rows of the left factor
+        results = each(world, func, a.parts, b)
+        return sharded(results, results[0].ndim - back + (b.ndim == 1), x.cut)
+    if x is b and back == 1 and b.ndim > 1:  # the columns of the right factor
+        results = each(world, func, a, b.parts)
+        return sharded(results, results[0].ndim - 1, cut)
+    if back == (1 if x is a else min(2, b.ndim)):  # the dimension that is summed over, as in a covariance
+        factors = parts_of(a, a.ndim - 1, x.cut), parts_of(b, max(b.ndim - 2, 0), x.cut)
+        return add_up(world, each(world, func, *factors))
+    return NotImplemented
+
+
+@rule("addmm")
+def addmm(func: Any, input: Tensor, mat1: Any, mat2: Tensor, **factors: Any) -> Any:
+    if type(mat1) is not Sharded or mat1.axis != 0 or (aligned := broadcast(mat1, 2, [input])) is None:
+        return NotImplemented
+    return sharded(each(mat1.cut.world, func, aligned[0], mat1.parts, mat2, **factors), 0, mat1.cut)
+
+
+@rule("baddbmm")
+def baddbmm(func: Any, input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Any:
+    x = first_sharded(batch1, batch2)
+    if x is None or x.axis != 0 or len(batch1) != len(batch2):
+        return NotImplemented
+    return pointwise(func, input, batch1, batch2, **factors)
+
+
+@rule("einsum")
+def einsum(func: Any, equation: str, operands: Any, *, path: Any = None) -> Any:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms, x = inputs.split(","), first_sharded(*operands)
+    if not arrow or len(terms) != len(operands) or len(terms) == 1:  # of one operand, the result may be a view
+        return NotImplemented
+
+    def labels(term: str, ndim: int) -> list[Any]:
+        """A letter for each dimension, or its place from the right among those of the ellipsis."""
+        before, dots, after = term.partition("...")
+        return [*before, *range(ndim - len(before) - len(after) if dots else 0, 0, -1), *after]
+
+    named = [labels(term, each.ndim) for term, each in zip(terms, operands, strict=True)]
+    if any(len(own) != each.ndim for own, each in zip(named, operands, strict=True)):
+        return NotImplemented
+    label, columns = next(own for own, each in zip(named, operands, strict=True) if each is x)[x.axis], []
+    for own, operand in zip(named, operands, strict=True):
+        axis = own.index(label) if label in own and operand.shape[own.index(label)] != 1 else None
+        if own.count(label) > 1 or (axis is not None and operand.shape[axis] != x.cut.length):
+            return NotImplemented
+        columns.append(parts_of(operand, axis, x.cut))
+    results = each(x.cut.world, func, equation, Parts(zip(*columns, strict=True)), path=path)
+    kept = labels(output, results[0].ndim)
+    if label not in kept:
+        return add_up(x.cut.world, results)
+    return sharded(results, kept.index(label), x.cut)
+
+
+@rule("cdist")
+def cdist(func: Any, x1: Any, x2: Tensor, *args: Any) -> Any:
+    """torch picks its formula by the number of rows, and the two differ by more than rounding near zero."""
+    if type(x1) is not Sharded or x1.axis >= x1.ndim - 2:
+        return NotImplemented
+    return pointwise(func, x1, x2, *args)

@@ -1,0 +1,229 @@
+"""Views, reshapes and `cat`. Each is worked out on a meta tensor of the whole shape, so it errs as torch does."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.sharding import strides
+from lockstep.sharding.dispatch import OPERATOR_RULES
+from lockstep.sharding.moves import each, parts_of
+from lockstep.sharding.rules.table import dims_of, first_sharded, on_parts, rule
+from lockstep.sharding.tensor import Parts, Sharded, linked, sharded
+from lockstep.sharding.views import note_view
+from lockstep.sharding.world import Cut
+
+_plans: dict[tuple, Any] = {}
+
+
+def _planned(plan: Callable, func: Any, x: Sharded, args: tuple, kwargs: dict) -> Any:
+    key = (func, x.shape, x.strides, x.axis, x.cut, repr(args), repr(kwargs) if kwargs else "")
+    try:
+        return _plans[key]
+    except KeyError:
+        if len(_plans) > 50_000:
+            _plans.clear()
+    with torch.inference_mode(False):
+        return _plans.setdefault(key, plan(func, x, args, kwargs))
+
+
+def _meta(x: Sharded) -> Tensor:
+    return torch.empty_strided(x.shape, x.strides or strides.dense(x.shape, range(x.ndim)), device="meta")
+
+
+def _layout(view: Tensor) -> tuple:
+    return view.shape, None if view.stride() == strides.dense(view.shape, range(view.ndim)) else view.stride()
+
+
+def _replay(func: Any, args: tuple, kwargs: dict, at: int | None, whole: Tensor) -> Tensor:
+    result = func(whole, *args, **kwargs)
+    return result if at is None else result[at]
+
+
+def _has_tensors(values: Any) -> bool:
+    for x in values:
+        if type(x) is not int and (isinstance(x, Tensor) or (type(x) in (tuple, list) and _has_tensors(x))):
+            return True
+    return False
+
+
+def _plan_views(func: Any, x: Sharded, args: tuple, kwargs: dict) -> list[tuple] | None:
+    """Where the axis goes in each result. A probe that steps along the axis alone shows that."""
+    probe = torch.empty_strided(x.shape, [int(dim == x.axis) for dim in range(x.ndim)], device="meta")
+    results, probes = func(_meta(x), *args, **kwargs), func(probe, *args, **kwargs)
+    plans = []
+    for view, marked in [(results, probes)] if isinstance(results, Tensor) else zip(results, probes, strict=True):
+        moving = [dim for dim in range(view.ndim) if marked.stride(dim) and view.shape[dim] != 1]
+        if len(moving) != 1 or marked.stride(moving[0]) != 1 or not marked.numel():
+            return None
+        plans.append((moving[0], marked.storage_offset(), *_layout(view)))
+    return plans
+
+
+@rule(
+    """t transpose permute movedim moveaxis swapaxes swapdims unsqueeze select narrow split split_with_sizes chunk
+    unbind detach tensor_split""",
+    *(getattr(Tensor, name).__get__ for name in ("T", "mT", "data")),
+)
+def view(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """Views that keep the axis as it is, or take a stretch of it."""
+    x = input
+    if type(x) is not Sharded or _has_tensors(args) or (kwargs and _has_tensors(kwargs.values())):
+        return NotImplemented
+    if not (plans := _planned(_plan_views, func, x, args, kwargs)):
+        return NotImplemented
+    axis, _, shape, steps = plans[0]
+    if shape[axis] != x.cut.length or (len(plans) == 1 and func in _TAKE_LENGTHS and shape == x.shape):
+        return _stretches(func, x, args, kwargs, plans)
+    results = [func(part, *args, **kwargs) for part in x.parts]
+    if isinstance(results[0], Tensor):
+        return note_view(linked(results, axis, x.cut, shape, steps), x, partial(_replay, func, args, kwargs, None))
+    return tuple(
+        note_view(linked(list(parts), axis, x.cut, shape, steps), x, partial(_replay, func, args, kwargs, at))
+        for at, ((axis, _, shape, steps), *parts) in enumerate(zip(plans, *results, strict=True))
+    )
+
+
+_TAKE_LENGTHS = {
+    getattr(home, name)
+    for home in (torch._C._VariableFunctions, torch._C.TensorBase)
+    for name in ("narrow", "split", "split_with_sizes", "chunk", "tensor_split")
+}
+rule("", torch._C.TensorBase.split)(view)
+OPERATOR_RULES.update(dict.fromkeys((torch.ops.aten.detach.default, torch.ops.aten.alias.default), view))
+
+
+def _stretches(func: Any, x: Sharded, args: tuple, kwargs: dict, plans: list[tuple]) -> Any:
+    is_single = func.__name__ in ("narrow", "__getitem__")
+    if any(shape != (*x.shape[: x.axis], shape[axis], *x.shape[x.axis + 1 :]) for axis, _, shape, _ in plans):
+        return NotImplemented
+    results = []
+    for at, (axis, start, shape, steps) in enumerate(plans):
+        cut, skipped = _stretch(x.cut, start, start + shape[axis])
+        parts = [part.narrow(axis, *each) for part, *each in zip(x.parts, skipped, cut.own, strict=True)]
+        replay = partial(_replay, func, args, kwargs, None if is_single else at)
+        results.append(note_view(linked(parts, axis, cut, shape, steps), x, replay))
+    return results[0] if is_single else tuple(results)
+
+
+def _stretch(cut: Cut, start: int, stop: int) -> tuple[Cut, list[int]]:
+    """The cut of some consecutive rows, and how many rows of each of this process's parts come before them."""
+    count, firsts = cut.world.shards, list(accumulate(cut.runs, initial=0))
+    before = [min(max(start - first, 0), run) for first, run in zip(firsts, cut.runs, strict=False)]
+    kept = [min(max(stop - first, 0), run) - n for first, run, n in zip(firsts, cut.runs, before, strict=False)]
+    runs = [run for at in range(0, len(kept), count) if any(kept[at : at + count]) for run in kept[at : at + count]]
+    return cut.world.cut(tuple(runs)), [sum(before[shard::count]) for shard in cut.world.mine]
+
+
+@rule("squeeze")
+def squeeze(func: Any, input: Any, dim: Any = None) -> Any:
+    """A part of one row must keep its axis."""
+    dims = dims_of(input, list(range(input.ndim)) if dim is None else dim)
+    return NotImplemented if dims is None else view(func, input, [each for each in dims if input.shape[each] == 1])
+
+
+@rule("expand broadcast_to")
+def expand(_: Any, input: Any, *size: Any) -> Any:
+    sizes = list(size[0] if len(size) == 1 and isinstance(size[0], list | tuple) else size)
+    if type(input) is not Sharded or len(sizes) < input.ndim or _has_tensors(sizes):
+        return NotImplemented
+    if sizes[input.axis - input.ndim] not in (-1, input.cut.length):
+        return NotImplemented
+    sizes[input.axis - input.ndim] = -1
+    return view(Tensor.expand, input, sizes)
+
+
+rule("expand_as")(lambda _, input, other: input.expand(other.shape))
+rule("view_as")(lambda _, input, other: input.view(other.shape))
+rule("reshape_as")(lambda _, input, other: input.reshape(other.shape))
+
+
+@rule("broadcast_tensors")
+def broadcast_tensors(_: Any, tensors: Any) -> Any:
+    shape = torch.broadcast_shapes(*{each.shape for each in tensors})
+    return tuple(each if each.shape == shape else each.expand(shape) for each in tensors)
+
+
+def _plan_reshape(func: Any, x: Sharded, args: tuple, kwargs: dict) -> tuple | None:
+    """The rows of each shard lie in stretches of the flat tensor. The new axis is the first that keeps them intact."""
+    meta, cut = _meta(x), x.cut
+    result = func(meta, *args, **kwargs)
+    shape, period = result.shape, cut.runs[: cut.world.shards]
+    period = period if period * (len(cut.runs) // len(period)) == cut.runs else cut.runs
+    repeats, inner = math.prod(x.shape[: x.axis]) * len(cut.runs) // len(period), math.prod(x.shape[x.axis + 1 :])
+    for axis in range(len(shape) if result.numel() else 0):
+        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        if shape[axis] > 1 and repeats % before == 0 and not any(run * inner % after for run in period):
+            new = cut.world.cut(tuple(run * inner // after for run in period) * (repeats // before))
+            shapes = [(*shape[:axis], extent, *shape[axis + 1 :]) for extent in new.own]
+            return axis, new, shapes, result is meta or result._base is meta, *_layout(result)
+    return None
+
+
+@rule("view reshape flatten unflatten ravel", Tensor.unflatten)
+def reshape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    x = input
+    if type(x) is not Sharded or "dtype" in kwargs or (args and (type(args[0]) is torch.dtype or _has_tensors(args))):
+        return NotImplemented
+    if (plan := _planned(_plan_reshape, func, x, args, kwargs)) is None:
+        return NotImplemented
+    axis, cut, shapes, is_view, shape, steps = plan
+    if is_view:
+        parts = list(map(Tensor.reshape, x.parts, shapes))
+        return note_view(linked(parts, axis, cut, shape, steps), x, partial(_replay, func, args, kwargs, None))
+    copies = [part.clone(memory_format=torch.contiguous_format) for part in x.parts]
+    return linked(list(map(Tensor.view, copies, shapes)), axis, cut, shape, steps)
+
+
+@rule("contiguous")
+def contiguous(_: Any, input: Any, memory_format: Any = torch.contiguous_format) -> Any:
+    if (input.strides is None and memory_format == torch.contiguous_format) or input.is_contiguous(
+        memory_format=memory_format
+    ):
+        return input
+    return on_parts(Tensor.clone, input, memory_format=memory_format)
+
+
+@rule("cat concat concatenate stack")
+def join(func: Any, tensors: Any, dim: int = 0) -> Any:
+    x, adds = first_sharded(*tensors), func.__name__ == "stack"
+    if x is None or type(dim) is not int or not -x.ndim - adds <= dim < x.ndim + adds:
+        return NotImplemented
+    dim, world = dim % (x.ndim + adds), x.cut.world
+    if not adds and dim == x.axis:
+        if any(each.ndim != x.ndim for each in tensors):
+            return NotImplemented
+        cuts = [e.cut if type(e) is Sharded and e.axis == dim else world.even(e.shape[dim]) for e in tensors]
+        columns = [parts_of(each, dim, cut) for each, cut in zip(tensors, cuts, strict=True)]
+        axis, cut = dim, world.cut(tuple(run for each in cuts for run in each.runs))
+    else:
+        skipped = [not adds and each.shape == (0,) for each in tensors]  # cat takes only their dtypes
+        fits = [each.ndim == x.ndim and each.shape[x.axis] == x.cut.length for each in tensors]
+        if not all(map(max, skipped, fits)):
+            return NotImplemented
+        columns = [parts_of(each, x.axis if fit else None, x.cut) for each, fit in zip(tensors, fits, strict=True)]
+        axis, cut = x.axis + (adds and dim <= x.axis), x.cut
+    return sharded(each(world, func, Parts(zip(*columns, strict=True)), dim), axis, cut)
+
+
+@rule("repeat")
+def repeat(func: Any, input: Any, *repeats: Any) -> Any:
+    counts = list(repeats[0] if len(repeats) == 1 and isinstance(repeats[0], list | tuple) else repeats)
+    if type(input) is not Sharded or len(counts) < input.ndim or not all(type(n) is int and n > 0 for n in counts):
+        return NotImplemented
+    axis = input.axis + len(counts) - input.ndim
+    return sharded(
+        [func(part, counts) for part in input.parts], axis, input.cut.world.cut(input.cut.runs * counts[axis])
+    )
+
+
+@rule("repeat_interleave")
+def repeat_interleave(func: Any, input: Any, repeats: Any, dim: Any = None) -> Any:
+    if type(input) is not Sharded or type(repeats) is not int or repeats < 1 or dims_of(input, dim) is None:
+        return NotImplemented
+    runs = tuple(run * (repeats if dim % input.ndim == input.axis else 1) for run in input.cut.runs)
+    return sharded([func(part, repeats, dim) for part in input.parts], input.axis, input.cut.world.cut(runs))

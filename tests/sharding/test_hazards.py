@@ -1,0 +1,449 @@
+"""Code that could slip past a sharded tensor, or part the ranks. Each ends right, or in an error with its line."""
+
+import copy
+import pickle
+import re
+from functools import partial
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+import torchmetrics as tm
+from harness import assert_same, on, stock_trainer
+from programs import Base, loader, model, trained, validated
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
+
+import lockstep
+from lockstep.distributed import group
+from lockstep.trainer import drift, offload
+
+RIGHT, NAMED = {}, {}
+
+
+def right(program):
+    RIGHT[program.__name__] = program
+
+
+def named(*words):
+    return lambda program: NAMED.setdefault(program.__name__, (program, words))
+
+
+def with_logits(change, **options):
+    return lambda make: trained(make, lambda self, batch: F.cross_entropy(change(self(batch[0])), batch[2]), **options)
+
+
+class Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3
+
+
+def written_through_views(logits):
+    logits[:, 1].mul_(2)
+    logits[0].add_(1)
+    logits.mul_(0.5)
+    return Normalise.apply(logits)
+
+
+def hooked_twice_after_a_use(logits):
+    earlier = logits.square().mean(1, True)
+    logits.register_hook(lambda gradient: gradient / gradient.norm())
+    logits.register_hook(lambda gradient: gradient.roll(1, 0))
+    logits.register_hook(torch.neg).remove()
+    return logits * earlier
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+def zeroed_column(x):
+    x[:, 0] = 0.0
+    return x
+
+
+RIGHT |= {
+    "a custom Function after writes through views": with_logits(written_through_views),
+    "a custom Function that writes": with_logits(lambda x: DoubleInPlace.apply(x)),
+    "hooks on an activation": with_logits(hooked_twice_after_a_use),
+    "a trace": with_logits(lambda x: torch.jit.trace(centred, torch.ones(2, 3))(x)),
+    "a compiled function": with_logits(lambda x: torch.compile(centred, backend="aot_eager")(x)),
+    "a reentrant checkpoint": with_logits(lambda x: checkpoint(centred, x, use_reentrant=True)),
+    "vmap": with_logits(lambda x: torch.vmap(torch.sin)(x)),
+    "a write through NumPy": with_logits(lambda x: x * (lambda y: (y.numpy().__imul__(2), y)[1])(x.detach() + 1)),
+}
+
+
+@right
+def gradients_of_activations(make):
+    def step(self, batch):
+        x = batch[0].clone().requires_grad_()
+        logits = self(x).view(len(x), 3)
+        logits.retain_grad()
+        loss = F.cross_entropy(logits, batch[2]) + logits[0].sum()
+        (saliency,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        (slope,) = torch.autograd.grad(logits, x, torch.ones_like(logits), create_graph=True)
+        return loss + slope.square().mean() + (saliency * logits).sum()
+
+    return trained(make, step)
+
+
+@right
+def an_attack_on_the_input(make):
+    def step(self, batch):
+        change = torch.zeros_like(batch[0], requires_grad=True)
+        for _ in range(2):
+            F.cross_entropy(self(batch[0] + change), batch[2]).backward()
+            change.data += 0.1 * change.grad.sign()
+            change.grad.zero_()
+        return F.cross_entropy(self(batch[0] + change.detach()), batch[2])
+
+    return trained(make, step)
+
+
+@right
+def accumulated_gradients_that_are_looked_at_or_lack_a_last_pass(make):
+    def step(self, batch):
+        if self.current_epoch == 1 and (grad := self.net[0].bias.grad) is not None:
+            self.log("so far", grad.norm())
+        if len(batch[0]) < 4:
+            return None
+        rare = self.words(batch[2]).mean() + self.net[0].bias.sum() if batch[3][0] == 0 else 0
+        return self.loss(batch) + rare
+
+    def after(self):
+        if self.trainer.is_global_zero and self.global_step == 1:
+            self.net[2].weight.grad.sum().item()
+
+    return trained(make, step, loader(31, 4), {"on_after_backward": after}, {"accumulate_grad_batches": 3})
+
+
+@right
+def a_copy_of_the_module_and_gradients_for_each_sample(make):
+    def step(self, batch):
+        teacher = copy.deepcopy(self)
+        slopes = torch.vmap(torch.func.grad(lambda row: teacher(row).square().sum()))(batch[0])
+        return F.cross_entropy(self(batch[0] + slopes.detach()), batch[2])
+
+    return trained(make, step)
+
+
+@right
+def packed_sequences(make):
+    def step(self, batch):
+        packed = nn.utils.rnn.pack_padded_sequence(batch[0][..., None], batch[2] + 1, True, enforce_sorted=False)
+        output, (last, _) = self.rnn(packed)
+        padded, lengths = nn.utils.rnn.pad_packed_sequence(output, batch_first=True)
+        return F.cross_entropy(padded.sum(1) / lengths[:, None] + last[-1], batch[2])
+
+    torch.manual_seed(0)
+    return trained(make, step, rnn=nn.LSTM(1, 3, 2))
+
+
+@right
+def lazy_layers(make):
+    return trained(make, lambda self, batch: F.cross_entropy(self.lazy(batch[0]), batch[2]), lazy=nn.LazyBatchNorm1d())
+
+
+@right
+def sparse_gradients_and_an_unused_layer(make):
+    torch.manual_seed(0)
+    table = nn.Embedding(29, 3, sparse=True)
+    return trained(make, lambda self, batch: F.cross_entropy(self.table(batch[3]), batch[2]), table=table)
+
+
+@right
+def a_step_that_takes_the_iterator(make):
+    module = model({"training_step": lambda self, dataloader_iter: self.loss(next(dataloader_iter)[0])}, {})
+    make().fit(module, loader())
+    return module.state_dict()
+
+
+@right
+def a_distributed_sampler(make):
+    rows = loader().dataset
+    sampler = DistributedSampler(rows, group.current.size, group.current.rank)
+    return trained(make, Base.loss, DataLoader(rows, 12, sampler=sampler))
+
+
+@right
+def a_hook_that_changes_the_batch(make):
+    def start(self, batch, batch_idx):
+        batch[0].sub_(batch[0].mean(0))
+        batch[2] = batch[2].flip(0)
+
+    return trained(make, Base.loss, hooks={"on_train_batch_start": start})
+
+
+@right
+def a_hook_that_changes_weights_on_the_first_rank(make):
+    def end(self, outputs, batch, batch_idx):
+        if self.trainer.is_global_zero:
+            with torch.no_grad():
+                self.net[0].bias.add_(batch[0].std() / 10)
+
+    return trained(make, Base.loss, hooks={"on_train_batch_end": end})
+
+
+@right
+def a_metric_in_a_callback(make):
+    class Counting(pl.Callback):
+        def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            total.update(batch[1])
+
+        def on_validation_epoch_end(self, trainer, module):
+            module.log("total", total.compute())
+
+    total = tm.SumMetric().set_dtype(torch.float64)
+    return validated(partial(make, callbacks=Counting()), lambda self, batch: None)[0]
+
+
+@right
+def a_guarded_collective_and_gathers_of_whole_values(make):
+    def step(self, batch):
+        total = batch[1].sum()
+        if dist.is_initialized():
+            dist.all_reduce(total)
+        self.seen.append(self.all_gather(batch[1]).flatten() * total)
+
+    hooks = {"on_validation_epoch_end": lambda self: self.log("sum", self.all_gather(torch.cat(self.seen)).sum())}
+    return validated(make, step, hooks=hooks, seen=[])[0]
+
+
+@right
+def a_logger_that_only_the_first_rank_has_read(make):
+    class Keeping(pl.loggers.logger.DummyLogger):
+        @pl.utilities.rank_zero_only
+        def log_rows(self, rows):
+            seen.append(rows.tolist())
+
+    def step(self, batch):
+        assert isinstance(self.logger, Keeping)
+        self.logger.log_rows(batch[1] * 2)
+        self.print(batch[3] + 1)
+
+    seen = []
+    validated(partial(make, logger=Keeping()), step)
+    return group.current.broadcast("what it saw", seen)
+
+
+@right
+def tensors_that_outlive_their_batch(make):
+    def step(self, batch):
+        self.last = self(batch[0])
+        self.column = self.last[:, 0]
+
+    def read(self):
+        with torch.inference_mode():
+            self.column.zero_()
+        return type(self.last) is torch.Tensor, pickle.loads(pickle.dumps(copy.deepcopy(self.last)))
+
+    kind, last = validated(make, step, read)[1]
+    return float(kind), last
+
+
+@named("gather_rows")
+def one_rank_reads_rows(make):
+    return validated(make, lambda self, batch: self.trainer.is_global_zero and self(batch[0]).tolist())
+
+
+@named("set")
+def ranks_reduce_in_another_order(make):
+    def step(self, batch):
+        for name, factor in sorted({"zero": 0.0, "one": 1.0}.items(), reverse=self.global_rank == 1):
+            self.log(name, (batch[1] * factor).mean())
+
+    return validated(make, step)
+
+
+@named("sorted")
+def ranks_log_in_another_order(make):
+    def step(self, batch):
+        for name, factor in sorted({"zero": 0.0, "one": 1.0}.items(), reverse=self.global_rank == 1):
+            self.log(name, (batch[1] * torch.tensor(factor)).mean())
+
+    return validated(make, step)
+
+
+@named("random numbers")
+def one_rank_draws(make):
+    return validated(make, lambda self, batch: (self.global_rank and torch.rand(1), F.dropout(batch[0]).sum()))
+
+
+@named("torch.distributed")
+def an_unguarded_collective(make):
+    return validated(make, lambda self, batch: dist.all_reduce(batch[1].sum()))
+
+
+@named("appends to")
+def a_file_is_appended_to(make):
+    def step(self, batch):
+        with open("rows.txt", "a") as file:
+            file.write("a batch\n")
+
+    return validated(make, step)
+
+
+@named("only some ranks kept")
+def one_rank_keeps_a_tensor(make):
+    def step(self, batch):
+        logits = self(batch[0])
+        self.last = logits if self.global_rank == 0 else None
+
+    def end(self):
+        try:
+            self.global_rank or self.last.sum()
+        except lockstep.UsageError as error:
+            self.error = str(error)
+
+    error = validated(make, step, lambda self: self.error, hooks={"on_validation_epoch_end": end}, error="")[1]
+    raise lockstep.UsageError(group.current.broadcast("the error", error))
+
+
+@named("TorchScript", "gather_rows")
+def a_trace_writes_to_a_view(make):
+    return with_logits(lambda x: torch.jit.trace(zeroed_column, torch.ones(2, 3))(x))(make)
+
+
+@right
+def gradients_that_are_kept_beyond_their_step(make):
+    kept = []
+
+    def keep(self, optimizer):
+        kept.extend([self.net[0].weight.grad] * (self.global_step % 3 == 0))
+
+    return trained(make, Base.loss, hooks={"on_before_optimizer_step": keep}), kept
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    def error_of(program, make):
+        with pytest.raises(lockstep.UsageError) as caught:
+            program(make)
+        return str(caught.value)
+
+    def run(make):
+        results = {name: program(make) for name, program in RIGHT.items()}
+        return results | {name: error_of(program, make) for name, (program, _) in NAMED.items()}
+
+    return on("ddp2", run)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_it_gives_one_devices_result(name, on_ranks):
+    wanted = RIGHT[name](stock_trainer)
+    for found in (*on("dp3", RIGHT[name]), *(rank[name] for rank in on_ranks)):
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-9, check_dtype=False)
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_it_ends_with_the_users_line(name, on_ranks):
+    message = on_ranks[0][name]
+    assert re.search(r"(test_hazards.py|<dynamic-code>):\d+", message), message  # the ranks get this file pickled
+    assert all(word in message for word in NAMED[name][1]), message
+
+
+def test_a_hook_that_draws_on_the_first_rank_moves_every_ranks_generator():
+    def start(self, batch, batch_idx):
+        if self.trainer.is_global_zero:
+            torch.rand(3)
+
+    run = with_logits(lambda x: F.dropout(x, 0.3), hooks={"on_train_batch_start": start})
+    assert_same(on("ddp2", run), on("dp1", run) * 2)
+
+
+def test_ranks_whose_whole_code_differs_in_the_last_bits_stay_equal():
+    def step(self, batch):
+        error = 1 + 1e-13 * self.global_rank
+        self.level.add_(self.words.weight.detach().sum() * error)
+        return self.loss(batch) + self.words.weight.square().sum() * error + self.net[0].bias.square().sum() * error
+
+    def run(make):
+        drift.CHECK_EVERY = 3
+        module = model({"training_step": lambda self, batch, _: step(self, batch)}, {})
+        module.register_buffer("level", torch.zeros(()))
+        make().fit(module, loader())
+        return module.state_dict()
+
+    assert_same(*on("ddp2", run), 0)
+
+
+@pytest.mark.parametrize("layout", ["dp1", "dp2", "ddp2"])
+def test_a_layer_in_eval_mode_stays_so_and_a_whole_network_does_not(layout):
+    def run(make):
+        frozen, network = nn.BatchNorm1d(3).eval(), nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+
+        def step(self, batch):
+            return F.cross_entropy(self.network(self.frozen(self(batch[0]))), batch[2])
+
+        trained(make, step, frozen=frozen, network=network)
+        return int(frozen.num_batches_tracked), int(network[1].num_batches_tracked)
+
+    assert on(layout, run)[0] == (0, 6)
+
+
+def test_batch_norm_by_shard_is_that_of_each_shard_alone():
+    def run(make):
+        norm = nn.BatchNorm1d(4)
+        module = model({"training_step": lambda self, batch, _: self.seen.append(self.norm(batch[0]).detach())}, {})
+        module.norm, module.seen = norm, []
+        make(strategy_options={"sync_batchnorm": False}, max_epochs=1).fit(module, loader(12))
+        return module.seen[0], norm.running_mean
+
+    halves = loader(12).dataset.tensors[0].chunk(2)
+    wanted = torch.cat([F.batch_norm(half, None, None, training=True) for half in halves]), halves[0].mean(0) / 10
+    assert_same(on("dp2", run) + on("ddp2", run), [wanted] * 3)
+
+
+def test_activations_that_go_to_host_memory_give_the_same_gradients(monkeypatch):
+    asked, module, batch = [], Base().double(), next(iter(loader()))
+    wanted = torch.autograd.grad(module.loss(batch), module.net.parameters())
+    monkeypatch.setattr(offload, "is_full", lambda device: asked.append(device) or True)
+    with offload.offloading(module):
+        loss = module.loss(batch)
+    assert len(asked) > 2
+    assert_same(torch.autograd.grad(loss, module.net.parameters()), wanted, 0)
+
+
+def test_layers_match_one_device_when_a_rank_has_one_row_and_another_none():
+    def run(make):
+        torch.manual_seed(0)
+        pictures = nn.Sequential(
+            *(nn.Conv2d(1, 4, 1), nn.GroupNorm(2, 4), nn.BatchNorm2d(4), nn.PReLU(4), nn.Dropout2d(0.2)),
+            *(
+                nn.ConvTranspose2d(4, 4, 2),
+                nn.InstanceNorm2d(4, affine=True),
+                nn.BatchNorm2d(4).eval(),
+                nn.MaxPool2d(2, 1),
+            ),
+        ).to(memory_format=torch.channels_last)
+        layers = {"pictures": pictures, "rnn": nn.GRU(4, 4, batch_first=True), "norm": nn.RMSNorm(4)}
+        layers["attention"] = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+        def step(self, batch):
+            x = F.dropout(self.pictures(batch[0].view(-1, 1, 2, 2)), 0.2).flatten(2)
+            x = self.attention(x + self.words(batch[2])[:, None, :4])
+            return F.cross_entropy(self.rnn(self.norm(x))[0][:, -1], batch[2])
+
+        return trained(make, step, loader(6, 2), **layers)
+
+    assert_same(on("ddp3", run), on("dp1", run) * 3)
