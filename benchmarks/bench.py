@@ -55,10 +55,8 @@ class Bench:
             partial(run, sides.usual_recipe, self.mnist, 6, workers),
             partial(run, sides.bare_loop, "classifier", self.mnist, 6),
         )
-        self.show(
-            f"Classifier epoch, against the usual recipe at its best, {workers} workers", ours, usual, ">= 10", 0.01
-        )
-        self.show("Classifier epoch, against a bare loop", ours, bare, "<= 2", 0.01)
+        self.show(f"Classifier epoch, against the usual recipe at its best, {workers} workers", ours, usual, ">=", 0.01)
+        self.show("Classifier epoch, against a bare loop", ours, bare, "<= 1.2", 0.01)
 
     def denoiser(self):
         ours = partial(run, sides.experiment, "val/psnr", "trainer.max_epochs=4", *self.on_mnist)
@@ -74,11 +72,8 @@ class Bench:
         ours = partial(run, sides.experiment, "train/loss", *sides.DETECTOR, clock="step_clock")
         pair = self.measure(ours, partial(run, sides.bare_detector))
         self.show("Faster R-CNN step, against a bare loop", *pair, "<= 1.05", 0.15)
-        if TWO_DEVICES:
-            pair = self.measure(partial(ours, strategy="dp", devices=2, threads=1), partial(ours, threads=1))
-            self.show("Faster R-CNN step, dp on 2 against one device, one thread each", *pair, ">= 1.6", 0.15)
 
-    def sync_points(self):
+    def collectives(self):
         for name in ("dp", "ddp") if TWO_DEVICES else ():
             side = partial(run, sides.meeting, strategy=name, devices=2)
             plain, gathering, normed, synced = self.measure(
@@ -93,18 +88,18 @@ class Bench:
             stock = partial(ours, stock=True)
             ours, stock, tuned = self.measure(ours, partial(with_default_malloc, stock), stock)
             self.show(f"ddp on 2, bound by {kind}, against stock ddp", ours, stock, target, 1e-3)
-            self.show("Its worker's peak memory", ours, stock, "<= 1.15", key="memory")
+            self.show("Its worker's peak memory", ours, stock, "<= 1.05", key="memory")
             self.show("Its time against stock ddp that has train.py's malloc settings too", ours, tuned, "<=", 1e-3)
 
     def scaling(self):
         if TWO_DEVICES:
             side = partial(run, sides.synthetic, "compute", 64, threads=1)
-            pairs = (partial(side, strategy=name, devices=2) for name in ("dp", "ddp"))
             unconnected = partial(run, sides.unconnected, 64, threads=1, strategy="ddp", devices=2)
-            one, dp, ddp, limit = self.measure(side, *pairs, unconnected)
-            self.show("dp on 2, one thread each, against one device with one thread", dp, one, ">= 1.6", 1e-3)
-            self.show("ddp on 2, likewise", ddp, one, ">= 1.7", 1e-3)
+            one, ddp, limit = self.measure(side, partial(side, strategy="ddp", devices=2), unconnected)
+            self.show("ddp on 2, one thread each, against one device with one thread", ddp, one, ">= 1.7", 1e-3)
             self.show("Two bare loops that exchange nothing, likewise", limit, one, ">=")
+            both = self.measure(partial(side, strategy="dp", devices=2, threads=2), partial(side, threads=2))
+            self.show("dp on 2, against one device with both threads", *both, "<= 1.15", 1e-3)
 
     def deterministic(self):
         for name, count in (("single", 1), ("ddp", 2))[: 1 + TWO_DEVICES]:

@@ -29,7 +29,7 @@ def work(rank, size, port, results):
     group = rendezvous.join(rank, size, "127.0.0.1", port, "gloo", one_machine=True)
 
     def step():
-        group.exchange("the shards' reports", bytes(REPORT_BYTES))
+        group.exchange("a batch's outline", bytes(REPORT_BYTES))
         group.exchange("whether to stop or save", False)
 
     step()

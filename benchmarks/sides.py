@@ -197,7 +197,7 @@ def synthetic(spec, kind, batch, stock=False):
 
 
 def meeting(spec, gathers=0, norm=False, sync=False):
-    """The net that is bound by compute, with sync points after it or BatchNorm in it."""
+    """The net that is bound by compute, with gathers after it or BatchNorm in it."""
 
     class Meeting(Plain):
         def training_step(self, batch, batch_idx):
@@ -211,8 +211,8 @@ def meeting(spec, gathers=0, norm=False, sync=False):
         for layer in synthetic_net("compute")
         for part in (layer, nn.BatchNorm2d(64))[: 1 + (norm and isinstance(layer, nn.ReLU))]
     ]
-    strategy = (lockstep.DDPStrategy if spec.strategy == "ddp" else lockstep.DPStrategy)(shards=2)
-    options = {"accelerator": spec.devices[0].type, "devices": 2, "max_epochs": 1, "sync_batchnorm": sync, **QUIET}
+    strategy = (lockstep.DDPStrategy if spec.strategy == "ddp" else lockstep.DPStrategy)(sync_batchnorm=sync)
+    options = {"accelerator": spec.devices[0].type, "devices": 2, "max_epochs": 1, **QUIET}
     loader = DataLoader(lockstep.TensorRows(*synthetic_rows(64 * SYNTHETIC_STEPS)), 64)
     pl.Trainer(strategy=strategy, callbacks=[step_clock()], **options).fit(Meeting(nn.Sequential(*layers)), loader)
     return {"seconds": typical()}

@@ -1,7 +1,6 @@
 """Kills runs again and again, resumes them under changing layouts, and compares them with unbroken ones."""
 
 import argparse
-import difflib
 import os
 import random
 import shutil
@@ -13,10 +12,11 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import pandas as pd
 import psutil
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from harness import assert_same, checkpoint, train, until
+from harness import assert_same, checkpoint, history, metrics, train, until
 
 from lockstep.run_folder import stored
 
@@ -93,9 +93,8 @@ def check_stop(job, folder, blow):
 def compare(broken, whole):
     for name in ("last", "best"):
         assert_same(checkpoint(broken, name)["state_dict"], checkpoint(whole, name)["state_dict"], 0)
-    for name in ("metrics.csv", "metrics.json"):
-        texts = [(folder / name).read_text().splitlines() for folder in (whole, broken)]
-        assert texts[0] == texts[1], "\n".join(difflib.unified_diff(*texts, f"unbroken {name}", f"resumed {name}"))
+    pd.testing.assert_frame_equal(history(broken), history(whole), check_exact=True)
+    assert metrics(broken) == metrics(whole)
 
 
 def soak(subject, kills, chance, scratch):

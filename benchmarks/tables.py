@@ -1,4 +1,4 @@
-"""CPU time and peak memory of loading a generated table of 20 columns, at full size and at a tenth.
+"""CPU time and peak memory of loading a generated table of 20 columns, and a wide one of 100 rows.
 
 python benchmarks/tables.py [--rows 1000000] [--formats csv semicolons parquet]
 """
@@ -22,14 +22,15 @@ WRITERS = {
 }
 
 
-def write(path, rows, form):
-    """An id, free text, four columns of categories, 13 of numbers with gaps, and the target."""
+def write(path, rows, columns, form):
+    """An id, free text, four columns of categories, numbers with gaps, and the target."""
     random = np.random.default_rng(0)
     table = pd.DataFrame({"id": range(rows), "note": [f"order number {row}" for row in range(rows)]})
     for count in (3, 12, 50, 1000):
         table[f"one of {count}"] = random.choice([f"kind {code}" for code in range(count)], rows)
-    for index in range(13):
-        table[f"x{index}"] = np.where(random.random(rows) < 0.01, np.nan, random.normal(100, 30, rows).round(6))
+    shape = rows, columns - 7
+    numbers = np.where(random.random(shape) < 0.01, np.nan, random.normal(100, 30, shape).round(6))
+    table = pd.concat([table, pd.DataFrame(numbers).add_prefix("x")], axis=1)
     table["y"] = random.normal(size=rows).round(6)
     WRITERS[form](table, path)
 
@@ -59,11 +60,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "table"
         for form in options.formats:
-            for rows in (options.rows // 10, options.rows):
-                in_new_process(write, path, rows, form)
+            for rows, columns in ((options.rows, 20), (100, 5000)):
+                in_new_process(write, path, rows, columns, form)
                 seconds, peak = in_new_process(load, path)
                 size = path.stat().st_size / 1e6
-                print(f"{form:10} {rows:>9,} rows {size:5.0f} MB {seconds:5.1f} s {peak / 1e9:5.2f} GB", flush=True)
+                print(
+                    f"{form:10} {rows:>9,} × {columns:<5} {size:5.0f} MB {seconds:5.1f} s {peak / 1e9:5.2f} GB",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
