@@ -23,7 +23,7 @@ from lockstep.sharding.rules.layers import add_torchvision
 from lockstep.sharding.tensor import Sharded
 from lockstep.sharding.weights import Weights
 from lockstep.sharding.world import World, call_step
-from lockstep.trainer import internals
+from lockstep.trainer import hooks, internals
 from lockstep.trainer.drift import Drift
 from lockstep.trainer.effects import Effects
 from lockstep.trainer.runner import Runner
@@ -33,6 +33,7 @@ class CutRunner(Runner):
     """Lightning's loops and hooks run as on one device. This cuts the batch before a step, and tidies up after it."""
 
     world: World
+    _is_arriving = False  # between the opening of a batch and its transfer
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -76,13 +77,28 @@ class CutRunner(Runner):
         with self._effects.as_on_one_device(), steps.stepping(self.world):
             yield
 
-    def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
+    def _begin(self, batch: Batch) -> Any:
         world = self.world
         world.rows, world.origin, world.trail, world.meetings = batch.rows, 0, 0, 0
-        self._started = time.perf_counter()
-        self.reseed(key)  # a loader may have left each rank's generators elsewhere
-        with self._stepping():
-            return self._cut(super().begin(batch, key, loader))
+        self._started, self._is_arriving = time.perf_counter(), True
+        self.reseed(self._key)  # a loader may have left each rank's generators elsewhere
+        self._before_hooks.enter_context(self._stepping())  # so that Lightning's transfer moves the parts
+        return super()._begin(batch)
+
+    def transferred(self, data: Any) -> Any:
+        if not self._is_arriving:  # the user's own call of `batch_to_device`
+            return data
+        data, self._is_arriving, hook = self._cut(data), False, "on_train_batch_start"
+        self._before_hooks.close()
+        if self.world.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
+            agreed = partial(self._skip_together, self.module.on_train_batch_start)
+            internals.replace_method(self.module, hook, agreed, self._before_hooks)
+        return data
+
+    def _skip_together(self, hook: Callable, *arguments: Any) -> int | None:
+        """A module's -1 ends the epoch, on all ranks."""
+        self._before_hooks.close()
+        return -1 if -1 in self.group.exchange("on_train_batch_start", hook(*arguments)) else None
 
     def _cut(self, data: Any) -> Any:
         """Cut the tensors that have a row for each sample. Any others spread at their first layer."""
@@ -98,9 +114,9 @@ class CutRunner(Runner):
 
         return steps.map_tensors(split, data)
 
-    def for_step(self, data: Any, hook: str) -> Any:
-        if not self.listeners.may_read(hook):
-            return data
+    def after_start_hooks(self, hook: str) -> None:
+        if not self.readers[hook]:
+            return
         # On one device the step draws where the hooks left off. They may have drawn on rank 0 alone.
         on_gpu = self.device.type == "cuda"
         states = [host_state(), torch.cuda.get_rng_state(self.device).numpy().tobytes() if on_gpu else b""]
@@ -114,8 +130,6 @@ class CutRunner(Runner):
             np.random.set_state(first[2])
             if on_gpu:
                 torch.cuda.set_rng_state(first[3], self.device)
-        with self._stepping():
-            return self._cut(data)
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
         with self._stepping(), self._effects.watching_logs():
@@ -146,7 +160,7 @@ class CutRunner(Runner):
 
     def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
         world = self.world
-        if self.listeners.may_read(hook):
+        if self.readers[hook]:
             self.group.exchange(hook)  # what a hook on another rank reads must be at hand until then
         while world.hooks:
             world.hooks.pop().release()

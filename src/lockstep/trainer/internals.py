@@ -18,10 +18,10 @@ from lockstep.messages import notice
 
 TESTED_RELEASES = ("2.6",)
 
-has_parameter = pl.utilities.signature_utils.is_param_in_hook_signature
 sized_len = pl.utilities.data.sized_len
 call_callbacks = pl.trainer.call._call_callback_hooks
 call_module = pl.trainer.call._call_lightning_module_hook
+call_strategy = pl.trainer.call._call_strategy_hook
 _connectors: Any = import_module(f"{pl.__name__}.trainer.connectors")
 LogMetadata = _connectors.logger_connector.result._Metadata
 
@@ -54,10 +54,6 @@ def takes_iterator(fetcher: Any) -> bool:
     return isinstance(fetcher, pl.loops.fetchers._DataLoaderIterDataFetcher)
 
 
-def is_batch_iterator(data: Any) -> bool:
-    return type(data) is pl.loops.fetchers._DataFetcherWrapper
-
-
 class ScriptLauncher(pl.strategies.launchers._SubprocessScriptLauncher):
     def launch(self, *args: Any, **kwargs: Any) -> Any:
         """Shares out the cores first, or Lightning would do it with `torch.set_num_threads`. See `use_cores`."""
@@ -65,6 +61,14 @@ class ScriptLauncher(pl.strategies.launchers._SubprocessScriptLauncher):
             use_cores(count := max(1, torch.get_num_threads() // self.num_processes))
             os.environ["OMP_NUM_THREADS"] = str(count)
         return super().launch(*args, **kwargs)
+
+
+class LoggerConnector(_connectors.logger_connector.logger_connector._LoggerConnector):
+    def on_batch_end(self) -> None:
+        """Lightning's also reads the progress bar's values, which waits for the GPU. The bar asks when it is drawn."""
+        values, self.trainer._results.batch = self.metrics, None
+        self._callback_metrics.update(values["callback"])
+        self._logged_metrics.update(values["log"])
 
 
 class SignalConnector(_connectors.signal_connector._SignalConnector):
@@ -93,10 +97,3 @@ def clip_only_gradients_that_exist(plugin: Any, undo: ExitStack) -> None:
 def _clip_by_value(plugin: Any, optimizer: Any, clip_val: float) -> None:
     if any(parameter.grad is not None for parameter in plugin.main_params(optimizer)):
         type(plugin).clip_grad_by_value(plugin, optimizer, clip_val)
-
-
-def transfer_with_hooks(trainer: pl.Trainer, batch: Any, loader: int) -> Any:
-    """As Lightning's loops move a batch."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
-    return pl.trainer.call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=loader)

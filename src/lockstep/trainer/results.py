@@ -89,7 +89,6 @@ class Results(dict):
         self.dataloader_idx: int | None = None
         self.rows = 0  # of the batch under way; 0 between batches
         self._keys: dict[tuple, Key] = {}
-        self._accepted: dict[tuple, Key | None] = {}  # calls of `self.log` that have passed Lightning's checks
 
     @torch.compiler.disable
     def log(self, fx: str, name: str, value: Any, on_step: bool, on_epoch: bool, **options: Any) -> None:
@@ -102,22 +101,6 @@ class Results(dict):
             )
         size = None if options["batch_size"] is None else int(options["batch_size"])
         self.add(key, value, size or self.rows or 1)
-
-    @torch.compiler.disable
-    def log_in_step(self, module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
-        """Lightning's `self.log` the first time. A repeat of that call skips its checks, which take 60 µs."""
-        place, size = (module._current_fx_name, name, self.dataloader_idx), options.pop("batch_size", None)
-        is_metric, is_number = isinstance(value, Metric), type(value) in (float, int)
-        call = (place, args, *options.items(), id(value) if is_metric else None)
-        key = self._accepted.get(call) if len(args) < 6 else None
-        if key and (is_metric or is_number or (type(value) is Tensor and value.numel() == 1)):
-            scalar = None if is_metric else float(value) if is_number else value.detach().reshape(()).clone()
-            self.add(key, scalar, int(size or self.rows or 1))
-            return
-        if is_number:  # Lightning would round it to float32
-            value = torch.tensor(value, dtype=torch.float64)
-        type(module).log(module, name, value, *args, **options, **{} if size is None else {"batch_size": size})
-        self._accepted[call] = self._keys.get(place)
 
     def add(self, key: Key, value: Any, weight: float) -> None:
         """`value` is a number, or a tensor with no dimensions that nothing changes later."""

@@ -39,21 +39,24 @@ class Runner:
     """Runs the batches of one `fit`, `validate`, `test` or `predict`. The strategy holds it as `executor`."""
 
     batch: Batch
+    _key, _place, _loader = (), (0, 0), 0  # of the batch under way
     skipped = False  # whether a backward pass of this batch was dropped for not being finite
 
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
         self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
         self.group, self.device = layout.group, layout.devices[0]
         self.module = trainer.lightning_module
-        self.listeners = hooks.Listeners(trainer)
+        self.readers = hooks.Readers(trainer)
         self.carry = ResumeState(self.module, self.device)
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self.latch = latch.Latch()
         self.undo = ExitStack()
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._plugin_backward = trainer.precision_plugin.backward
-        internals.replace_method(trainer.precision_plugin, "backward", self.backward, self.undo)
-        self._transfers_plainly = hooks.transfers_plainly(trainer)
+        plugin = trainer.precision_plugin
+        self._plugin_backward, self._plugin_convert_input = plugin.backward, plugin.convert_input
+        internals.replace_method(plugin, "backward", self.backward, self.undo)
+        internals.replace_method(plugin, "convert_input", self._convert_input, self.undo)
+        self._before_hooks = ExitStack()  # what holds while a batch arrives
         self._before_step: tuple | None = None  # what a skipped step is taken back to
         self._statistics: modes.Statistics | None = None
         self._origins: finite.Origins | None = None
@@ -67,20 +70,34 @@ class Runner:
 
     # A batch's life
 
-    def begin(self, batch: Batch, key: tuple, loader: int) -> Any:
-        """Start on the batch that `key` names. Returns its data, on the device."""
-        self.batch, self._place, self._loader, self.skipped = batch, key[1:], loader, False
-        data = batch.open()
-        self._seed = self.reseed(key)
-        if internals.is_batch_iterator(data):
-            return data
-        if not self._transfers_plainly:
-            return internals.transfer_with_hooks(self.trainer, data, loader)
-        return pl.utilities.move_data_to_device(self.trainer.precision_plugin.convert_input(data), self.device)
+    def expect(self, key: tuple, loader: int, fetcher: Any) -> ExitStack:
+        """Wraps Lightning's work on the batch that `key` names."""
+        self._key, self._place, self._loader, self.skipped = key, key[1:], loader, False
+        if internals.takes_iterator(fetcher):  # the step fetches its batches by itself
+            self._begin(Batch([], lambda: None, numbered=False))
+            self.transferred(None)
+        return self._before_hooks
 
-    def for_step(self, data: Any, hook: str) -> Any:
-        """The data as the step gets it, once the start hooks have had their turn."""
+    def _convert_input(self, batch: Any) -> Any:
+        """Takes the place of the precision plugin's, which is the first to see what each loop has fetched."""
+        return self._plugin_convert_input(self._begin(batch) if type(batch) is Batch else batch)
+
+    def _begin(self, batch: Batch) -> Any:
+        self.batch, data = batch, batch.open()
+        self._seed = self.reseed(self._key)
+        self._weigh_logs(batch.rows or 1)
         return data
+
+    def _weigh_logs(self, rows: int) -> None:
+        if (results := internals.results(self.trainer)) is not None:
+            results.rows = rows
+
+    def transferred(self, data: Any) -> Any:
+        """The data as the start hooks and the step get it, once it is on the device."""
+        return data
+
+    def after_start_hooks(self, hook: str) -> None:
+        """Called once for each batch, before its step."""
 
     def train(self, arguments: tuple) -> Any:
         self._statistics = None
@@ -89,9 +106,13 @@ class Runner:
             self._before_step = internals.results(self.trainer).copy(), self.carry.capture(everything=True), buffers
         self._origins = finite.Origins() if torch.is_anomaly_enabled() else None
         with offloading(self.module) if self.layout.offloads else nullcontext():
-            return self._step("training_step", arguments, self._seed)
+            output = self._step("training_step", arguments, self._seed)
+        if not self.module.automatic_optimization:
+            self.end_step()
+        return output
 
     def evaluate(self, hook: str, arguments: tuple) -> Any:
+        self.after_start_hooks(f"on_{hook.removesuffix('_step')}_batch_start")
         if self._statistics is None or self._statistics.changed():
             self._statistics = modes.Statistics(self.module)
         output = self._step(hook, arguments, derive(self.layout.seed, self._loader))
@@ -100,18 +121,12 @@ class Runner:
         return output
 
     def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
-        state, results = vars(self.module), internals.results(self.trainer)
-        quick_log = results is not None and "log" not in state and not hooks.overrides(self.module, "log")
-        if quick_log:
-            state["log"] = partial(results.log_in_step, self.module)
         worlds.samples = worlds.Samples(self.batch.indices, noise_seed) if self.batch.numbered else None
         try:
             step = self._traced if self._origins and hook == "training_step" else getattr(pl.strategies.Strategy, hook)
             return self._call(step, self.trainer.strategy, *arguments)
         finally:
             worlds.samples = None
-            if quick_log:
-                del state["log"]
 
     def _traced(self, *arguments: Any) -> Any:
         with self._origins:  # type: ignore[union-attr]
@@ -165,6 +180,7 @@ class Runner:
 
     def _agree(self, topic: str, save: bool, report: Any) -> tuple[int, bool, tuple]:
         self.watchdog.progress(topic)
+        self._weigh_logs(0)
         own = (self.trainer.should_stop, processes.received, save, report)
         stops, signals, saves, reports = zip(*self.group.exchange(topic, own), strict=True)
         self.trainer.should_stop = any(stops)

@@ -191,6 +191,13 @@ class ShardedStrategy(Collectives):
         checks.unsplit(dataloader, self.group, self._undo)
         return dataloader
 
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        data = super().batch_to_device(batch, device, dataloader_idx)
+        return self.executor.transferred(data) if hasattr(self, "executor") else data
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.executor.after_start_hooks("on_train_batch_start")
+
     def training_step(self, *arguments: Any) -> Any:
         with self.executor.carry.noting_totals():
             return self.executor.train(arguments)

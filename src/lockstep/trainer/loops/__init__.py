@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lockstep.trainer.internals import SignalConnector
+from lockstep.trainer.internals import LoggerConnector, SignalConnector
 from lockstep.trainer.loops.epoch import EpochLoop
 from lockstep.trainer.loops.evaluation import EvaluationLoop
 from lockstep.trainer.loops.fit import FitLoop
@@ -20,6 +20,7 @@ def install(trainer: Any) -> None:
     trainer.validate_loop = _successor(EvaluationLoop, trainer.validate_loop)
     trainer.test_loop = _successor(EvaluationLoop, trainer.test_loop)
     trainer.predict_loop = _successor(PredictionLoop, trainer.predict_loop)
+    trainer._logger_connector = _successor(LoggerConnector, trainer._logger_connector)
     trainer._signal_connector = _successor(SignalConnector, trainer._signal_connector)
     for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         loop._results = Results(loop is epoch_loop, trainer.lightning_module.get_submodule)

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from lockstep.batches.collation import Batch
 from lockstep.distributed import processes
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
-from lockstep.trainer.hooks import Listener
 from lockstep.trainer.results import Results
 from lockstep.trainer.runner import Runner
 
@@ -29,43 +27,9 @@ def keepers_of(trainer: Any) -> list[ResumableCheckpoint]:
     return [callback for callback in trainer.callbacks if isinstance(callback, ResumableCheckpoint)]
 
 
-def call_step(trainer: pl.Trainer, name: str, *arguments: Any) -> Any:
-    strategy = trainer.strategy
-    listener = Listener(f"[Strategy]{type(strategy).__name__}.{name}", getattr(strategy, name))
-    return _call(trainer, name, [listener], arguments)
-
-
-def call_batch_hooks(trainer: pl.Trainer, name: str, *arguments: Any, only: list[Listener] | None = None) -> Any:
-    listeners = executor_of(trainer).listeners[name] if only is None else only
-    return _call(trainer, name, listeners, arguments) if listeners else None
-
-
-def _call(trainer: Any, name: str, listeners: list[Listener], arguments: tuple) -> Any:
-    """As Lightning calls a hook, but past `Module.__setattr__`, which is slow. Returns the last answer."""
-    state, response = vars(trainer.lightning_module), None
-    previous, state["_current_fx_name"] = state["_current_fx_name"], name  # `self.log` reads it
-    for label, function, *_ in listeners:
-        with trainer.profiler.profile(label):
-            response = function(*arguments)
-    state["_current_fx_name"] = previous
-    return response
-
-
-def publish(trainer: Any, results: Results) -> None:
-    """Show a batch's values to callbacks, loggers and the progress bar. Lightning's own way takes far longer."""
-    connector, values = trainer._logger_connector, results.metrics(on_step=True)
-    connector._callback_metrics.update(values["callback"])
-    connector._logged_metrics.update(values["log"])
-
-
 def publish_to_progress_bar(trainer: Any, results: Results) -> None:
     """The bar asks for the last batch's values when it is drawn. Call this before they go out of its reach."""
     trainer._logger_connector._progress_bar_metrics.update(results.metrics(on_step=True)["pbar"])
-
-
-def iterator_as_batch(iterator: Any) -> Batch:
-    """For a step that takes `dataloader_iter`, and so opens its batches by itself."""
-    return Batch([], lambda: iterator, numbered=False)
 
 
 def keep(trainer: pl.Trainer) -> None:

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from lockstep.batches.collation import Batch
 from lockstep.lightning_api import pl
-from lockstep.trainer import hooks, internals
 from lockstep.trainer.loops import common
-from lockstep.trainer.loops.common import call_batch_hooks, executor_of, interrupt, keep, keepers_of
+from lockstep.trainer.loops.common import executor_of, interrupt, keep, keepers_of
 
 
 class EpochLoop(pl.loops._TrainingEpochLoop):
@@ -20,7 +18,6 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
     trainer: Any
     _results: Any
     batch_progress: Any
-    automatic_optimization: Any
     val_loop: Any
     # How far the last batch has got: "trained", then "validated", then "closed".
     phase = "closed"
@@ -31,14 +28,11 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
     loaded: dict | None = None  # our part of the checkpoint, until the run has taken it over
 
     def on_run_start(self, data_fetcher: Any) -> None:
-        trainer, module = self.trainer, self.trainer.lightning_module
+        trainer = self.trainer
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         state, self.feed_state = self.feed_state, None
         trainer.fit_loop.feed.start(data_fetcher, trainer.current_epoch, self.batch_progress.current.ready, state)
-        executor_of(trainer).listeners.clear()  # a tuner, for one, swaps the callbacks
-        self._takes_index = internals.has_parameter(module.training_step, "batch_idx", min_args=2)
-        self._may_skip_epoch = hooks.overrides(module, "on_train_batch_start")
-        self.automatic_optimization.prepare()
+        executor_of(trainer).readers.clear()  # a tuner, for one, swaps the callbacks
 
     @property
     def done(self) -> bool:
@@ -54,74 +48,29 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             self._skip_next_val = self.phase == "validated"
             return
         trainer, executor, connector = self.trainer, executor_of(self.trainer), self.trainer._logger_connector
-        key = ("train", trainer.current_epoch, self.batch_idx + 1)
         executor.watchdog.progress(f"step {self.global_step} (epoch {trainer.current_epoch})")
-        if internals.takes_iterator(data_fetcher):
-            executor.begin(common.iterator_as_batch(next(data_fetcher)), key, 0)
-            self._results.rows = 1
-            super().advance(data_fetcher)
-            self._results.batch = None
-            executor.end_step()
-            self.phase = "trained"
-        else:
-            batch: Batch = next(data_fetcher)[0]
-            self.batch_progress.is_last_batch = data_fetcher.done
-            self._train_on(batch, key)
-        keepers = keepers_of(trainer)
+        try:
+            with executor.expect(("train", trainer.current_epoch, self.batch_idx + 1), 0, data_fetcher):
+                super().advance(data_fetcher)
+        except StopIteration:
+            if self._is_in_batch:  # `on_train_batch_start` has returned -1
+                executor.end_batch("the end of a shortened epoch", "on_train_batch_start")
+            raise
+        self.phase, is_logged, keepers = "trained", connector.should_update_logs, keepers_of(trainer)
         due = any(each.due() for each in keepers)
         signal, due = executor.end_batch(f"the end of step {self.global_step}", "on_train_batch_end", due)
-        if not internals.takes_iterator(data_fetcher):
-            common.publish(trainer, self._results)
-            self.batch_progress.increment_completed()
-            if connector.should_update_logs and (trainer.loggers or executor.group.size > 1):  # rank 0 may log alone
-                executor.check_finite()
-            connector.update_train_step_metrics()
-        if keepers and self._run_ends() and not connector.should_update_logs:
+        if keepers and self._run_ends():
             executor.check_finite()
-            connector.log_metrics(self._results.metrics(on_step=True)["log"])  # however short the run
-        self._results.rows = 0
+            if not is_logged:  # however short the run
+                connector.log_metrics(self._results.metrics(on_step=True)["log"])
         self._at_boundary(signal, due, bool(keepers))
 
-    def _train_on(self, batch: Batch, key: tuple) -> None:
-        """The hooks, the step and the schedulers."""
-        trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
-        data = executor.begin(batch, key, 0)
-        progress.increment_ready()
-        trainer._logger_connector.on_batch_start(None)
-        self._results.rows, index, output = batch.rows, self.batch_idx, None
-        shortened = False
-        if data is None:
-            self._warning_cache.warn("train_dataloader yielded None, so that batch is skipped.")
-        else:
-            response = call_batch_hooks(trainer, "on_train_batch_start", data, index)
-            shortened = self._may_skip_epoch and -1 in executor.group.exchange("on_train_batch_start", response)
-            if shortened:
-                progress.increment_by(0, is_last_batch=True)
-            else:
-                progress.increment_started()
-                data = executor.for_step(data, "on_train_batch_start")
-                output = self._optimize({"batch": data, "batch_idx": index} if self._takes_index else {"batch": data})
-        progress.increment_processed()
-        self.update_lr_schedulers("step", update_plateau_schedulers=False)
-        if self._num_ready_batches_reached():
-            self.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-        if shortened:
-            del data
-            executor.end_batch("the end of a shortened epoch", "on_train_batch_start")
-            self._results.rows = 0
-            raise StopIteration
-        self.phase = "trained"
-        call_batch_hooks(trainer, "on_train_batch_end", output, data, index)
+    @property
+    def _is_in_batch(self) -> bool:
+        return self.batch_progress.current.processed > self.batch_progress.current.completed
 
-    def _optimize(self, arguments: Any) -> Any:
-        trainer = self.trainer
-        with trainer.profiler.profile("run_training_batch"):
-            if trainer.lightning_module.automatic_optimization:
-                output = self.automatic_optimization.run(trainer.optimizers[0], self.batch_idx, arguments)
-            else:
-                output = self.manual_optimization.run(arguments)
-        executor_of(trainer).end_step()
-        return output
+    def _broadcast_sigterm_tensor(self) -> None:
+        """This would wait for the GPU at every step. The ranks agree on signals at the end of a batch."""
 
     def _at_boundary(self, signal: int, due: bool, kept: bool) -> None:
         trainer = self.trainer
@@ -136,9 +85,6 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         trainer = self.trainer
-        once_an_epoch = trainer.check_val_every_n_epoch and trainer.val_check_batch == trainer.num_training_batches
-        if once_an_epoch and not (self._num_ready_batches_reached() or self._run_ends()):
-            return False  # Lightning would first inspect the module, at every step
         wanted = super()._should_check_val_fx(data_fetcher)
         if trainer._val_check_time_interval is not None:
             wanted = executor_of(trainer).group.broadcast("the time to validate", wanted)
@@ -169,15 +115,16 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         if self.loaded is not None:  # the resumed run has not yet taken it over
             return state | {"lockstep": self.loaded}
         fetcher = fit_loop._data_fetcher
-        interrupted = self.phase == "trained" and self.before_validation
+        phase = "trained" if self._is_in_batch else self.phase  # an end hook is saving
+        interrupted = phase == "trained" and self.before_validation
         carried = interrupted or executor.carry.capture()
-        if self.phase == "validated":  # Lightning resets the metrics that validation logged, after its last hook
+        if phase == "validated":  # Lightning resets the metrics that validation logged, after its last hook
             logged = tuple(f"{key.metric}." for key, _ in self.val_loop._results if key.metric)
             carried["metrics"] = {
                 name: held for name, held in carried["metrics"].items() if not f"{name}.".startswith(logged)
             }
         state["lockstep"] = executor.carry.for_checkpoint(carried) | {
-            "phase": self.phase,
+            "phase": phase,
             "logs": self._results.state(),
             "values": dict(self.trainer._logger_connector._callback_metrics),
             "seed": executor.layout.seed,

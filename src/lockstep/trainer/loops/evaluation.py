@@ -6,7 +6,7 @@ from lockstep.batches.collation import host_generators_kept
 from lockstep.lightning_api import pl
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.loops import common
-from lockstep.trainer.loops.common import agree, call_batch_hooks, call_step, executor_of, interrupt, keep
+from lockstep.trainer.loops.common import agree, executor_of, interrupt, keep
 
 
 class FedLoop:
@@ -23,7 +23,7 @@ class FedLoop:
             self.feed = Feed(trainer, combined, trains=False)
         with unopened(combined):
             super().reset()  # type: ignore[misc]
-        executor_of(trainer).listeners.clear()
+        executor_of(trainer).readers.clear()
         with host_generators_kept():  # a stream's first batch is read now, and hooks follow
             self.feed.start(self._data_fetcher)
 
@@ -60,13 +60,11 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, executor = self.trainer, executor_of(self.trainer)
-        stage, key = "test" if trainer.testing else "validation", ("evaluate", dataloader_idx, batch_idx)
+        stage = "test" if trainer.testing else "validation"
         executor.watchdog.progress(f"{stage} batch {batch_idx}")
-        if dataloader_iter is not None:
-            executor.begin(common.iterator_as_batch(dataloader_iter), key, dataloader_idx)
+        with executor.expect(("evaluate", dataloader_idx, batch_idx), dataloader_idx, self._data_fetcher):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-        else:
-            self._evaluate(stage, executor.begin(batch, key, dataloader_idx), batch_idx, dataloader_idx)
+        self.samples += executor.batch.rows
         signal, _ = executor.end_batch(f"the end of {stage} batch {batch_idx}", f"on_{stage}_batch_end")
         if signal and trainer.state.fn == "fit" and not trainer.sanity_checking:
             loop: Any = trainer.fit_loop.epoch_loop
@@ -75,30 +73,6 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
             loop.phase = "trained"  # a long validation would outlast the grace period, so it is done again later
             keep(trainer)
         interrupt(signal)
-
-    def _evaluate(self, stage: str, data: Any, batch_idx: int, dataloader_idx: int) -> None:
-        """The hooks and the step."""
-        trainer, executor, progress = self.trainer, executor_of(self.trainer), self.batch_progress
-        batch, loader = executor.batch, dataloader_idx if self._is_sequential and self.num_dataloaders > 1 else None
-        arguments = self._build_kwargs(data, batch_idx, loader)
-        progress.increment_ready()
-        trainer._logger_connector.on_batch_start(None, loader)
-        self._results.rows = batch.rows
-        call_batch_hooks(trainer, f"on_{stage}_batch_start", *arguments.values())
-        arguments["batch"] = executor.for_step(data, f"on_{stage}_batch_start")
-        progress.increment_started()
-        step_arguments = self._build_step_args_from_hook_kwargs(arguments, f"{stage}_step")
-        output = call_step(trainer, f"{stage}_step", *step_arguments)
-        progress.increment_processed()
-        call_batch_hooks(trainer, f"on_{stage}_batch_end", output, *arguments.values())
-        common.publish(trainer, self._results)
-        progress.increment_completed()
-        self._results.rows = 0
-        self.samples += batch.rows
-        if not trainer.sanity_checking:
-            self._has_run = True
-            trainer._logger_connector.update_eval_step_metrics(self._seen_batches_per_dataloader[dataloader_idx])
-            self._seen_batches_per_dataloader[dataloader_idx] += 1
 
     def _store_dataloader_outputs(self) -> None:
         common.publish_to_progress_bar(self.trainer, self._results)
