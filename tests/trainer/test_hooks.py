@@ -1,4 +1,4 @@
-"""Hooks that nobody overrides are skipped for speed. Any one that is overridden must run as under stock Lightning."""
+"""A callback's empty hooks are passed over for speed. Any one that is overridden must run as under stock Lightning."""
 
 import pytest
 import pytorch_lightning as pl

@@ -18,47 +18,29 @@ import torch
 from torchmetrics import MeanMetric, MetricCollection
 
 from lockstep import messages
-from lockstep.trainer import internals, loops, notebook, strategies
+from lockstep.trainer import internals, loops
 
 HASHES = Path(__file__).with_name("lightning_methods.json")
 PRIVATE = Path(__file__).with_name("private_names.txt")
 SUBCLASSES = [loops.FitLoop, loops.EpochLoop, loops.Optimization, loops.EvaluationLoop, loops.PredictionLoop]
-SUBCLASSES += [internals.SignalConnector, internals.ScriptLauncher, notebook.ForkLauncher]
-SUBCLASSES += [strategies.DPStrategy, strategies.DDPStrategy]
-# Not overridden, but copied, replaced by an object of ours, or relied on for the order of what they do.
+SUBCLASSES += [internals.LoggerConnector, internals.SignalConnector, internals.ScriptLauncher]
+# Not overridden, but done again by code of ours: `Results`, and `Feed` for the modes of a CombinedLoader.
 COPIED = """
-    LightningModule.log LightningModule._apply_batch_transfer_handler Trainer._run Trainer._run_sanity_check
-    core.optimizer.LightningOptimizer.step loops._EvaluationLoop.on_run_end loops._TrainingEpochLoop.run
-    loops._PredictionLoop.run loops.fetchers._DataFetcher loops.fetchers._PrefetchDataFetcher
-    loops.optimization.automatic.Closure loops.optimization.automatic._AutomaticOptimization._training_step
-    loops.optimization.automatic._AutomaticOptimization._make_zero_grad_fn
-    loops.optimization.automatic._AutomaticOptimization._make_backward_fn
-    plugins.precision.Precision.optimizer_step trainer.call._call_callback_hooks trainer.call._call_strategy_hook
-    trainer.call._call_lightning_module_hook trainer.connectors.logger_connector.result._ResultCollection
-    trainer.connectors.logger_connector.logger_connector._LoggerConnector.on_batch_end
+    trainer.connectors.logger_connector.result._ResultCollection
     utilities.combined_loader._MaxSize utilities.combined_loader._MaxSizeCycle utilities.combined_loader._MinSize
-    utilities.combined_loader._Sequential utilities.compile.from_compiled
+    utilities.combined_loader._Sequential
 """
 TRAINER = """
     _results _val_check_time_interval _accelerator_connector._layer_sync
-    _logger_connector._callback_metrics _logger_connector.epoch_end_reached _logger_connector.log_metrics
-    _logger_connector.on_batch_start _logger_connector.on_epoch_end
-    _logger_connector._logged_metrics _logger_connector._progress_bar_metrics
-    _logger_connector.should_update_logs _logger_connector.update_eval_step_metrics
-    _logger_connector.update_train_step_metrics _logger_connector.update_train_epoch_metrics
+    _logger_connector._callback_metrics _logger_connector._logged_metrics _logger_connector._progress_bar_metrics
+    _logger_connector.epoch_end_reached _logger_connector.log_metrics _logger_connector.on_epoch_end
+    _logger_connector.should_update_logs _logger_connector.update_train_epoch_metrics
     _signal_connector._original_handlers _signal_connector._get_current_signal_handlers
-    _signal_connector.register_signal_handlers strategy._checkpoint_io strategy._configure_launcher strategy._launcher
-    fit_loop._can_stop_early fit_loop._combined_loader fit_loop._loaded_from_state_dict
-    fit_loop._warn_if_modules_in_eval_mode fit_loop.on_advance_start fit_loop.on_advance_end fit_loop.on_iteration_done
+    strategy._checkpoint_io strategy._configure_launcher strategy._launcher
+    fit_loop._can_stop_early fit_loop._combined_loader fit_loop._loaded_from_state_dict fit_loop.on_iteration_done
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._num_ready_batches_reached
-    fit_loop.epoch_loop._results fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._should_check_val_fx
-    fit_loop.epoch_loop._skip_next_val fit_loop.epoch_loop.advance fit_loop.epoch_loop.on_advance_end
-    fit_loop.epoch_loop.automatic_optimization._make_step_fn fit_loop.epoch_loop.automatic_optimization._optimizer_step
-    fit_loop.epoch_loop.automatic_optimization._make_backward_fn
-    fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn
-    test_loop._build_kwargs test_loop._build_step_args_from_hook_kwargs test_loop._evaluation_step test_loop._has_run
-    test_loop._logged_outputs test_loop._on_evaluation_epoch_end test_loop._seen_batches_per_dataloader
-    predict_loop._predict_step predict_loop._predictions predict_loop._return_predictions
+    fit_loop.epoch_loop._results fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._skip_next_val
+    test_loop._logged_outputs predict_loop._predictions
 """
 METRIC = "_computed _copy_state_dict _defaults _forward_cache _reductions _update_count distributed_available_fn"
 
@@ -97,18 +79,26 @@ def body_hash(source):
     return hashlib.sha256(ast.unparse(tree).translate(str.maketrans("", "", "'\"()")).encode()).hexdigest()[:12]
 
 
-def current_hashes():
-    found = {path: attrgetter(path)(pl) for path in COPIED.split()}
+def methods():
+    """Each method of our subclasses: its name, whether it calls the one that it overrides, and that one or None."""
     for kind in SUBCLASSES:
-        ours = {name for base in kind.__mro__ if base.__module__.startswith("lockstep.") for name in vars(base)}
         theirs = next(base for base in kind.__mro__ if base.__module__.startswith("pytorch_lightning."))
-        for name in ours:
-            member = inspect.getattr_static(theirs, name, None)
-            member = getattr(member, "fget", member)
-            if inspect.isfunction(member):
-                # Lightning's decorator for no_grad hides the method in a closure.
-                found[f"{theirs.__name__}.{name}"] = inspect.getclosurevars(member).nonlocals.get("loop_run", member)
+        for base in kind.__mro__[: kind.__mro__.index(theirs)]:
+            for name, member in vars(base).items():
+                if inspect.isfunction(ours := getattr(member, "fget", member)):
+                    wraps = f"super().{name}" in inspect.getsource(ours)
+                    yield f"{theirs.__name__}.{name}", wraps, getattr(theirs, name, None)
+
+
+def current_hashes():
+    """A method that calls Lightning's follows its changes, and needs no hash."""
+    found = {path: attrgetter(path)(pl) for path in COPIED.split()}
+    found |= {name: theirs for name, wraps, theirs in methods() if theirs and not wraps}
     return {name: body_hash(inspect.getsource(found[name])) for name in sorted(found)}
+
+
+def test_every_method_that_we_wrap_is_still_there():
+    assert [name for name, wraps, theirs in methods() if wraps and theirs is None] == []
 
 
 def test_no_method_of_lightnings_that_we_replace_or_copy_has_changed():

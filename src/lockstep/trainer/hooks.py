@@ -1,12 +1,29 @@
-"""Which batch hooks may read the batch. The ranks must meet after those, and save that time after the others."""
+"""Saves the time that Lightning and the ranks would spend on hooks that do nothing."""
 
 import inspect
 import os
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from lockstep.lightning_api import pl
+from lockstep.trainer.internals import replace_method
 
 _LIGHTNING = os.path.dirname(inspect.getfile(pl)) + os.sep
+_OF_EACH_STEP = """
+    on_train_batch_start on_before_zero_grad on_before_backward on_after_backward on_before_optimizer_step
+    on_train_batch_end
+""".split()
+
+
+def pass_over_empty(trainer: Any, undo: ExitStack) -> None:
+    """Lightning passes over a callback's hook that is None, and otherwise calls it inside a profiler's context."""
+    if type(trainer.profiler) is not pl.profilers.PassThroughProfiler:
+        return
+    replace_method(trainer.profiler, "profile", nullcontext, undo)
+    for callback in trainer.callbacks:
+        for hook in _OF_EACH_STEP:
+            if _file(callback, hook) == inspect.getfile(pl.Callback):
+                replace_method(callback, hook, None, undo)
 
 
 class Readers(dict[str, bool]):
@@ -29,8 +46,10 @@ def _is_harmless(owner: Any, hook: str) -> bool:
 
 
 def is_lightnings(owner: Any, name: str) -> bool:
-    """By file and not by `__module__`, which `functools.wraps` copies to a wrapper."""
-    method = getattr(owner, name, None)
-    if inspect.ismethod(method) and inspect.isfunction(method.__func__):
-        return method.__code__.co_filename.startswith(_LIGHTNING)
-    return not callable(method)
+    return not callable(getattr(owner, name, None)) or _file(owner, name).startswith(_LIGHTNING)
+
+
+def _file(owner: Any, name: str) -> str:
+    """Not `__module__`, which `functools.wraps` copies to a wrapper."""
+    method = getattr(owner, name)
+    return method.__code__.co_filename if inspect.ismethod(method) and inspect.isfunction(method.__func__) else ""

@@ -80,7 +80,7 @@ class SignalConnector(_connectors.signal_connector._SignalConnector):
         self.trainer.strategy.defer_signals()
 
 
-def replace_method(owner: Any, name: str, function: Callable, undo: ExitStack) -> None:
+def replace_method(owner: Any, name: str, function: Callable | None, undo: ExitStack) -> None:
     """For one object, until `undo` is closed."""
     if name in vars(owner):
         undo.callback(setattr, owner, name, getattr(owner, name))

@@ -56,6 +56,7 @@ class Runner:
         self._plugin_backward, self._plugin_convert_input = plugin.backward, plugin.convert_input
         internals.replace_method(plugin, "backward", self.backward, self.undo)
         internals.replace_method(plugin, "convert_input", self._convert_input, self.undo)
+        hooks.pass_over_empty(trainer, self.undo)
         self._before_hooks = ExitStack()  # what holds while a batch arrives
         self._before_step: tuple | None = None  # what a skipped step is taken back to
         self._statistics: modes.Statistics | None = None

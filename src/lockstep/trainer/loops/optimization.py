@@ -11,7 +11,7 @@ class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
     trainer: Any
     _latest: Any = None  # the result of the step under way
 
-    def run(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def run(self, *arguments: Any) -> Any:
         trainer, executor = self.trainer, executor_of(self.trainer)
         output, self._latest = super().run(*arguments), None
         executor.end_step()
