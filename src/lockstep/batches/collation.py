@@ -1,6 +1,5 @@
 """What all kinds of loader have in common: their interface, collating, and loader workers."""
 
-import io
 import multiprocessing
 import pickle
 import random
@@ -15,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lockstep.batches.randomness import derive, seed_host
-from lockstep.distributed import processes
+from lockstep.distributed import pickling, processes
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 from lockstep.sharding.world import World
@@ -78,29 +77,9 @@ def collate(function: Any, seed: int, key: Any, samples: Any) -> Any:
     )
 
 
-class _Pickler(pickle.Pickler):
-    """Takes only a tensor's own elements. torch would write all of the memory that it is a view of."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.layout != torch.strided:
-            return NotImplemented
-        content = value.detach().cpu().flatten().clone().view(torch.uint8).numpy()
-        return _tensor, (content, value.dtype, tuple(value.shape))
-
-
-def _tensor(content: Any, dtype: torch.dtype, shape: tuple) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = content
-    return tensor
-
-
 def packed(value: Any) -> Any:
     """In a loader worker, one message, where its queue would open a file for each tensor."""
-    if get_worker_info() is None:
-        return value
-    buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
-    return buffer.getvalue()
+    return value if get_worker_info() is None else pickling.pickled(value)
 
 
 def unpacked(value: Any) -> Any:

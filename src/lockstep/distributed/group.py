@@ -187,9 +187,10 @@ class Group:
         try:
             yield
         except RuntimeError as error:
-            if any(sign in str(error) for sign in ("by peer", "Broken pipe", "remote process exited")):
-                raise PeerLostError(f"Rank {self.rank} lost contact with another rank, which has ended.") from error
-            raise
+            if type(error) is not RuntimeError and not isinstance(error, dist.DistError):  # gloo's has no class
+                raise
+            said = str(error).partition("\n")[0].partition(". ")[0]
+            raise PeerLostError(f"Rank {self.rank} lost contact with another rank ({said}).") from error
 
     def _exchange(self, own: tuple) -> list[tuple]:
         message = pickling.dumps(own, self._key)

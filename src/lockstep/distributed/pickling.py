@@ -1,4 +1,4 @@
-"""Turns the objects that ranks send each other into bytes."""
+"""Turns the objects that ranks and loader workers send into bytes."""
 
 import hmac
 import io
@@ -16,14 +16,17 @@ from lockstep.messages import UsageError
 SIGNATURE = 32  # bytes
 
 
-def dumps(value: Any, key: bytes = b"") -> memoryview:
-    """For `loads` in another rank of the same program."""
+def pickled(value: Any) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    with buffer.getbuffer() as content:
-        signature = hmac.digest(key, content, "sha256")
-    buffer.write(signature)
-    return buffer.getbuffer()
+    return buffer.getvalue()
+
+
+def dumps(value: Any, key: bytes = b"") -> memoryview:
+    """For `loads` in another rank of the same program."""
+    content = bytearray(pickled(value))
+    content += hmac.digest(key, content, "sha256")
+    return memoryview(content)
 
 
 def loads(data: Any, key: bytes = b"") -> Any:
@@ -38,7 +41,7 @@ def loads(data: Any, key: bytes = b"") -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Sends tensors as plain bytes. torch's own pickling is slow, and would put them on the sender's GPU."""
+    """Sends a tensor's bytes. torch's own pickling writes all that a view is of, and names the sender's GPU."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ != "builtins" and not _is_importable(value):

@@ -124,7 +124,8 @@ class FSDPStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self.sharded is not None:  # the other ranks may be anywhere, so the weights stay in slices
             self.sharded.close(gather=False)
-            if "DTensor" in str(exception) or "data is not allocated" in str(exception):
+            hook = self.trainer.lightning_module._current_fx_name or ""
+            if type(exception) is RuntimeError and hook.startswith("on_"):
                 exception.add_note(
                     "Under fsdp, code outside the steps sees parameters and gradients as DTensors. "
                     "On every rank, .full_tensor() gives the ordinary tensor, and .item() a number."
