@@ -32,10 +32,13 @@ SLURM = {
 
 def test_submitit_runs_the_trials_locally_and_one_may_diverge(tmp_path):
     sweep = ("-m", *TOY, "optimizer=sgd", "optimizer.lr=1e200,0.1", "hydra/launcher=submitit_local")
+    sweep += ("name='https://hunter2hunter2@host'",)
     job = train(*sweep, "output_dir=sweep", cwd=tmp_path).wait()
     assert job.status == 1, job.output
     assert pd.read_csv(tmp_path / "sweep" / "trials.csv")["status"].tolist() == ["diverged", "finished"]
-    assert len(list(tmp_path.glob("sweep/.submitit/*/*_result.pkl"))) == 2
+    assert len(list(tmp_path.glob("sweep/.submitit/*/*_log.out"))) == 2
+    assert (tmp_path / "sweep/.submitit").stat().st_mode & 0o077 == 0
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
 
 
 def signal_the_task(tmp_path, number):

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, checkpoint, evaluate, metrics, train
+from harness import ROOT, Job, checkpoint, evaluate, metrics, train
 
+import lockstep
 from lockstep.run_folder import stored
 
 ORIGINAL = ROOT / "tests" / "data" / "format1"

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         data, from_data = stages.load_data(
             config, stored.data_state(checkpoint), spec, checkpoint["lockstep"].get("split_record")
         )
-        _score_no_edited_data(data, config, checkpoint)
+        data = _without_used_samples(data, config, checkpoint, spec)
         model = build.model(config, from_data)
         loggers = build.loggers(config)
         callbacks = build.instantiate_all(config, "callbacks")
@@ -92,20 +93,24 @@ def _overridden(taken: Config, overrides: list[str]) -> Config:
     return {key: resolved[key] for key in taken}
 
 
-def _score_no_edited_data(data: Any, config: Config, checkpoint: dict[str, Any]) -> None:
-    """A checkpoint that does not list its samples cannot tell which of its own, since edited, were trained on."""
-    trained = dict(checkpoint["lockstep"]["config"]["data"])
+def _without_used_samples(data: Any, config: Config, checkpoint: dict[str, Any], spec: WorkerSpec) -> Any:
+    """For other data than the training's, and a checkpoint that knows that one only by a fingerprint."""
+    state, splits = stored.data_state(checkpoint) or {}, {*getattr(data, "splits", ())}
+    if "fingerprint" not in state or "seen" in state or splits & {"train", "test"} != {"test"}:
+        return data
+    trained = dict.fromkeys(options.SHARED_DATA_KEYS) | checkpoint["lockstep"]["config"]["data"]
     settings.make_paths_absolute(trained)
-    is_own = all(config["data"].get(key) == trained.get(key) for key in ("path", "root", "images"))
-    state = stored.data_state(checkpoint) or {}
-    if (
-        is_own
-        and "fingerprint" in state
-        and "seen" not in state
-        and {*getattr(data, "splits", ())} & {"train", "test"} == {"test"}
-    ):
+    if all(config["data"].get(key) == trained.get(key) for key in ("path", "root", "images")):
         notice("The data is not as it was in training, and the checkpoint does not list its samples. None is scored.")
         data.splits = {"predict": data.splits[data.predicted_split()]}
+        return data
+    original, seen = config | {"data": trained}, None
+    with suppress(UsageError):
+        if "train" in (own := stages.load_data(original, state, spec)[0]).splits:  # so it is unchanged
+            seen = own.state_dict().get("seen") or stages.load_data(original, None, spec)[0].state_dict().get("seen")
+    if not seen:
+        notice("The training data is gone or has changed, so samples that it shares with this data are scored too.")
+    return stages.load_data(config, state | {"seen": seen}, spec)[0] if seen else data
 
 
 def _known_of_samples(data: Any) -> tuple[Mapping[str, Sequence[Any]], Sequence[Any] | None]:

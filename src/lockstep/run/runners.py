@@ -28,6 +28,7 @@ from lockstep.run import training, workers
 from lockstep.run.trials import Job
 
 LOG, STATUS = "output.log", ".status"  # in a trial's folder
+SUBMITTED = ".submitit"  # in the sweep's. A job is a pickle of its config, secrets included, until it has ended.
 
 
 class StoppedError(Exception):
@@ -231,6 +232,8 @@ class Plugin:
             problem = ""
             for job in batch:
                 (job.path / STATUS).unlink(missing_ok=True)
+            with writing(kept := path / SUBMITTED):
+                kept.mkdir(mode=0o700, exist_ok=True)
             try:
                 self._launch(batch, path)
             except KeyboardInterrupt:
@@ -247,6 +250,8 @@ class Plugin:
                 raise StoppedError(
                     f"Error: {left}. The launcher says: {problem or 'nothing'}\n{_GO_ON}", worker.CRASHED
                 )
+            for file in kept.rglob("*.pkl"):
+                file.unlink()
 
     def _launch(self, batch: list[Job], path: Path) -> None:
         """The plugin composes a config for each job. That one only names a trial, whose own config is in the task."""
