@@ -74,9 +74,8 @@ def test_a_checkpoint_that_does_not_list_its_samples_scores_none_of_its_edited_t
 
 def test_such_a_checkpoint_scores_an_edited_copy_on_the_rows_that_it_held_out_and_the_new_one(tmp_path):
     project = shutil.copytree(ROOT / "tests/data/released", tmp_path / "project")
-    (project / "more.csv").write_bytes(
-        (project / "houses.csv").read_bytes() + b"4;90 sqm;8,35;15 Mar 2021;50,0;B;171,4\n"
-    )
+    with shutil.copy(project / "houses.csv", project / "more.csv").open("a") as file:
+        file.write("4;90 sqm;8,35;15 Mar 2021;50,0;B;171,4\n")
     command = "ckpt_path=table/checkpoints/last.ckpt"
     evaluate(command, "output_dir=own", cwd=project).succeeds()
     evaluate(command, "output_dir=more", "data.path=more.csv", cwd=project).succeeds()
