@@ -91,14 +91,8 @@ class CutRunner(Runner):
         data, self._is_arriving, hook = self._cut(data), False, "on_train_batch_start"
         self._before_hooks.close()
         if self.world.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
-            agreed = partial(self._skip_together, self.module.on_train_batch_start)
-            internals.replace_method(self.module, hook, agreed, self._before_hooks)
+            internals.replace_method(self.module, hook, hooks.SkipTogether(self.module, self.group), self._before_hooks)
         return data
-
-    def _skip_together(self, hook: Callable, *arguments: Any) -> int | None:
-        """A module's -1 ends the epoch, on all ranks."""
-        self._before_hooks.close()
-        return -1 if -1 in self.group.exchange("on_train_batch_start", hook(*arguments)) else None
 
     def _cut(self, data: Any) -> Any:
         """Cut the tensors that have a row for each sample. Any others spread at their first layer."""
@@ -115,6 +109,7 @@ class CutRunner(Runner):
         return steps.map_tensors(split, data)
 
     def after_start_hooks(self, hook: str) -> None:
+        self._before_hooks.close()
         if not self.readers[hook]:
             return
         # On one device the step draws where the hooks left off. They may have drawn on rank 0 alone.

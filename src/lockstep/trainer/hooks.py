@@ -1,10 +1,11 @@
-"""Saves the time that Lightning and the ranks would spend on hooks that do nothing."""
+"""Lightning calls the hooks. This keeps the ranks together around them, and saves time on those that do nothing."""
 
 import inspect
 import os
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.trainer.internals import replace_method
 
@@ -20,10 +21,25 @@ def pass_over_empty(trainer: Any, undo: ExitStack) -> None:
     if type(trainer.profiler) is not pl.profilers.PassThroughProfiler:
         return
     replace_method(trainer.profiler, "profile", nullcontext, undo)
-    for callback in trainer.callbacks:
+    # Only in our own callbacks, since a user's might call such a hook itself.
+    for callback in (each for each in trainer.callbacks if type(each).__module__.startswith("lockstep.")):
         for hook in _OF_EACH_STEP:
             if _file(callback, hook) == inspect.getfile(pl.Callback):
                 replace_method(callback, hook, None, undo)
+
+
+class SkipTogether:
+    """Takes the place of a module's `on_train_batch_start`. If that returns -1 on any rank, all end the epoch."""
+
+    def __init__(self, module: pl.LightningModule, group: Group) -> None:
+        self._hook, self._group = module.on_train_batch_start, group
+
+    def __call__(self, *arguments: Any) -> int | None:
+        return -1 if -1 in self._group.exchange("on_train_batch_start", self._hook(*arguments)) else None
+
+    def __reduce__(self) -> Any:
+        """A callback may copy the module meanwhile. The copy gets the module's own hook."""
+        return self._hook.__reduce__()
 
 
 class Readers(dict[str, bool]):
