@@ -13,9 +13,12 @@ import torchmetrics as tm
 from harness import assert_same, on, stock_trainer
 from programs import Base, loader, model, trained, validated
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 import lockstep
 from lockstep.distributed import group
@@ -88,9 +91,79 @@ RIGHT |= {
     "a trace": with_logits(lambda x: torch.jit.trace(centred, torch.ones(2, 3))(x)),
     "a compiled function": with_logits(lambda x: torch.compile(centred, backend="aot_eager")(x)),
     "a reentrant checkpoint": with_logits(lambda x: checkpoint(centred, x, use_reentrant=True)),
+    "torchvision's own tensors": with_logits(lambda x: v2.functional.hflip(tv_tensors.Mask(x[:, None]))[:, 0]),
     "vmap": with_logits(lambda x: torch.vmap(torch.sin)(x)),
     "a write through NumPy": with_logits(lambda x: x * (lambda y: (y.numpy().__imul__(2), y)[1])(x.detach() + 1)),
 }
+
+
+def with_penalty(penalty):
+    def step(self, batch):
+        logits = self(batch[0])
+        return F.cross_entropy(logits, batch[2]) + penalty(self, batch[0], logits, batch[2]).square().mean()
+
+    return lambda make: trained(make, step)
+
+
+def conditioned(self, labels):
+    """A function of the logits that also uses weights, and a tensor of the batch that is no argument."""
+    return lambda logits: centred(logits.tanh() * self.words(labels)[:, :3])
+
+
+def along_the_weights(self, x, *_):
+    weights = dict(self.net.named_parameters())
+    return torch.func.jvp(lambda each: torch.func.functional_call(self.net, each, x), (weights,), (weights,))[1]
+
+
+def with_dual_tensors(self, x, logits, labels):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(conditioned(self, labels)(forward_ad.make_dual(logits, x[:, :3]))).tangent
+
+
+TRANSFORMS = {
+    "jvp": lambda self, x, z, y: torch.func.jvp(conditioned(self, y), (z,), (x[:, :3],))[1],
+    "jvp along the weights": along_the_weights,
+    "jvp of per_shard": lambda self, x, *_: torch.func.jvp(lockstep.per_shard(self.net), (x,), (x,))[1],
+    "jacrev": lambda self, x, z, y: torch.func.jacrev(conditioned(self, y))(z),
+    "vmap over weights": lambda self, x, z, y: torch.vmap(partial(F.linear, z))(self.words.weight.view(9, 3, 3)),
+    "forward-mode AD": with_dual_tensors,
+    "a vectorised Jacobian": lambda self, x, *_: torch.autograd.functional.jacobian(self, x, True, vectorize=True),
+    "a trace on the batch": lambda self, x, *_: torch.jit.trace(self.net, x)(x + 1),
+}
+RIGHT |= {name: with_penalty(penalty) for name, penalty in TRANSFORMS.items()}
+
+
+@named("traced", "gather_rows")
+def make_fx_on_the_batch(make):
+    return with_penalty(lambda self, x, *_: torch.func.linearize(lambda each: each.sin(), x)[1](x))(make)
+
+
+@named("register_hook")
+def a_hook_on_a_node(make):
+    return with_logits(lambda x: x.grad_fn.register_prehook(print))(make)
+
+
+def test_code_that_reads_a_cut_tensors_memory_by_itself_gets_an_error_and_no_crash():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        on("dp2", with_logits(lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach()))))
+
+
+@named("vmap")
+def a_backward_pass_under_vmap(make):
+    def penalty(self, x, logits, labels):
+        seeds = torch.eye(3, dtype=x.dtype)
+        return torch.autograd.grad(logits.mean(0), self.net[0].bias, seeds, True, is_grads_batched=True)[0]
+
+    return with_penalty(penalty)(make)
+
+
+@right
+def a_hook_traces_the_model_on_the_first_rank(make):
+    def end(self, outputs, batch, batch_idx):
+        if self.global_rank == 0:
+            torch.testing.assert_close(torch.jit.trace(self.net, batch[0])(batch[0] + 1), self(batch[0] + 1))
+
+    return trained(make, Base.loss, hooks={"on_train_batch_end": end})
 
 
 @right

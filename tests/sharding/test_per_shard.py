@@ -1,7 +1,9 @@
 """`per_shard` changes where a function runs, and never its result."""
 
 import io
+from collections import UserDict
 from contextlib import redirect_stderr
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -61,6 +63,23 @@ def lengths(late):
     return [torch.ones(3 if late and at < 12 else 1 + at % 7) for at in range(26)]
 
 
+@dataclass
+class Scores:
+    logits: torch.Tensor
+    more: UserDict
+
+
+def in_containers(make):
+    def scores(self, x):
+        return Scores(self(x), UserDict(double=2 * x))
+
+    def step(self, batch):
+        found = lockstep.per_shard(scores)(self, batch[0])
+        return found.logits, found.more["double"]
+
+    return predicted(make, step, loader(26))
+
+
 COMPILED = []
 
 
@@ -71,6 +90,7 @@ def counted(graph, inputs):
 
 ON_SHARDS = {
     "a mean over rows": in_step(lambda self, hidden, labels, _: F.cross_entropy(self.net[2](hidden), labels)),
+    "a dataclass and a mapping": in_containers,
     "declared means and sums": in_step(masked),
     "a weight that one sample uses": in_step(branching),
     "a checkpoint": in_step(lambda self, x, y, _: F.cross_entropy(checkpoint(self.net[2], x, use_reentrant=False), y)),

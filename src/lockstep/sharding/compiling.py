@@ -17,7 +17,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lockstep.sharding import segments, steps, views
+from lockstep.sharding import segments, steps, transforms, views
 from lockstep.sharding import world as worlds
 from lockstep.sharding.segments import Segment, Trial
 from lockstep.sharding.tensor import Sharded, in_function
@@ -82,7 +82,7 @@ class Graph:
         has_empty_parts = world.rows < world.shards or any(type(x) is Sharded and not x.cut.fewest for x in arguments)
         values, at = dict(zip(self.nodes, arguments, strict=False)), len(arguments)
         while (node := self.nodes[at]).op != "output":
-            is_eager = has_empty_parts or node in self.eager or torch._C._are_functorch_transforms_active()
+            is_eager = has_empty_parts or node in self.eager or transforms.are_active(world)
             if is_eager or (segment := self._segment(at, values, world)) is None:
                 values[node], used, at = self._run(node, values), node.all_input_nodes, at + 1
             else:

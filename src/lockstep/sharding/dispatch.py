@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import lifetime, views
+from lockstep.sharding import lifetime, transforms, views
 from lockstep.sharding.moves import gather, whole
 from lockstep.sharding.tensor import Sharded, natively
 from lockstep.sharding.world import World, user_line
@@ -49,6 +49,8 @@ def call(func: Any, args: tuple, kwargs: dict) -> Any:
     if not found:  # it lies deeper than any rule looks
         return run_whole(func, args, kwargs)
     world, rule, given = found[0].cut.world, RULES.get(func), (args, kwargs)
+    if transforms.are_active(world) and not getattr(rule, "takes_wrappers", False):
+        return transforms.call(world, func, args, kwargs)
     if (is_unsettled or not world.in_step) and not getattr(rule, "takes_wrappers", False):
         if not world.in_step:
             lifetime.touch(found)

@@ -8,12 +8,10 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from lockstep.messages import UsageError
 from lockstep.sharding import lifetime, moves, views
 from lockstep.sharding.dispatch import RULES
 from lockstep.sharding.hooks import PartsHook
 from lockstep.sharding.tensor import Sharded, from_gradients, in_function, natively, open_parts, place_of
-from lockstep.sharding.world import user_line
 
 
 def _rule(*functions: Any) -> Callable:
@@ -56,6 +54,7 @@ def _start(outputs: Any, seeds: Any) -> tuple[list, list]:
     starts: list[Tensor] = []
     gradients: list[Tensor | None] = []
     for y, seed in zip(outputs, map(_ready, seeds), strict=True):
+        moves.refuse_batched(seed)
         if type(y) is Sharded and seed is None:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         if type(y) is Sharded and y.requires_grad:
@@ -117,8 +116,10 @@ def _grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> Any:
-    if is_grads_batched:
-        raise UsageError(f"is_grads_batched at {user_line()} needs ordinary tensors. Use lockstep.gather_rows first.")
+    if is_grads_batched:  # a pass for each seed, since vmap cannot batch the moves
+        options = (True, create_graph, only_inputs, allow_unused, False, materialize_grads)
+        passes = [_grad(_, outputs, inputs, each, *options) for each in zip(*_listed(grad_outputs), strict=True)]
+        return tuple(None if each[0] is None else torch.stack(each) for each in zip(*passes, strict=True))
     with torch.enable_grad():
         starts, seeds = _start(outputs, grad_outputs)
     routes = [_routes(_ready(x)) for x in inputs]

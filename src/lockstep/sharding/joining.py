@@ -4,7 +4,7 @@ The tensors stay where they are. The ranks swap outlines, in which a `Slot` stan
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -85,6 +85,8 @@ class Joiner:
             if any(table.keys() != tables[0].keys() for table in tables):
                 raise NeedsWhole("it returns different keys for different shards")
             joined = {key: inner([table[key] for table in tables]) for key in tables[0]}
+            if isinstance(first, Mapping) and not isinstance(first, MutableMapping):
+                return type(first)(joined)  # type: ignore[call-arg]
             result: Any = copy(first)
             for key, item in joined.items():
                 (result if isinstance(first, Mapping) else vars(result))[key] = item

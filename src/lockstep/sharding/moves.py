@@ -17,7 +17,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
+from lockstep.messages import UsageError
 from lockstep.sharding import strides
 from lockstep.sharding.tensor import Join, Parts, Sharded, in_function, open_parts
 from lockstep.sharding.world import Cut, World, user_line
@@ -70,7 +72,7 @@ def parts_of(x: Any, axis: int | None, cut: Cut) -> Any:
 
 
 def _gradient_parts(gradient: Tensor, axis: int, cut: Cut) -> Parts:
-    _before_parts(cut.world)
+    _before_parts(cut.world, gradient)
     if type(gradient) is Sharded and gradient.unsettled and gradient.kept is None:
         open_parts(gradient)
     return parts_of(gradient, axis, cut)
@@ -112,7 +114,7 @@ class _AddUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple:
-        _before_parts(ctx.world)
+        _before_parts(ctx.world, gradient)
         parts = [None] * len(ctx.world.mine) if gradient is None else spread(ctx.world, whole(gradient))
         return None, None, *parts
 
@@ -167,8 +169,15 @@ def filled(gradients: Sequence[Any], world: World) -> list[Tensor] | None:
     return [torch.zeros_like(some, device=world.device) if each is None else each for each in gradients]
 
 
-def _before_parts(world: World) -> None:
+def refuse_batched(gradient: Any) -> None:
+    """A collective cannot carry vmap's hidden dimension."""
+    if gradient is not None and (is_batchedtensor(gradient) or is_legacy_batchedtensor(gradient)):
+        raise UsageError(f"The backward pass at {user_line()} runs under vmap. Loop over its gradients instead.")
+
+
+def _before_parts(world: World, gradient: Tensor | None) -> None:
     """Every gradient reaches the parts this way, so hooks on them get ready here."""
+    refuse_batched(gradient)
     for hook in world.hooks:
         hook.prepare()
 

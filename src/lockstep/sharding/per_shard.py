@@ -1,17 +1,17 @@
 """`lockstep.per_shard`, and the rehearsal that checks its claim."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from lockstep.messages import UsageError, notice
-from lockstep.sharding import boundary, moves, steps, views
+from lockstep.sharding import boundary, moves, steps, transforms, views
 from lockstep.sharding import world as worlds
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.tensor import Sharded
@@ -31,7 +31,7 @@ class PerShard:
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         world, function = worlds.current, self.function
-        if world is None or world.inside or world.rows < 2:
+        if world is None or world.inside or world.rows < 2 or transforms.are_active(world):
             return function(*args, **kwargs)
         # Which arguments are cut is told by their lengths, so each new pattern is rehearsed.
         pattern = tuple(tree_leaves(boundary.map_rows(lambda _: True, (args, kwargs), world.rows, lambda _: False)))
@@ -123,9 +123,20 @@ def _without_effects(world: World, rows: int) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
+def _as_dicts(value: Any) -> Any:
+    """torch's trees know neither dataclasses nor mappings of other libraries."""
+
+    def opened(leaf: Any) -> Any:
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            return _as_dicts(vars(leaf))
+        return _as_dicts(dict(leaf)) if isinstance(leaf, Mapping) else leaf
+
+    return tree_map(opened, value)
+
+
 def check_same(got: Any, want: Any) -> None:
     """Up to rounding, which the narrowest dtype among the results sets."""
-    (ours, form), (theirs, wanted_form) = tree_flatten(got), tree_flatten(want)
+    (ours, form), (theirs, wanted_form) = tree_flatten(_as_dicts(got)), tree_flatten(_as_dicts(want))
     if form != wanted_form:
         raise NeedsWhole("the shards' results do not join into the form of the whole batch's")
     is_mixed = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lockstep.messages import UsageError
-from lockstep.sharding import lifetime, moves, strides
+from lockstep.sharding import lifetime, moves, strides, transforms
 from lockstep.sharding import world as worlds
 from lockstep.sharding.tensor import Sharded, in_function, sharded
 from lockstep.sharding.world import World
@@ -95,7 +95,7 @@ def _cut_input(layer: Any, args: tuple) -> tuple | None:
 def cut_if_worth(x: Tensor, width: int) -> Tensor:
     """`width` is the layer's, and 0 for an embedding."""
     world = worlds.current
-    if world is None or world.inside or torch._C._are_functorch_transforms_active() or in_function():
+    if world is None or world.inside or transforms.are_active(world) or in_function():
         return x
     if isinstance(x, FakeTensor) and not world.sealed:  # Dynamo only wants the result's shape
         return x

@@ -12,8 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lockstep.messages import UsageError
 from lockstep.sharding import strides
-from lockstep.sharding.world import Cut
+from lockstep.sharding.world import Cut, user_line
 
 natively = torch._C.DisableTorchFunctionSubclass  # inside it, a Sharded answers from its wrapper
 
@@ -65,6 +66,10 @@ class Sharded(Tensor):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def as_subclass(self, cls: Any) -> Any:
+        """torch's does not ask `__torch_function__`. torchvision's `Image` and `BoundingBoxes` are made with it."""
+        return self.call(Tensor.as_subclass, (self, cls), {})
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return cls.call(func, args, kwargs or {})
@@ -95,6 +100,7 @@ def linked(parts: list[Tensor], axis: int, cut: Cut, shape: Sequence[int], steps
     first, world = parts[0], cut.world
     dtype, device = first.dtype, first.device
     x: Any = Tensor._make_wrapper_subclass(Sharded, shape, steps, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(x)  # it has no memory, and a C++ extension would crash on that
     world.origin += 1
     x.__dict__ = {
         "parts": Parts(parts),
@@ -147,6 +153,14 @@ class Join(torch.autograd.Function):
         if ctx.place is None:
             return None, Join.whole(gradient)
         return None, *Join.parts_of(gradient, *ctx.place)
+
+
+def _refuse_node_hook(*_: Any) -> None:
+    raise UsageError(f"The line at {user_line()} hooks the grad_fn of a tensor of the batch. Use tensor.register_hook.")
+
+
+# Gradients flow between the parts, past this node, so its hooks would never run.
+Join._backward_cls.register_hook = Join._backward_cls.register_prehook = _refuse_node_hook
 
 
 class Rejoin(Join):

@@ -1,0 +1,39 @@
+"""torch.func, forward-mode AD and the tracers. They follow tensors and know nothing of parts, so they get the whole."""
+
+from typing import Any
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lockstep.messages import UsageError
+from lockstep.sharding import lifetime, views
+from lockstep.sharding.tensor import Sharded, natively
+from lockstep.sharding.world import World, user_line
+
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+def are_active(world: World) -> bool:
+    is_dual = forward_ad._current_level >= 0
+    return is_dual or torch._C._are_functorch_transforms_active() or torch._C._is_tracing() or _makes_fx(world)
+
+
+def _makes_fx(world: World) -> bool:
+    """While a segment is recorded, the `make_fx` is our own."""
+    return torch._C._get_dispatch_mode(_PROXY) is not None and not world.sealed
+
+
+def call(world: World, func: Any, args: tuple, kwargs: dict) -> Any:
+    if _makes_fx(world):  # it would record the parts as constants
+        raise UsageError(f"The line at {user_line()} is traced on a tensor of the batch. Pass lockstep.gather_rows(x).")
+    if torch._C._is_tracing():  # it follows the wrappers, as TorchScript does
+        torch.Graph.set_global_print_source_ranges(False)  # or its check finds this file in one of two graphs
+        with natively():
+            return func(*args, **kwargs)
+    with temporarily_clear_interpreter_stack():
+        if not world.in_step:
+            lifetime.touch([x for x in tree_leaves((args, kwargs)) if type(x) is Sharded])
+        args, kwargs = tree_map_only(Sharded, views.keep_whole, (args, kwargs))
+    return func(*args, **kwargs)
