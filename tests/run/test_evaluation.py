@@ -77,6 +77,6 @@ def test_such_a_checkpoint_scores_an_edited_copy_on_the_rows_that_it_held_out_an
     with shutil.copy(project / "houses.csv", project / "more.csv").open("a") as file:
         file.write("4;90 sqm;8,35;15 Mar 2021;50,0;B;171,4\n")
     command = "ckpt_path=table/checkpoints/last.ckpt"
-    evaluate(command, "output_dir=own", cwd=project).succeeds()
+    evaluate(command, "output_dir=same", cwd=project).succeeds()
     evaluate(command, "output_dir=more", "data.path=more.csv", cwd=project).succeeds()
-    assert metrics(project / "more")["test/samples"] == metrics(project / "own")["test/samples"] + 1
+    assert metrics(project / "more")["test/samples"] == metrics(project / "same")["test/samples"] + 1

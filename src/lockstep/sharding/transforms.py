@@ -29,7 +29,8 @@ def call(world: World, func: Any, args: tuple, kwargs: dict) -> Any:
     if _makes_fx(world):  # it would record the parts as constants
         raise UsageError(f"The line at {user_line()} is traced on a tensor of the batch. Pass lockstep.gather_rows(x).")
     if torch._C._is_tracing():  # it follows the wrappers, as TorchScript does
-        torch.Graph.set_global_print_source_ranges(False)  # or its check finds this file in one of two graphs
+        # Its check compares two graphs, and the line numbers in this one would be ours.
+        torch.Graph.set_global_print_source_ranges(False)  # type: ignore[attr-defined]
         with natively():
             return func(*args, **kwargs)
     with temporarily_clear_interpreter_stack():
