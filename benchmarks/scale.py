@@ -74,7 +74,7 @@ def measure(make, ranks):
     with ExitStack() as undo:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
         undo.callback(dist.destroy_process_group)
-        steps.cut_at_layers(net, undo)
+        undo.enter_context(steps.cutting_at(steps.layers_of(net)))
         seconds = min(step() for _ in range(STEPS))
         net.zero_grad()
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:

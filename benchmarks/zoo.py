@@ -170,7 +170,7 @@ def check(make):
     world = World(2, [torch.device("cpu")])
     world.rows = ROWS
     with ExitStack() as undo, steps.stepping(world):
-        steps.cut_at_layers(net, undo)
+        undo.enter_context(steps.cutting_at(steps.layers_of(net)))
         undo.callback(setattr, moves, "collect", collect)
         moves.collect = counting
         found = results(net, loss, [steps.split(world, each) for each in batch])

@@ -158,6 +158,26 @@ def a_backward_pass_under_vmap(make):
 
 
 @right
+def a_hook_scripts_the_model(make):
+    def end(self, outputs, batch, batch_idx):
+        torch.testing.assert_close(torch.jit.script(self.net)(batch[0]), self(batch[0]))
+
+    return trained(make, Base.loss, hooks={"on_train_batch_end": end})
+
+
+@right
+def a_hook_runs_batch_norm_on_the_first_rank(make):
+    def end(self, outputs, batch, batch_idx):
+        if self.global_rank == 0:
+            self.norm(batch[0] * 3)
+
+    def step(self, batch):
+        return F.cross_entropy(self(self.norm(batch[0])), batch[2])
+
+    return trained(make, step, hooks={"on_train_batch_end": end}, norm=nn.BatchNorm1d(4))
+
+
+@right
 def a_hook_traces_the_model_on_the_first_rank(make):
     def end(self, outputs, batch, batch_idx):
         if self.global_rank == 0:

@@ -1,7 +1,7 @@
 """The settings under which a step runs, and the cutting of ordinary tensors."""
 
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from typing import Any
 
@@ -17,6 +17,7 @@ from lockstep.sharding.world import World
 
 WORTH_CUTTING = 2**24  # multiplications in a layer whose input has nothing to do with the batch's size
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding)
+_HOOK_KEY = -1  # torch counts its own from 0
 
 
 @contextmanager
@@ -75,11 +76,24 @@ def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
     return data
 
 
-def cut_at_layers(model: nn.Module, undo: ExitStack) -> None:
-    """Work that began whole, like a GAN's noise, or has become whole, spreads over the devices at the next layer."""
-    for layer in model.modules():
-        if isinstance(layer, _LAYERS):
-            undo.callback(layer.register_forward_pre_hook(_cut_input).remove)
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, _LAYERS)]
+
+
+@contextmanager
+def cutting_at(layers: list[nn.Module]) -> Iterator[None]:
+    """Work that began whole, like a GAN's noise, or has become whole, spreads over the devices at the next layer.
+
+    The hooks are there only meanwhile, so that a callback can script or copy the model as the user wrote it.
+    """
+    tables: list[Any] = [layer._forward_pre_hooks for layer in layers]
+    for hooks in tables:
+        hooks[_HOOK_KEY] = _cut_input  # far quicker than registering it anew for each step
+    try:
+        yield
+    finally:
+        for hooks in tables:
+            hooks.pop(_HOOK_KEY, None)
 
 
 def _cut_input(layer: Any, args: tuple) -> tuple | None:

@@ -58,7 +58,7 @@ class CutRunner(Runner):
         self.group.servers["gradients"] = self._accumulation.add_up
         self.undo.callback(self.group.servers.clear)
         check_round_trip(layout.devices)
-        steps.cut_at_layers(self.module, self.undo)
+        self._layers = steps.layers_of(self.module)
         compiling.take_over(self.undo)
         add_torchvision()
 
@@ -74,7 +74,7 @@ class CutRunner(Runner):
         if self.world.in_step:
             yield
             return
-        with self._effects.as_on_one_device(), steps.stepping(self.world):
+        with self._effects.as_on_one_device(), steps.stepping(self.world), steps.cutting_at(self._layers):
             yield
 
     def _begin(self, batch: Batch) -> Any:

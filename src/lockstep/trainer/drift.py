@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from lockstep.distributed.group import Group
@@ -24,6 +26,7 @@ class Drift:
         self.trainer, self.world, self.group = trainer, world, group
         self._layers = list(trainer.lightning_module.modules())
         self._weights = list(trainer.lightning_module.parameters())
+        self._norms = [each for each in self._layers if isinstance(each, _BatchNorm)]
         self._batches = 0
         self._remember()
 
@@ -38,9 +41,13 @@ class Drift:
     def _writes(self) -> int:
         return sum([weight._version for weight in self._weights if type(weight) is nn.Parameter])
 
+    def _normed(self) -> int:
+        """BatchNorm writes its statistics without raising their versions, but it also counts its batches."""
+        return sum([version(count) for each in self._norms if (count := each.num_batches_tracked) is not None])
+
     def _remember(self) -> None:
         self._known = {name: (buffer, version(buffer)) for name, buffer in self._buffers().items()}
-        self._known_writes = self._writes()
+        self._known_writes, self._known_normed = self._writes(), self._normed()
 
     @contextmanager
     def agreed_gradients(self) -> Iterator[None]:
@@ -55,7 +62,7 @@ class Drift:
             self.group.share([self._weights[at].grad for at in changed])
 
     def report(self) -> tuple:
-        """The buffers that were written to, those that were replaced, and signs of other weights than the rest's."""
+        """The buffers that were written to, those that were replaced, and signs of other statistics or weights."""
         written, replaced = [], []
         for name, buffer in self._buffers().items():
             known, writes = self._known.get(name, (None, 0))
@@ -66,25 +73,27 @@ class Drift:
         self._batches += 1
         weights = self._plain_weights() if self._batches % CHECK_EVERY == 0 else []
         total = repr(sum(norm.item() for norm in torch._foreach_norm(weights))) if weights else ""
-        return written, replaced, (self._writes() - self._known_writes, total)
+        return written, replaced, self._normed() - self._known_normed, (self._writes() - self._known_writes, total)
 
     def _plain_weights(self) -> list[Tensor]:
         return [each.detach() for each in self._weights if type(each) is nn.Parameter and each.is_floating_point()]
 
     def mend(self, reports: Sequence[tuple]) -> None:
-        written, replaced, signs = zip(*reports, strict=True)
+        written, replaced, normed, signs = zip(*reports, strict=True)
         everywhere = set(replaced[0]).intersection(*replaced)
         anywhere = {name for own in replaced for name, _ in own}
         names = set().union(*written) - anywhere | {name for name, _ in everywhere}
         buffers = self._buffers() if names else {}
         tensors = [buffers[name] for name in sorted(names)]
+        if len(set(normed)) > 1:  # a hook has run the model in train mode on some ranks
+            tensors += [buffer for each in self._norms for buffer in each.buffers() if not is_lazy(buffer)]
         if len(set(signs)) > 1:  # they have drifted, or a hook has changed them on some ranks
             states = tree_leaves([list(each.state.values()) for each in self.trainer.optimizers])
             tensors += self._plain_weights() + [each for each in states if type(each) is Tensor and each.ndim]
         self.group.share(tensors)
         if tensors or anywhere:
             self._remember()
-        self._known_writes = self._writes()
+        self._known_writes, self._known_normed = self._writes(), self._normed()
 
 
 def _stamp(gradient: Tensor | None) -> Any:
