@@ -2,6 +2,7 @@
 
 import calendar
 import re
+import unicodedata
 from collections import Counter
 from difflib import get_close_matches
 from typing import Any
@@ -119,10 +120,15 @@ def fit(cells: Cells, name: str, kind: str, rows: np.ndarray) -> Column | None:
     return {"kind": kind, "mean": float(values.mean()), "std": float(values.std())}
 
 
+def _composed(text: str) -> str:
+    """An accent is the same letter whether it is stored as one character or, as macOS does, as two."""
+    return unicodedata.normalize("NFC", text)
+
+
 def fit_classes(cells: Cells, name: str) -> list[str]:
     """As they are written. From all rows, so that a rare class has a place in the metrics whichever split it is in."""
     texts, rows = cells.distinct(name)
-    names = [text for text in texts if plain_name(text) not in cells.no_value]
+    names = list({_composed(text): text for text in texts if plain_name(text) not in cells.no_value}.values())
     words = [text for text in names if plain_name(text) not in NO_NUMBER]
     if len(words) > 1 and all(map(NUMBER.fullmatch, words)):  # NA among 0 and 1 is a gap, and among EU and AS a class
         names = words
@@ -145,11 +151,11 @@ def class_numbers(cells: Cells, name: str, classes: list[str]) -> np.ndarray:
     """Each row's class, counted from 0, or -1 if it has none. Another spelling will do if only one class has it."""
     texts, rows = cells.distinct(name)
     spellings = Counter(map(plain_label, classes))
-    exact = {text: at for at, text in enumerate(classes)}
+    exact = {_composed(text): at for at, text in enumerate(classes)}
     alike = {plain_label(text): at for text, at in exact.items() if spellings[plain_label(text)] == 1}
     found = []
     for at, text in enumerate(texts):
-        number = -1 if plain_name(text) in cells.no_value else exact.get(text, alike.get(plain_label(text)))
+        number = -1 if plain_name(text) in cells.no_value else exact.get(_composed(text), alike.get(plain_label(text)))
         if number is None and plain_name(text) not in NO_NUMBER:
             raise UsageError(
                 f"Line {cells.sheet.lines[(rows == at).argmax()]} has the class {text[:40]!r}, which the model was not "
