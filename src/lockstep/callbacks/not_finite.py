@@ -19,7 +19,7 @@ class KeepNotFinite(pl.Callback):
     def on_exception(self, trainer: Any, pl_module: pl.LightningModule, exception: BaseException) -> None:
         if not isinstance(exception, NotFiniteError):
             return
-        batch = trainer.strategy.executor.data_at(exception.place)
+        batch = trainer.strategy.runner.data_at(exception.place)
         names: dict = getattr(trainer.datamodule, "training_names", dict)()
         # With several loaders, or a data set of the loader's own, an index is not a place in these columns.
         data = getattr(trainer.train_dataloader, "dataset", None)

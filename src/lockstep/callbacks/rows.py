@@ -28,7 +28,7 @@ class Rows:
         """Call in `on_validation_batch_end`, `on_test_batch_end` or `on_predict_batch_end`."""
         if self._full:
             return
-        batch = trainer.strategy.executor.batch  # type: ignore[attr-defined]
+        batch = trainer.strategy.runner.batch  # type: ignore[attr-defined]
         self._parts.append((batch.indices, pl.utilities.move_data_to_device(lifetime.ordinary(value), CPU)))
         self._full = self.limit is not None and sum(len(indices) for indices, _ in self._parts) >= self.limit
 

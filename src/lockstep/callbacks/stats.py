@@ -43,7 +43,7 @@ class Stats(pl.Callback):
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._began = time.perf_counter()
         self._waited += self._began - (self._idle_since or self._began)
-        self._rows += trainer.strategy.executor.batch.rows
+        self._rows += trainer.strategy.runner.batch.rows
         every = trainer.log_every_n_steps
         is_last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         is_last |= 0 < trainer.max_steps <= trainer.global_step + len(trainer.optimizers)

@@ -18,7 +18,7 @@ class Collectives(pl.strategies.ParallelStrategy):
     """The part of a strategy through which Lightning and the user's code talk to the other ranks."""
 
     group: Group
-    executor: Runner
+    runner: Runner
 
     def barrier(self, name: str | None = None) -> None:
         self.group.exchange(f"a barrier ({name})")

@@ -52,7 +52,7 @@ class Readers(dict[str, bool]):
     def __missing__(self, hook: str) -> bool:
         trainer = self._trainer
         own = not all(_is_harmless(each, hook) for each in (*trainer.callbacks, trainer.lightning_module))
-        return self.setdefault(hook, any(trainer.strategy.group.exchange(f"the listeners to {hook}", own)))
+        return self.setdefault(hook, any(trainer.strategy.group.exchange(f"the readers of {hook}", own)))
 
 
 def _is_harmless(owner: Any, hook: str) -> bool:

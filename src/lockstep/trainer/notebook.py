@@ -78,7 +78,7 @@ class ForkLauncher(pl.strategies.launchers.launcher._Launcher):
             (folder / f"refusal {rank}").write_text(str(error))
             raise
         if rank == 0:
-            carry = self.strategy.executor.carry
+            carry = self.strategy.runner.carry
             results = {
                 "returned": returned,
                 "weights": trainer.lightning_module.state_dict(),

@@ -36,7 +36,7 @@ class Layout:
 
 
 class Runner:
-    """Runs the batches of one `fit`, `validate`, `test` or `predict`. The strategy holds it as `executor`."""
+    """Runs the batches of one `fit`, `validate`, `test` or `predict`. The strategy holds it as `runner`."""
 
     batch: Batch
     _key, _place, _loader = (), (0, 0), 0  # of the batch under way

@@ -70,7 +70,7 @@ class ShardedStrategy(Collectives):
         self._undo = ExitStack()
 
     def __getstate__(self) -> dict:
-        live = ("executor", "world", "group", "watchdog", "_undo")
+        live = ("runner", "world", "group", "watchdog", "_undo")
         return {name: value for name, value in super().__getstate__().items() if name not in live}
 
     def __setstate__(self, state: dict) -> None:
@@ -129,8 +129,8 @@ class ShardedStrategy(Collectives):
             processes.defer_stop_signals(ctrl_c=bool(keepers_of(self.trainer)))
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if hasattr(self, "executor"):
-            self.executor.check_finite()  # every checkpoint comes this way
+        if hasattr(self, "runner"):
+            self.runner.check_finite()  # every checkpoint comes this way
         return super().lightning_module_state_dict()
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
@@ -165,9 +165,9 @@ class ShardedStrategy(Collectives):
             is_auto or self.shard_count > len(self.devices) * self.group.size
         )
         layout = Layout(self.group, self.devices, self.world, self.seed or 0, prediction_seed, offloads)
-        runner = self.cut_runner_class if self.world else Runner
-        self.executor = runner(trainer, layout, self.watchdog, self.nonfinite == "skip")
-        self._undo.callback(self.executor.close)
+        kind = self.cut_runner_class if self.world else Runner
+        self.runner = kind(trainer, layout, self.watchdog, self.nonfinite == "skip")
+        self._undo.callback(self.runner.close)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -193,30 +193,30 @@ class ShardedStrategy(Collectives):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         data = super().batch_to_device(batch, device, dataloader_idx)
-        return self.executor.transferred(data) if hasattr(self, "executor") else data
+        return self.runner.transferred(data) if hasattr(self, "runner") else data
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.executor.after_start_hooks("on_train_batch_start")
+        self.runner.after_start_hooks("on_train_batch_start")
 
     def training_step(self, *arguments: Any) -> Any:
-        with self.executor.carry.noting_totals():
-            return self.executor.train(arguments)
+        with self.runner.carry.noting_totals():
+            return self.runner.train(arguments)
 
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
-        executor = getattr(self, "executor", None)
-        if executor is not None and executor.skipped and not executor.module.automatic_optimization:
+        runner = getattr(self, "runner", None)
+        if runner is not None and runner.skipped and not runner.module.automatic_optimization:
             return closure()  # an earlier backward pass of this batch was not finite
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def validation_step(self, *arguments: Any) -> Any:
-        with self.executor.carry.noting_totals():
-            return self.executor.evaluate("validation_step", arguments)
+        with self.runner.carry.noting_totals():
+            return self.runner.evaluate("validation_step", arguments)
 
     def test_step(self, *arguments: Any) -> Any:
-        return self.executor.evaluate("test_step", arguments)
+        return self.runner.evaluate("test_step", arguments)
 
     def predict_step(self, *arguments: Any) -> Any:
-        return self.executor.evaluate("predict_step", arguments)
+        return self.runner.evaluate("predict_step", arguments)
 
 
 # Lightning accepts a compiled module only under strategies of certain classes.

@@ -19,8 +19,8 @@ class ResumableCheckpoint(pl.callbacks.Checkpoint):
         raise NotImplementedError
 
 
-def executor_of(trainer: pl.Trainer) -> Runner:
-    return trainer.strategy.executor  # type: ignore[attr-defined]
+def runner_of(trainer: pl.Trainer) -> Runner:
+    return trainer.strategy.runner  # type: ignore[attr-defined]
 
 
 def keepers_of(trainer: Any) -> list[ResumableCheckpoint]:
@@ -45,12 +45,12 @@ def interrupt(number: int) -> None:
 
 def agree(trainer: Any, topic: str) -> None:
     """Make what the epoch hooks logged the same on every rank, before anything acts on it."""
-    executor = executor_of(trainer)
-    if executor.group.size > 1:
-        differing = trainer._results.agree(executor.group.exchange(topic, trainer._results.state()))
+    runner = runner_of(trainer)
+    if runner.group.size > 1:
+        differing = trainer._results.agree(runner.group.exchange(topic, trainer._results.state()))
         monitored = {getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)}
-        for name in differing.keys() & monitored - executor.disputed:
-            executor.disputed.add(name)
+        for name in differing.keys() & monitored - runner.disputed:
+            runner.disputed.add(name)
             values = ", ".join(f"{value:.6g} on rank {rank}" for rank, value in differing[name].items())
             notice(
                 f"Warning: the monitored value {name} differs between ranks: {values}. All ranks act on the first. "

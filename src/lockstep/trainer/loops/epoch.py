@@ -4,7 +4,7 @@ from typing import Any
 
 from lockstep.lightning_api import pl
 from lockstep.trainer.loops import common
-from lockstep.trainer.loops.common import executor_of, interrupt, keep, keepers_of
+from lockstep.trainer.loops.common import interrupt, keep, keepers_of, runner_of
 
 
 class EpochLoop(pl.loops._TrainingEpochLoop):
@@ -32,7 +32,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         state, self.feed_state = self.feed_state, None
         trainer.fit_loop.feed.start(data_fetcher, trainer.current_epoch, self.batch_progress.current.ready, state)
-        executor_of(trainer).readers.clear()  # a tuner, for one, swaps the callbacks
+        runner_of(trainer).readers.clear()  # a tuner, for one, swaps the callbacks
 
     @property
     def done(self) -> bool:
@@ -47,20 +47,20 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         if self.phase != "closed":  # resumed between a batch and its validation
             self._skip_next_val = self.phase == "validated"
             return
-        trainer, executor, connector = self.trainer, executor_of(self.trainer), self.trainer._logger_connector
-        executor.watchdog.progress(f"step {self.global_step} (epoch {trainer.current_epoch})")
+        trainer, runner, connector = self.trainer, runner_of(self.trainer), self.trainer._logger_connector
+        runner.watchdog.progress(f"step {self.global_step} (epoch {trainer.current_epoch})")
         try:
-            with executor.expect(("train", trainer.current_epoch, self.batch_idx + 1), 0, data_fetcher):
+            with runner.expect(("train", trainer.current_epoch, self.batch_idx + 1), 0, data_fetcher):
                 super().advance(data_fetcher)
         except StopIteration:
             if self._is_in_batch:  # `on_train_batch_start` has returned -1
-                executor.end_batch("the end of a shortened epoch", "on_train_batch_start")
+                runner.end_batch("the end of a shortened epoch", "on_train_batch_start")
             raise
         self.phase, is_logged, keepers = "trained", connector.should_update_logs, keepers_of(trainer)
         due = any(each.due() for each in keepers)
-        signal, due = executor.end_batch(f"the end of step {self.global_step}", "on_train_batch_end", due)
+        signal, due = runner.end_batch(f"the end of step {self.global_step}", "on_train_batch_end", due)
         if keepers and self._run_ends():
-            executor.check_finite()
+            runner.check_finite()
             if not is_logged:  # however short the run
                 connector.log_metrics(self._results.metrics(on_step=True)["log"])
         self._at_boundary(signal, due, bool(keepers))
@@ -87,10 +87,10 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         trainer = self.trainer
         wanted = super()._should_check_val_fx(data_fetcher)
         if trainer._val_check_time_interval is not None:
-            wanted = executor_of(trainer).group.broadcast("the time to validate", wanted)
+            wanted = runner_of(trainer).group.broadcast("the time to validate", wanted)
         wanted = wanted or (self._run_ends() and trainer.enable_validation and bool(keepers_of(trainer)))
         if wanted:
-            executor_of(trainer).check_finite()
+            runner_of(trainer).check_finite()
             common.publish_to_progress_bar(trainer, self._results)
         return wanted
 
@@ -109,25 +109,25 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
 
     def on_save_checkpoint(self) -> dict:
         state, fit_loop = super().on_save_checkpoint(), self.trainer.fit_loop
-        executor = getattr(self.trainer.strategy, "executor", None)
-        if self.trainer.state.fn != "fit" or self.trainer.state.finished or executor is None:
+        runner = getattr(self.trainer.strategy, "runner", None)
+        if self.trainer.state.fn != "fit" or self.trainer.state.finished or runner is None:
             return state
         if self.loaded is not None:  # the resumed run has not yet taken it over
             return state | {"lockstep": self.loaded}
         fetcher = fit_loop._data_fetcher
         phase = "trained" if self._is_in_batch else self.phase  # an end hook is saving
         interrupted = phase == "trained" and self.before_validation
-        carried = interrupted or executor.carry.capture()
+        carried = interrupted or runner.carry.capture()
         if phase == "validated":  # Lightning resets the metrics that validation logged, after its last hook
             logged = tuple(f"{key.metric}." for key, _ in self.val_loop._results if key.metric)
             carried["metrics"] = {
                 name: held for name, held in carried["metrics"].items() if not f"{name}.".startswith(logged)
             }
-        state["lockstep"] = executor.carry.for_checkpoint(carried) | {
+        state["lockstep"] = runner.carry.for_checkpoint(carried) | {
             "phase": phase,
             "logs": self._results.state(),
             "values": dict(self.trainer._logger_connector._callback_metrics),
-            "seed": executor.layout.seed,
+            "seed": runner.layout.seed,
             "feed": fit_loop.feed.state(fetcher) if fetcher is not None else {},
         }
         return state

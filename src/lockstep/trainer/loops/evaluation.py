@@ -6,7 +6,7 @@ from lockstep.batches.collation import host_generators_kept
 from lockstep.lightning_api import pl
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.loops import common
-from lockstep.trainer.loops.common import agree, executor_of, interrupt, keep
+from lockstep.trainer.loops.common import agree, interrupt, keep, runner_of
 
 
 class FedLoop:
@@ -23,7 +23,7 @@ class FedLoop:
             self.feed = Feed(trainer, combined, trains=False)
         with unopened(combined):
             super().reset()  # type: ignore[misc]
-        executor_of(trainer).readers.clear()
+        runner_of(trainer).readers.clear()
         with host_generators_kept():  # a stream's first batch is read now, and hooks follow
             self.feed.start(self._data_fetcher)
 
@@ -40,32 +40,32 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
     values: dict[str, float]  # that it logged
 
     def run(self) -> Any:
-        trainer, executor = self.trainer, executor_of(self.trainer)
+        trainer, runner = self.trainer, runner_of(self.trainer)
         self.samples, self.values = 0, {}
         if trainer.sanity_checking:
-            untouched = executor.carry.capture(everything=True)
+            untouched = runner.carry.capture(everything=True)
             outputs = super().run()
-            executor.carry.undo(untouched)
+            runner.carry.undo(untouched)
             return outputs
         if trainer.state.fn == "fit":
             loop: Any = trainer.fit_loop.epoch_loop
-            loop.before_validation = executor.carry.capture()
+            loop.before_validation = runner.carry.capture()
         outputs = super().run()
-        executor.agree_on_stop_and_save("the end of an evaluation")
+        runner.agree_on_stop_and_save("the end of an evaluation")
         return outputs
 
     def on_run_start(self) -> None:
-        executor_of(self.trainer).watchdog.progress("the start of an evaluation")
+        runner_of(self.trainer).watchdog.progress("the start of an evaluation")
         super().on_run_start()
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        trainer, executor = self.trainer, executor_of(self.trainer)
+        trainer, runner = self.trainer, runner_of(self.trainer)
         stage = "test" if trainer.testing else "validation"
-        executor.watchdog.progress(f"{stage} batch {batch_idx}")
-        with executor.expect(("evaluate", dataloader_idx, batch_idx), dataloader_idx, self._data_fetcher):
+        runner.watchdog.progress(f"{stage} batch {batch_idx}")
+        with runner.expect(("evaluate", dataloader_idx, batch_idx), dataloader_idx, self._data_fetcher):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-        self.samples += executor.batch.rows
-        signal, _ = executor.end_batch(f"the end of {stage} batch {batch_idx}", f"on_{stage}_batch_end")
+        self.samples += runner.batch.rows
+        signal, _ = runner.end_batch(f"the end of {stage} batch {batch_idx}", f"on_{stage}_batch_end")
         if signal and trainer.state.fn == "fit" and not trainer.sanity_checking:
             loop: Any = trainer.fit_loop.epoch_loop
             if loop._should_accumulate():

@@ -6,7 +6,7 @@ from typing import Any
 from lockstep.lightning_api import pl
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.internals import call_callbacks, call_module
-from lockstep.trainer.loops.common import agree, executor_of, interrupt, keep, publish_to_progress_bar
+from lockstep.trainer.loops.common import agree, interrupt, keep, publish_to_progress_bar, runner_of
 from lockstep.trainer.loops.epoch import EpochLoop
 
 
@@ -64,33 +64,33 @@ class FitLoop(pl.loops._FitLoop):
             counters.ready = counters.started = counters.completed = counters.processed
 
     def on_advance_start(self) -> None:
-        loop, executor = self.epoch_loop, executor_of(self.trainer)
+        loop, runner = self.epoch_loop, runner_of(self.trainer)
         loaded, loop.loaded = loop.loaded, None
         if loaded and not loop.midway:
             self._restore(loaded)
             loop._results.reset()
             self.feed.catch_up(self.trainer.current_epoch - 1, loaded.get("feed", {}))
-        executor.watchdog.progress(f"the start of epoch {self.trainer.current_epoch}")
-        executor.reseed("epoch", self.trainer.current_epoch)
+        runner.watchdog.progress(f"the start of epoch {self.trainer.current_epoch}")
+        runner.reseed("epoch", self.trainer.current_epoch)
         super().on_advance_start()
         loop.loaded = None  # a tuner in one of the hooks leaves its own behind
         if loaded and loop.midway:  # after the hooks, which may reset what the epoch has gathered so far
             self._restore(loaded)
             loop.feed_state = loaded.get("feed")
-        executor.agree_on_stop_and_save("the start of an epoch")
+        runner.agree_on_stop_and_save("the start of an epoch")
 
     def _restore(self, loaded: dict) -> None:
-        executor_of(self.trainer).carry.load(loaded)
+        runner_of(self.trainer).carry.load(loaded)
         self.epoch_loop._results.restore(loaded["logs"])
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        executor_of(self.trainer).agree_on_stop_and_save("the start of training")
+        runner_of(self.trainer).agree_on_stop_and_save("the start of training")
 
     def on_advance_end(self) -> None:
         trainer, loop, connector = self.trainer, self.epoch_loop, self.trainer._logger_connector
         whole_epoch = loop._num_ready_batches_reached()
-        executor_of(trainer).check_finite()
+        runner_of(trainer).check_finite()
         publish_to_progress_bar(trainer, loop._results)
         connector.epoch_end_reached()
         self.epoch_progress.increment_processed()
@@ -105,7 +105,7 @@ class FitLoop(pl.loops._FitLoop):
         connector.update_train_epoch_metrics()
         loop._batches_that_stepped += 1
         self.epoch_progress.increment_completed()
-        signal, _ = executor_of(trainer).agree_on_stop_and_save("the end of an epoch")
+        signal, _ = runner_of(trainer).agree_on_stop_and_save("the end of an epoch")
         if whole_epoch:
             keep(trainer)
         interrupt(signal)

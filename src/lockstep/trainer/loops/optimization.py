@@ -4,7 +4,7 @@ from typing import Any
 
 from lockstep.lightning_api import pl
 from lockstep.trainer import internals
-from lockstep.trainer.loops.common import executor_of
+from lockstep.trainer.loops.common import runner_of
 
 
 class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
@@ -12,11 +12,11 @@ class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
     _latest: Any = None  # the result of the step under way
 
     def run(self, *arguments: Any) -> Any:
-        trainer, executor = self.trainer, executor_of(self.trainer)
+        trainer, runner = self.trainer, runner_of(self.trainer)
         output, self._latest = super().run(*arguments), None
-        executor.end_step()
-        if trainer._logger_connector.should_update_logs and (trainer.loggers or executor.group.size > 1):
-            executor.check_finite()  # on every rank, although rank 0 may log alone
+        runner.end_step()
+        if trainer._logger_connector.should_update_logs and (trainer.loggers or runner.group.size > 1):
+            runner.check_finite()  # on every rank, although rank 0 may log alone
         return output
 
     def _training_step(self, kwargs: Any) -> Any:
@@ -26,12 +26,12 @@ class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
         return self._latest
 
     def _make_backward_fn(self, optimizer: Any) -> Any:
-        lightnings, executor = super()._make_backward_fn(optimizer), executor_of(self.trainer)
+        lightnings, runner = super()._make_backward_fn(optimizer), runner_of(self.trainer)
 
         def backward(loss: Any) -> None:
             lightnings(loss)  # type: ignore[misc]
-            if executor.skipped:  # as if the step had returned None
+            if runner.skipped:  # as if the step had returned None
                 self._latest.loss = None
-                executor.end_step()  # now, so that what the optimizer's hooks log is kept
+                runner.end_step()  # now, so that what the optimizer's hooks log is kept
 
         return lightnings and backward

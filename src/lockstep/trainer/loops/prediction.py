@@ -15,7 +15,7 @@ from torch import Tensor
 from lockstep.lightning_api import pl
 from lockstep.sharding import lifetime
 from lockstep.trainer import internals
-from lockstep.trainer.loops.common import executor_of
+from lockstep.trainer.loops.common import runner_of
 from lockstep.trainer.loops.evaluation import FedLoop
 
 
@@ -24,41 +24,41 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
 
     def on_run_start(self) -> None:
         trainer: Any = self.trainer
-        executor = executor_of(trainer)
-        executor.watchdog.progress("the start of prediction")
+        runner = runner_of(trainer)
+        runner.watchdog.progress("the start of prediction")
         self._writers = [each for each in trainer.callbacks if isinstance(each, pl.callbacks.BasePredictionWriter)]
         for writer in self._writers:
-            if writer.interval.on_batch and executor.group.size > 1:
+            if writer.interval.on_batch and runner.group.size > 1:
                 hook = partial(self._write_once, writer.on_predict_batch_end)
-                internals.replace_method(writer, "on_predict_batch_end", hook, executor.undo)
+                internals.replace_method(writer, "on_predict_batch_end", hook, runner.undo)
         super().on_run_start()
 
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        executor = executor_of(self.trainer)
-        executor.watchdog.progress(f"prediction batch {batch_idx}")
-        key = (executor.layout.prediction_seed, dataloader_idx, batch_idx)
-        with executor.expect(key, dataloader_idx, self._data_fetcher):
+        runner = runner_of(self.trainer)
+        runner.watchdog.progress(f"prediction batch {batch_idx}")
+        key = (runner.layout.prediction_seed, dataloader_idx, batch_idx)
+        with runner.expect(key, dataloader_idx, self._data_fetcher):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-        if executor.layout.world is not None:
-            executor.end_batch(f"the end of prediction batch {batch_idx}", "on_predict_batch_end")
+        if runner.layout.world is not None:
+            runner.end_batch(f"the end of prediction batch {batch_idx}", "on_predict_batch_end")
 
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
         """Lightning asks the user's sampler for the indices, and that has drawn none. Returns whether to keep them."""
-        self.current_batch_indices = executor_of(self.trainer).batch.indices
+        self.current_batch_indices = runner_of(self.trainer).batch.indices
         if is_kept := any(writer.interval.on_epoch for writer in self._writers):
             self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
         return is_kept
 
     def _write_once(self, hook: Callable, trainer: Any, module: Any, output: Any, data: Any, *numbers: int) -> None:
-        executor = executor_of(trainer)
+        runner = runner_of(trainer)
         output, data = lifetime.ordinary((output, data))
-        if executor.group.rank:
-            output, data = _without_rows(output, executor.batch.rows), _without_rows(data, executor.batch.rows)
+        if runner.group.rank:
+            output, data = _without_rows(output, runner.batch.rows), _without_rows(data, runner.batch.rows)
             self.current_batch_indices = []
         hook(trainer, module, output, data, *numbers)
 
     def _on_predict_epoch_end(self) -> Any:
-        if executor_of(self.trainer).group.rank == 0 or not any(each.interval.on_epoch for each in self._writers):
+        if runner_of(self.trainer).group.rank == 0 or not any(each.interval.on_epoch for each in self._writers):
             return super()._on_predict_epoch_end()
         everything = self._predictions
         self._predictions = [
