@@ -104,6 +104,7 @@ def test_a_run_with_pinned_shards_resumes_unpinned_and_with_other_checks(shards)
         resuming.check_unchanged("run", before, before | {"data": before["data"] | {"shards": 2}}, 4)
 
 
+@pytest.mark.slow
 def test_a_picture_run_from_before_the_crop_resumes_with_its_own_recipe(tmp_path):
     command = ("experiment=image_classifier", "trainer.limit_train_batches=2", "scheduler=none", "resume=true")
     earlier = ("~data.crop", "~model.label_smoothing", "data.transforms=[]")

@@ -20,15 +20,15 @@ def run_folder_around(path: Path) -> Path | None:
     return next((each for each in marked if os.path.isfile(each / "config.yaml")), None)
 
 
-def distrust(checkpoint: str | Path | None = None) -> None:
+def distrust(checkpoint: str | Path | None = None, beside: bool = False) -> None:
     """The current folder counts as the project, unless it is a run's folder, which may be a stranger's.
 
-    That shows in its files, or in `checkpoint` lying in it or in its checkpoints/.
+    That shows in its files, or in `checkpoint` lying in its checkpoints/, or with `beside` directly in it.
     """
     here, holders = Path.cwd(), []
     if checkpoint:
         holder = Path(checkpoint).expanduser().absolute().parent
-        holders = [holder, holder.parent] if holder.name == "checkpoints" else [holder]
+        holders = [holder, holder.parent] if holder.name == "checkpoints" else [holder] if beside else []
     if run_folder_around(here) or here in map(Path.resolve, holders):
         _foreign.add(here)
 

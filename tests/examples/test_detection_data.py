@@ -270,6 +270,7 @@ def _load_with_little_memory(arguments):
     return 0
 
 
+@pytest.mark.slow
 def test_a_file_that_does_not_fit_in_memory_is_named(tmp_path):
     (tmp_path / "large.json").write_text('{"annotations": [' + '{"bbox": [1, 2, 3, 4]},' * 10**6 + "{}]}")
     output = Job(_load_with_little_memory, str(tmp_path / "large.json")).succeeds().output

@@ -61,6 +61,7 @@ def test_an_error_on_every_rank_is_shown_once(ends):
     assert ends("ddp3", "raise val * *", within=20).count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_after_rank_0_has_gone_adds_nothing_to_its_error(tmp_path):
     def fail(_make_trainer):
         first = psutil.Process(group.current.broadcast("rank 0's process", os.getpid()))

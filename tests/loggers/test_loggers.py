@@ -107,6 +107,7 @@ def test_without_a_key_wandb_goes_offline_with_one_line_and_a_resumed_run_is_the
     assert steps == list(range(12))
 
 
+@pytest.mark.slow
 def test_a_sweeps_trials_are_separate_runs_in_one_group(tmp_path):
     train("-m", *TOY, "logger=wandb", "seed=1,2", f"output_dir={tmp_path}/sweep").succeeds()
     runs = [of_kind(tmp_path / "sweep" / f"seed-{seed}", "run")[0] for seed in (1, 2)]

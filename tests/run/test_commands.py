@@ -152,6 +152,7 @@ def test_the_version_is_the_projects(monkeypatch, capsys):
     )
 
 
+@pytest.mark.slow
 def test_fsdp_trains_what_one_device_does_and_is_given_its_blocks(run, tmp_path):
     options = (*TOY, "monitor.mode=max", *layout("fsdp3"))
     train(*options, "fsdp.blocks=[Linear]", f"output_dir={tmp_path}").succeeds()
@@ -206,6 +207,7 @@ def test_bad_input_gets_a_short_error_and_leaves_no_run(options, words, tmp_path
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_eval_draws_as_many_samples_as_the_training_unless_told_otherwise(tmp_path):
     train("experiment=classifier", "trainer.max_steps=1", "output_dir=run", cwd=tmp_path).succeeds()
     for name, options in {"same": (), "more": ("callbacks.pictures.rows=64",)}.items():
@@ -250,6 +252,7 @@ def test_values_that_hydra_cannot_parse_are_quoted_and_another_data_keeps_the_ex
     assert (data["path"], data["target"], data["batch_size"]) == ("Häuser=1.csv", "price (USD)", 128)
 
 
+@pytest.mark.slow
 def test_a_run_records_its_origin_and_no_secret(tmp_path):
     secret, git = "hunter2-hunter2", ["git", "-c", "user.name=Test", "-c", "user.email=test@example.org"]
     (tmp_path / "configs").mkdir()

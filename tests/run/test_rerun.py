@@ -80,6 +80,7 @@ def test_a_rerun_names_the_code_and_the_data_that_differ_and_can_be_resumed(proj
     assert (project / "sweep" / "seed-1" / "untracked_1" / "mine.py").read_text() == MINE
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_the_settings_that_it_stored(tmp_path):
     shutil.copytree(RELEASED / "own", tmp_path / "moved")
     shutil.copy(RELEASED / "own_model.py", tmp_path)

@@ -134,6 +134,7 @@ def test_an_interrupted_and_extended_search_equals_an_unbroken_one(tmp_path):
     train(*parts, "trainer.max_epochs=2", cwd=tmp_path).refuses("trainer.max_epochs")
 
 
+@pytest.mark.slow
 def test_a_poor_trial_is_pruned_on_all_ranks(tmp_path):
     pruner = "+hparams_search.pruner={_target_:optuna.pruners.ThresholdPruner,upper:0.0,n_warmup_steps:1}"
     options = ("~hparams_search.pruner", pruner, "hparams_search.n_trials=1", *layout("ddp2"))
@@ -150,6 +151,7 @@ def test_a_search_stops_at_the_first_trial_that_cannot_read_the_data(tmp_path):
     assert len(study(tmp_path / "search").trials) == 1
 
 
+@pytest.mark.slow
 def test_a_search_averages_over_seeds_instead_of_choosing_one(tmp_path):
     train(*SEARCH, "seed=1,2", "hparams_search.n_trials=1", f"output_dir={tmp_path}").succeeds()
     scores = [metrics(tmp_path / f"trial-001_seed-{seed}")["val/rmse"] for seed in (1, 2)]

@@ -101,6 +101,7 @@ def test_folds_and_split_seeds_are_averaged_like_seeds_and_never_ranked(tmp_path
     assert table[["model", "trials", "val/loss_mean"]].values.tolist() == [["b", 2, 4.0], ["a", 2, 5.0]]
 
 
+@pytest.mark.slow
 def test_trials_side_by_side_overlap_and_the_printed_command_repeats_the_best(tmp_path):
     (tmp_path / "configs" / "hparams_search").mkdir(parents=True)
     (tmp_path / "configs" / "hparams_search" / "grid.yaml").write_text(

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, Job, checkpoint, evaluate, metrics, train
+from harness import ROOT, checkpoint, evaluate, metrics, train
 
-import lockstep
 from lockstep.run_folder import stored
 
 ORIGINAL = ROOT / "tests" / "data" / "format1"
@@ -98,7 +97,6 @@ def test_the_folder_that_it_came_in_is_not_the_project(place, whole_folder, insi
     (here / "configs" / "eval.yaml").write_text((ROOT / "configs" / "eval.yaml").read_text().replace("[]", "[net]"))
     tampered(file.parent, lambda config: config["model"].update(_target_="net.Net"))
     evaluate(f"ckpt_path={file}", cwd=here).refuses("net.Net", "trust=")
-    assert "trust=" in Job(lambda paths: lockstep.load(*paths), str(file), cwd=here).wait().output
     assert not (here / "ran").exists()
     if place == ".":
         evaluate(f"ckpt_path={file}", "trust=[net]", cwd=here).succeeds()

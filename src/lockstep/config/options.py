@@ -179,7 +179,7 @@ def read(command: str, arguments: list[str]) -> tuple[Request, argparse.Namespac
     request = Request(name, [*map(quoted, given.overrides)], getattr(given, "multirun", False))
     typed = {key_of(each): each for each in request.overrides}
     if command == "eval":
-        search_paths.distrust(str(value_of(typed["ckpt_path"])) if "ckpt_path" in typed else None)
+        search_paths.distrust(str(value_of(typed["ckpt_path"])) if "ckpt_path" in typed else None, beside=True)
     elif command == "rerun" or "ckpt_path" in typed:
         search_paths.distrust()
     search_paths.make_code_importable()

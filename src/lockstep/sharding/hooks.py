@@ -72,7 +72,9 @@ class PartsHook:
                 self._seen.add(node)
                 edges = node.next_functions
                 if uses := [(slot, self.edges[edge]) for slot, edge in enumerate(edges) if edge in self.edges]:
-                    self._listening.callback(node.register_hook(partial(self._on_sent, uses)).remove)
+                    # Through the base class, since a Join's node refuses the user's hooks.
+                    kind: Any = torch._C._FunctionBase if isinstance(node, torch._C._FunctionBase) else type(node)
+                    self._listening.callback(kind.register_hook(node, partial(self._on_sent, uses)).remove)
                 nodes += [following for following, _ in edges]
 
     def _on_sent(self, uses: list[tuple[int, int]], gradients: tuple, _: tuple) -> None:
