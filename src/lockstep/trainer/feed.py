@@ -1,5 +1,6 @@
 """Gives Lightning's loops our batches, and leaves the user's loaders where Lightning shows them."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
@@ -56,7 +57,7 @@ class Feed:
         if internals.takes_iterator(fetcher):  # the step fetches by itself, and expects its own batches
             self._batches = _opened(self._batches)
         elif any(loader.can_hang for loader in self.loaders):
-            self._batches = self._stoppable(self._batches, fetcher)
+            self._batches = self._stoppable(self._batches, weakref.proxy(fetcher))  # see `close`
         self._positions = {done: [Position(**each) for each in stored]}
         if done and not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
             self._batches = chain(list(islice(self._batches, 1)), self._batches)
@@ -109,6 +110,12 @@ class Feed:
         for loader, end in zip(self.loaders, state.get("loaders", ()), strict=False):
             loader.catch_up(epoch, Position(**end), exhausted=internals.sized_len(self) is None)
 
+    def close(self) -> None:
+        """End the workers now. If they are left to the garbage collector, torch waits 5 s for each."""
+        self._batches = iter(())
+        for loader in self.loaders:
+            loader.close()
+
     def _in_turn(self) -> Iterator[tuple]:
         for number, (loader, limit) in enumerate(zip(self.loaders, self.combined.limits, strict=True)):
             batches = islice(loader.batches(0, Position()), limit if isinstance(limit, int) else None)
@@ -134,10 +141,8 @@ class Feed:
         return len(self.combined)
 
     def reset(self) -> None:
-        self._batches = iter(())
+        self.close()
         self.combined.reset()
-        for loader in self.loaders:
-            loader.close()
 
 
 def _opened(batches: Iterator[tuple]) -> Iterator[tuple]:

@@ -20,6 +20,8 @@ class FedLoop:
     def reset(self) -> None:
         trainer, combined = self.trainer, self._combined_loader
         if self.feed is None or self.feed.combined is not combined:
+            if self.feed is not None:
+                self.feed.close()
             self.feed = Feed(trainer, combined, trains=False)
         with unopened(combined):
             super().reset()  # type: ignore[misc]

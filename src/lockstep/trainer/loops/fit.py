@@ -37,6 +37,8 @@ class FitLoop(pl.loops._FitLoop):
     def _load_combined_loader_states(self) -> None:
         """The last thing that `setup_data` does before it opens new loaders."""
         super()._load_combined_loader_states()
+        if self.feed is not None:
+            self.feed.close()
         self.feed = Feed(self.trainer, self._combined_loader, trains=True)
         self._setting_up.enter_context(unopened(self._combined_loader))
 
