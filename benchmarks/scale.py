@@ -16,9 +16,9 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lockstep.sharding import steps
-from lockstep.sharding.tensor import sharded
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import from_local
 from lockstep.sharding.weights import Weights
-from lockstep.sharding.world import World
 from lockstep.tables import table
 
 ROWS, LENGTH, STEPS = 8, 128, 7
@@ -60,15 +60,15 @@ def vit():
 def measure(make, ranks):
     """A step's least time in ms, the peak of the memory that it allocates in MB, and the MB that it exchanges."""
     net, batch, loss = make()
-    world = World(ranks, [torch.device("cpu")], peers := Peers(ranks))
-    world.rows, world.weights = ROWS * ranks, Weights(world, [list(net.parameters())])
+    mesh = Mesh(ranks, [torch.device("cpu")], peers := Peers(ranks))
+    mesh.batch.rows, mesh.batch.model.weights = ROWS * ranks, Weights(mesh, [list(net.parameters())])
 
     def step():
         start, peers.moved = time.perf_counter(), 0
         net.zero_grad()
-        with steps.stepping(world):
-            loss(*[sharded([part], 0, world.even(world.rows)) for part in batch]).backward()
-        world.weights.forget()
+        with steps.stepping(mesh):
+            loss(*[from_local([part], 0, mesh.even(mesh.batch.rows)) for part in batch]).backward()
+        mesh.batch.model.weights.forget()
         return time.perf_counter() - start
 
     with ExitStack() as undo:

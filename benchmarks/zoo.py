@@ -20,8 +20,8 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
-from lockstep.sharding import moves, steps
-from lockstep.sharding.world import World
+from lockstep.sharding import steps, transport
+from lockstep.sharding.mesh import Mesh
 
 ROWS, LENGTH, WORDS = 4, 12, 64
 LARGEST = 8 * ROWS * LENGTH  # elements of a gather that count as labels, masks or one value for each sample
@@ -154,7 +154,7 @@ def check(make):
     start, gathered, collect = (
         copy.deepcopy(net.state_dict()),
         Counter(),
-        moves.collect,
+        transport.all_gather,
     )
     wanted = results(net, loss, batch)
     net.load_state_dict(start)
@@ -167,13 +167,13 @@ def check(make):
             gathered[f"{caller.filename.rpartition('site-packages/')[2]}:{caller.lineno}"] += size
         return wholes
 
-    world = World(2, [torch.device("cpu")])
-    world.rows = ROWS
-    with ExitStack() as undo, steps.stepping(world):
+    mesh = Mesh(2, [torch.device("cpu")])
+    mesh.batch.rows = ROWS
+    with ExitStack() as undo, steps.stepping(mesh):
         undo.enter_context(steps.cutting_at(steps.layers_of(net)))
-        undo.callback(setattr, moves, "collect", collect)
-        moves.collect = counting
-        found = results(net, loss, [steps.split(world, each) for each in batch])
+        undo.callback(setattr, transport, "all_gather", collect)
+        transport.all_gather = counting
+        found = results(net, loss, [steps.split(mesh, each) for each in batch])
     try:
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)  # some models go through float32
     except AssertionError:

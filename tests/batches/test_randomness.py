@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 from lockstep.batches.randomness import keyed_normal
-from lockstep.sharding.world import even
+from lockstep.sharding.mesh import even
 
 
 @given(st.integers(0, 200), st.integers(1, 16))
@@ -71,9 +71,9 @@ def test_augmentation_differs_between_samples_and_epochs_but_not_between_layouts
     data = Points(12, 0, augment=True)
     data.x.zero_()
     alone, _ = on("dp1", notes(DataLoader(data, 5)))[0]
-    spread, _ = on("ddp2", notes(DataLoader(data, 5, num_workers=2, persistent_workers=True)))[0]
+    replicate, _ = on("ddp2", notes(DataLoader(data, 5, num_workers=2, persistent_workers=True)))[0]
     assert len(alone["x"].unique()) == 2 * 12 * 4
-    assert_same((spread["x"], spread["keyed"]), (alone["x"], alone["keyed"]), 0)
+    assert_same((replicate["x"], replicate["keyed"]), (alone["x"], alone["keyed"]), 0)
 
 
 class LateDropout(Notes):

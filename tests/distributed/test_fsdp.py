@@ -14,7 +14,7 @@ from lockstep.distributed import group
 from lockstep.distributed.fsdp import wrapping
 from lockstep.distributed.fsdp.model import AveragedWeights, ShardedModel
 from lockstep.sharding import steps
-from lockstep.sharding.world import World
+from lockstep.sharding.mesh import Mesh
 
 
 class Layer(nn.Module):
@@ -89,12 +89,12 @@ def sliced(ranks):
 
 def trained(case, ranks):
     (net, model), (count, shards, path) = sliced(ranks), CASES[case]
-    optimizer, world = optimizer_for(net), World(shards, [CPU], ranks)
-    world.weights = AveragedWeights(model, world)
+    optimizer, mesh = optimizer_for(net), Mesh(shards, [CPU], ranks)
+    mesh.batch.model.weights = AveragedWeights(model, mesh)
     for step in range(3):
         optimizer.zero_grad()
-        with steps.stepping(world):
-            model.backward(model.run(partial(net, steps.split(world, rows(step, count)), path, case)).backward)
+        with steps.stepping(mesh):
+            model.backward(model.run(partial(net, steps.split(mesh, rows(step, count)), path, case)).backward)
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
     with torch.inference_mode():  # as Lightning evaluates on GPUs

@@ -8,8 +8,8 @@ from harness import CPU, on
 from torch.nn import functional as F
 
 from lockstep.distributed import group
-from lockstep.sharding import moves, steps
-from lockstep.sharding.world import World
+from lockstep.sharding import collectives, steps
+from lockstep.sharding.mesh import Mesh
 
 
 class Twice(torch.autograd.Function):
@@ -82,18 +82,18 @@ STEPS = [
 ]
 
 
-def chain(seed, world=None):
+def chain(seed, mesh=None):
     """Every tensor of the chain as it is at the end, and the gradients of the input and of a weight."""
     pick = random.Random(seed)
     torch.manual_seed(seed)
     x = torch.randn(pick.randint(2, 7), 3, 2, dtype=torch.float64, requires_grad=True)
     weight = torch.randn(2, dtype=torch.float64, requires_grad=True)
-    tensors = [(x if world is None else steps.split(world, x)) * weight]
+    tensors = [(x if mesh is None else steps.split(mesh, x)) * weight]
     for _ in range(8):
         result = pick.choice(STEPS)(pick.choice(tensors[-3:]), pick)
         tensors += [] if result is None else [result]
     loss = sum((each * (at + 1)).sin().sum() for at, each in enumerate(tensors))
-    return [moves.whole(each).detach() for each in tensors], torch.autograd.grad(loss, (x, weight))
+    return [collectives.full_tensor(each).detach() for each in tensors], torch.autograd.grad(loss, (x, weight))
 
 
 def check(seeds, make_world):
@@ -103,8 +103,8 @@ def check(seeds, make_world):
             wanted = chain(seed)
         except RuntimeError:  # it wrote to a tensor that the backward pass needs
             continue
-        with steps.stepping(world := make_world(seed)):
-            found = chain(seed, world)
+        with steps.stepping(mesh := make_world(seed)):
+            found = chain(seed, mesh)
         torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-9, msg=lambda text, s=seed: f"seed {s}: {text}")
         compared += 1
     return compared
@@ -112,9 +112,9 @@ def check(seeds, make_world):
 
 @pytest.mark.parametrize("first", [0, 300])
 def test_a_chain_in_one_process_equals_plain_torch(first):
-    assert check(range(first, first + 300), lambda seed: World(2 + seed % 3, [CPU])) > 200
+    assert check(range(first, first + 300), lambda seed: Mesh(2 + seed % 3, [CPU])) > 200
 
 
 def test_a_chain_on_ranks_equals_plain_torch():
-    counts = on("ddp2", lambda _: check(range(600, 750), lambda seed: World(2 + seed % 3, [CPU], group.current)))
+    counts = on("ddp2", lambda _: check(range(600, 750), lambda seed: Mesh(2 + seed % 3, [CPU], group.current)))
     assert counts[0] == counts[1] > 100

@@ -12,7 +12,7 @@ import torchmetrics as tm
 from harness import CPU
 
 from lockstep.sharding import lifetime, steps
-from lockstep.sharding.world import World
+from lockstep.sharding.mesh import Mesh
 from lockstep.trainer import metrics
 
 ROWS, BATCH = 30, 12
@@ -97,12 +97,12 @@ def catalogue(domain):
 
 
 def on_shards(metric, arguments, method):
-    world = World(3, [CPU])
+    mesh = Mesh(3, [CPU])
     for start in range(0, ROWS, BATCH):
-        with steps.stepping(world):
-            getattr(metric, method)(*(steps.split(world, each[start : start + BATCH]) for each in arguments))
-        survivors = lifetime.alive(world)
-        lifetime.end_batch(world, survivors, [])
+        with steps.stepping(mesh):
+            getattr(metric, method)(*(steps.split(mesh, each[start : start + BATCH]) for each in arguments))
+        survivors = lifetime.alive(mesh)
+        lifetime.end_batch(mesh, survivors, [])
     return metric.compute()
 
 

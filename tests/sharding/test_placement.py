@@ -8,9 +8,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import lockstep
-from lockstep.sharding import moves, steps
-from lockstep.sharding.tensor import sharded
-from lockstep.sharding.world import World
+from lockstep.sharding import collectives, steps
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import from_local
 from lockstep_examples.models.classifier import Classifier
 from lockstep_examples.models.denoiser import Denoiser
 
@@ -42,14 +42,14 @@ def placement(make, mix=False):
         model = make()
     with mode:
         x = torch.rand(5, 1, 28, 28)
-    world = World(2, [FIRST, SECOND])
-    world.model, world.rows, world.rehearse = model, 5, False
-    with torch.no_grad(), steps.stepping(world), mode:
-        x = sharded(list(x.split([3, 2])), 0, world.even(5)).to(FIRST)
+    mesh = Mesh(2, [FIRST, SECOND], rehearse=False)
+    mesh.batch.model.module, mesh.batch.rows = model, 5
+    with torch.no_grad(), steps.stepping(mesh), mode:
+        x = from_local(list(x.split([3, 2])), 0, mesh.even(5)).to(FIRST)
         if mix:
-            x.parts[1] + x.parts[0][0]
+            x.local_shards[1] + x.local_shards[0][0]
         y = model(x)
-        return [(each.device, len(each)) for each in (*y.parts, moves.whole(y))]
+        return [(each.device, len(each)) for each in (*y.local_shards, collectives.full_tensor(y))]
 
 
 @pytest.mark.parametrize("make", [Awkward, Classifier, Denoiser])

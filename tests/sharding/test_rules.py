@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import dispatch, moves, steps, strides
-from lockstep.sharding.tensor import Sharded, sharded
-from lockstep.sharding.world import World
+from lockstep.sharding import collectives, dispatch, steps, strides
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import Sharded, from_local
 
 CPU = torch.device("cpu")
 GROUPS = 4
-run_whole = dispatch.run_whole
+run_replicated = dispatch.run_replicated
 # Their results are uninitialised memory, or depend on where a sample lies in its storage.
 UNDEFINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
 
@@ -23,26 +23,26 @@ def cuts(length):
     return [(length - length // 2, length // 2), (1, 0, length - 1), (1, length // 2, length - length // 2 - 1, 0)]
 
 
-def cut_up(x, axis, runs):
-    world = World(3 if len(runs) == 3 else 2, [CPU])
-    cut = world.cut(runs)
+def scatter(x, axis, runs):
+    mesh = Mesh(3 if len(runs) == 3 else 2, [CPU])
+    cut = mesh.partition(runs)
     order = strides.order_of(x.stride())
-    return world, sharded([part.clone() for part in moves.cut_up(x, axis, cut)], axis, cut, order)
+    return mesh, from_local([part.clone() for part in collectives.scatter(x, axis, cut)], axis, cut, order)
 
 
 def outcome(op, arguments, place=None):
     """The results, and the gradients of a weighted sum of them. `place` says which argument is cut, and how."""
     leaves = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments)
     inputs = [x for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
-    world, target, replacement = World(2, [CPU]), None, None
+    mesh, target, replacement = Mesh(2, [CPU]), None, None
     if place:
         target = inputs[place[0]]
-        world, replacement = cut_up(target, *place[1:])
+        mesh, replacement = scatter(target, *place[1:])
     first, args, kwargs = tree_map_only(torch.Tensor, lambda x: replacement if x is target else x.clone(), leaves)
     torch.manual_seed(0)
-    with steps.stepping(world):
+    with steps.stepping(mesh):
         results = op(first, *args, **kwargs)
-        results = tree_map_only(Sharded, moves.whole, results)
+        results = tree_map_only(Sharded, collectives.full_tensor, results)
         tracked = [y for y in tree_leaves(results) if isinstance(y, torch.Tensor) and y.requires_grad]
         tracked = [y for y in tracked if y.layout == torch.strided and y.is_floating_point()]
         wanted = [x for x in inputs if x.requires_grad]
@@ -68,7 +68,9 @@ def check(op, samples, monkeypatch):
                 if x.shape[axis] < 2:
                     continue
                 wholes = []
-                monkeypatch.setattr(dispatch, "run_whole", lambda *a, seen=wholes: seen.append(1) or run_whole(*a))
+                monkeypatch.setattr(
+                    dispatch, "run_replicated", lambda *a, seen=wholes: seen.append(1) or run_replicated(*a)
+                )
                 place = (at, axis, cuts(x.shape[axis])[kind])
                 try:
                     torch.testing.assert_close(outcome(op, arguments, place), want, equal_nan=True)

@@ -17,7 +17,7 @@ from lockstep.batches.randomness import derive, seed_host
 from lockstep.distributed import pickling, processes
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
-from lockstep.sharding.world import World
+from lockstep.sharding.mesh import Mesh
 
 ENOUGH_SHARED_MEMORY = 256 * 2**20
 
@@ -47,12 +47,12 @@ class Position(NamedTuple):
 
 
 class Loader:
-    """Reads one of the user's loaders, the `original`, as batches. There is a `world` if they are cut."""
+    """Reads one of the user's loaders, the `original`, as batches. There is a `mesh` if they are cut."""
 
     can_hang = True  # false where no code of the user's runs
 
-    def __init__(self, original: Any, seed: int, group: Group, world: World | None) -> None:
-        self.original, self.seed, self.group, self.world = original, seed, group, world
+    def __init__(self, original: Any, seed: int, group: Group, mesh: Mesh | None) -> None:
+        self.original, self.seed, self.group, self.mesh = original, seed, group, mesh
 
     def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
         """The rest of a lap. Each batch comes with the position after it."""

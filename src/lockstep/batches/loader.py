@@ -16,8 +16,8 @@ from lockstep.batches.randomness import derive, host_state, seed_host
 from lockstep.distributed.group import Group
 from lockstep.messages import notice
 from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.per_shard import PerShard
-from lockstep.sharding.world import World
 
 
 class TensorRows(TensorDataset):
@@ -70,13 +70,11 @@ class IndexedLoader(Loader):
     look across samples, so the ranks swap their samples and it gets them all.
     """
 
-    def __init__(
-        self, original: DataLoader, seed: int, group: Group, world: World | None, device: torch.device
-    ) -> None:
-        super().__init__(original, seed, group, world)
+    def __init__(self, original: DataLoader, seed: int, group: Group, mesh: Mesh | None, device: torch.device) -> None:
+        super().__init__(original, seed, group, mesh)
         self.device, self._collate = device, original.collate_fn
-        self._by_shard = world is not None and (self._collate is default_collate or isinstance(self._collate, PerShard))
-        self._to_rehearse = world is not None and world.rehearse and isinstance(self._collate, PerShard)
+        self._by_shard = mesh is not None and (self._collate is default_collate or isinstance(self._collate, PerShard))
+        self._to_rehearse = mesh is not None and mesh.rehearse and isinstance(self._collate, PerShard)
         self._jobs: list[_Job] = []
         self._orders_drawn = 0
         self._lap: tuple = (None, 0, [])  # the current one's key, the orders drawn before it, and its order
@@ -103,17 +101,17 @@ class IndexedLoader(Loader):
                 return
 
     def _job(self, seed: int, indices: list[int]) -> _Job:
-        if self.world is None or not (self._by_shard or self.world.peers):
+        if self.mesh is None or not (self._by_shard or self.mesh.peers):
             return _Job(seed, [indices], True)
-        return _Job(seed, whole.own_rows(indices, self.world.shards, self.world.mine), self._by_shard)
+        return _Job(seed, whole.own_rows(indices, self.mesh.shard_count, self.mesh.local_ids), self._by_shard)
 
     def _open(self, job: _Job, indices: list[int], by_shard: bool, loaded: Any) -> Any:
-        if self.world is not None and by_shard:
+        if self.mesh is not None and by_shard:
             try:
-                return whole.joined(self.world, len(indices), loaded, self._collate)
+                return whole.joined(self.mesh, len(indices), loaded, self._collate)
             except NeedsWhole as reason:
                 self._by_shard = False
-                whole.give_up(self.world, self._collate, str(reason))
+                whole.give_up(self.mesh, self._collate, str(reason))
                 loaded = self._load_now(job._replace(collates=False))
         elif job.collates:
             return loaded[0]
@@ -123,8 +121,8 @@ class IndexedLoader(Loader):
         return collation.collate(self._collate, job.seed, indices, list(chain(*groups)))
 
     def _rehearse(self, indices: list[int]) -> None:
-        assert self.world is not None
-        own = whole.own_rows(indices, self.world.shards, range(1))[0]
+        assert self.mesh is not None
+        own = whole.own_rows(indices, self.mesh.shard_count, range(1))[0]
         reason = None
         if self.group.rank == 0:
             [samples] = collation.unpacked(self._load_now(_Job(0, [own if len(own) > 1 else indices[:2]], False)))
@@ -132,7 +130,7 @@ class IndexedLoader(Loader):
         self._to_rehearse = False
         if reason := self.group.broadcast("the rehearsal of a collate function", reason):
             self._by_shard = False
-            whole.give_up(self.world, self._collate, reason)
+            whole.give_up(self.mesh, self._collate, reason)
 
     def catch_up(self, epoch: int, end: Position, exhausted: bool) -> None:
         self._draw_until(end.orders + 1)

@@ -10,9 +10,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from lockstep.batches.randomness import derive, keyed_normal
-from lockstep.sharding import world as worlds
-from lockstep.sharding.tensor import Sharded, sharded
-from lockstep.sharding.world import Samples
+from lockstep.sharding import batch_state
+from lockstep.sharding.batch_state import Samples
+from lockstep.sharding.tensor import Sharded, from_local
 
 
 def randn_like(rows: Tensor) -> Tensor:
@@ -37,11 +37,19 @@ def _keyed_like(rows: Tensor) -> Tensor:
     def noise(own: list[int], like: Tensor) -> Tensor:
         return keyed_normal(seed, own, like.shape[1:].numel(), like.dtype, like.device).view(like.shape)
 
-    if type(rows) is not Sharded or rows.axis or not rows.cut.in_order or not rows.cut.world.in_step:
+    if (
+        type(rows) is not Sharded
+        or rows.shard_dim
+        or not rows.partition.in_order
+        or not rows.partition.mesh.batch.in_step
+    ):
         return noise(indices, rows)
-    parts = [noise(indices[at : at + len(part)], part) for at, part in zip(rows.cut.starts, rows.parts, strict=True)]
-    rows.cut.world.origin = seed
-    return sharded(parts, 0, rows.cut, range(rows.ndim))
+    parts = [
+        noise(indices[at : at + len(part)], part)
+        for at, part in zip(rows.partition.starts, rows.local_shards, strict=True)
+    ]
+    rows.partition.mesh.sync.begin_op(seed)
+    return from_local(parts, 0, rows.partition, range(rows.ndim))
 
 
 def _context() -> Samples | None:
@@ -49,7 +57,7 @@ def _context() -> Samples | None:
 
     So the count of draws at the function's start is kept on torch's record of that call, which both runs can reach.
     """
-    context, frame, calls = worlds.samples, sys._getframe(), []
+    context, frame, calls = batch_state.samples, sys._getframe(), []
     while frame := frame.f_back:  # type: ignore[assignment]
         if frame.f_globals is vars(torch.utils.checkpoint) and (record := _record(frame)) is not None:
             calls.append((frame, vars(record)))

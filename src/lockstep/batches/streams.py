@@ -16,8 +16,8 @@ from lockstep.batches.randomness import derive, seed_host
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError, notice
 from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.per_shard import PerShard
-from lockstep.sharding.world import World
 
 
 class _Delivery(NamedTuple):
@@ -35,12 +35,12 @@ class _Delivery(NamedTuple):
 class _Batcher(IterableDataset):
     """Reads and collates the stream, in each loader worker if there are any."""
 
-    def __init__(self, original: Any, world: World | None) -> None:
+    def __init__(self, original: Any, mesh: Mesh | None) -> None:
         self.dataset, self.collate = original.dataset, original.collate_fn
         self.reader = StreamReader(original.dataset, original.batch_size, original.drop_last)
-        by_shard = world is not None and isinstance(self.collate, PerShard)
-        self.shards = (world.shards, world.mine) if world and by_shard else None
-        self.to_rehearse, self.reason = bool(world and by_shard and world.rehearse), None
+        by_shard = mesh is not None and isinstance(self.collate, PerShard)
+        self.shards = (mesh.shard_count, mesh.local_ids) if mesh and by_shard else None
+        self.to_rehearse, self.reason = bool(mesh and by_shard and mesh.rehearse), None
         self.start = Position()
         with torch.inference_mode(False):
             self.seed = torch.zeros((), dtype=torch.int64).share_memory_()  # so that persistent workers see each lap's
@@ -71,13 +71,11 @@ class _Batcher(IterableDataset):
 class StreamLoader(Loader):
     """A DataLoader over an IterableDataset. It gives the DataLoader's own batches, and numbers the samples in order."""
 
-    def __init__(
-        self, original: DataLoader, seed: int, group: Group, world: World | None, device: torch.device
-    ) -> None:
-        super().__init__(original, seed, group, world)
+    def __init__(self, original: DataLoader, seed: int, group: Group, mesh: Mesh | None, device: torch.device) -> None:
+        super().__init__(original, seed, group, mesh)
         self.device = device
         self.name, self.workers = type(original.dataset).__name__, max(1, original.num_workers)
-        self._batcher = _Batcher(original, world)
+        self._batcher = _Batcher(original, mesh)
         self._inner: Any = None
 
     def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
@@ -132,14 +130,14 @@ class StreamLoader(Loader):
 
     def _open(self, got: _Delivery, seed: int) -> Any:
         function, reason = self.original.collate_fn, got.reason
-        if self.world is not None and got.samples is not None:
+        if self.mesh is not None and got.samples is not None:
             try:
-                return whole.joined(self.world, got.rows, got.data, function)
+                return whole.joined(self.mesh, got.rows, got.data, function)
             except NeedsWhole as error:
-                whole.give_up(self.world, function, str(error))
+                whole.give_up(self.mesh, function, str(error))
                 return collation.collate(function, seed, range(got.rows), collation.unpacked(got.samples))
-        if self.world is not None and reason:
-            whole.give_up(self.world, function, reason)
+        if self.mesh is not None and reason:
+            whole.give_up(self.mesh, function, reason)
         return got.data
 
     def _check(self, count: int, bookmark: Bookmark, others: list[tuple]) -> None:

@@ -13,30 +13,30 @@ from lockstep.batches.randomness import host_state, seed_host
 from lockstep.sharding import per_shard, steps
 from lockstep.sharding.joining import Joiner, Outline, outline
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.world import World, even
+from lockstep.sharding.mesh import Mesh, even
 
 
-def own_rows(items: Sequence, shards: int, mine: range) -> list:
+def own_rows(items: Sequence, shards: int, local_ids: range) -> list:
     """The items of this process's shards, less those shards that have none."""
     edges = list(pairwise(accumulate(even(len(items), shards), initial=0)))
-    return [items[start:stop] for start, stop in edges[mine.start : mine.stop] if stop > start]
+    return [items[start:stop] for start, stop in edges[local_ids.start : local_ids.stop] if stop > start]
 
 
-def joined(world: World, rows: int, parts: list[Any], function: Callable) -> Any:
+def joined(mesh: Mesh, rows: int, parts: list[Any], function: Callable) -> Any:
     """From what the collate function made of this process's shards. Raises NeedsWhole, on every rank, if they clash."""
-    is_default, runs = function is default_collate, even(rows, world.shards)
-    tensors: dict[int, list[Tensor]] = {shard: [] for shard in world.mine}
+    is_default, runs = function is default_collate, even(rows, mesh.shard_count)
+    tensors: dict[int, list[Tensor]] = {shard: [] for shard in mesh.local_ids}
     own = [
         Outline(shard, runs[shard], outline(part, tensors[shard], not is_default))
-        for shard, part in zip(world.mine, parts, strict=False)
+        for shard, part in zip(mesh.local_ids, parts, strict=False)
     ]
-    everyones = world.peers.exchange("a batch", own) if world.peers else [own]
-    return Joiner(world, tensors).join([each for of_rank in everyones for each in of_rank], is_default)
+    everyones = mesh.peers.exchange("a batch", own) if mesh.peers else [own]
+    return Joiner(mesh, tensors).join([each for of_rank in everyones for each in of_rank], is_default)
 
 
 def why_not_by_shard(function: Callable, samples: list) -> str | None:
     """Rehearses a collate function on these samples, whole and in two parts."""
-    stage = World(2, [torch.device("cpu")])
+    stage = Mesh(2, [torch.device("cpu")])
     with host_generators_kept(), steps.stepping(stage):
         seed_host(0)
         before, want = host_state(), function([dict(each) if type(each) is dict else each for each in samples])
@@ -50,6 +50,6 @@ def why_not_by_shard(function: Callable, samples: list) -> str | None:
     return None
 
 
-def give_up(world: World, function: Any, reason: str) -> None:
+def give_up(mesh: Mesh, function: Any, reason: str) -> None:
     if isinstance(function, per_shard.PerShard):
-        per_shard.give_up(world, f"the collate function {per_shard.name_of(function.function)}", reason)
+        per_shard.give_up(mesh, f"the collate function {per_shard.name_of(function.function)}", reason)

@@ -69,5 +69,5 @@ class PredictionPictures(pl.Callback):
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if outputs is not None and trainer.is_global_zero:
-            for name, picture in pl_module.draw_predictions(*lifetime.ordinary((batch, outputs))).items():
+            for name, picture in pl_module.draw_predictions(*lifetime.to_replicated((batch, outputs))).items():
                 save_image(picture, self.dirpath / name)

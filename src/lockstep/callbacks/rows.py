@@ -29,7 +29,7 @@ class Rows:
         if self._full:
             return
         batch = trainer.strategy.runner.batch  # type: ignore[attr-defined]
-        self._parts.append((batch.indices, pl.utilities.move_data_to_device(lifetime.ordinary(value), CPU)))
+        self._parts.append((batch.indices, pl.utilities.move_data_to_device(lifetime.to_replicated(value), CPU)))
         self._full = self.limit is not None and sum(len(indices) for indices, _ in self._parts) >= self.limit
 
     def gather(self, trainer: pl.Trainer) -> Any:

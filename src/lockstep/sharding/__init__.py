@@ -1,3 +1,3 @@
-"""A tensor with the whole batch's shape, of which each device stores a part. See docs/architecture.md."""
+"""A tensor with the whole batch's shape, of which each device stores a shard. See docs/architecture.md."""
 
 from lockstep.sharding import gradients, rules  # noqa: F401  # importing them fills the table of rules

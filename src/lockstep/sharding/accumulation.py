@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import moves
-from lockstep.sharding.world import World
+from lockstep.sharding import transport
+from lockstep.sharding.mesh import Mesh
 
 
 class Unsummed(Tensor):
@@ -24,10 +24,10 @@ class Unsummed(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         owner = next(x for x in tree_leaves((args, kwargs)) if type(x) is Unsummed).owner
-        if owner.world.in_step:
-            owner.add_up()
+        if owner.mesh.batch.in_step:
+            owner.all_reduce()
         elif owner.waiting:
-            owner.world.peers.request("gradients", None)  # type: ignore[union-attr]
+            owner.mesh.peers.request("gradients", None)  # type: ignore[union-attr]
         args, kwargs = tree_map_only(Unsummed, lambda x: x.agreed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -35,15 +35,15 @@ class Unsummed(Tensor):
 
 
 class Accumulation:
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
         self.waiting: list[Unsummed] = []
         self.own: dict[Tensor, Tensor] = {}  # during a backward pass: the terms so far, by weight
         self.keeps = False  # whether the pass adds to them, or sends them along with its own
 
     @contextmanager
     def backward(self, last: bool) -> Iterator[None]:
-        """Wraps a backward pass into the weights' `grad`. After the `last`, those are ordinary tensors."""
+        """Wraps a backward pass into the weights' `grad`. After the `last`, those are replicated tensors."""
         for each in self._take():
             each.weight.grad, self.own[each.weight] = each.agreed, each.own
         self.keeps = not last
@@ -57,20 +57,19 @@ class Accumulation:
             self.waiting.append(grad)
             weight.grad = grad
         if last:
-            self.add_up()  # those of weights that the last batch did not use
+            self.all_reduce()  # those of weights that the last batch did not use
 
-    def add_up(self, *_: Any) -> None:
+    def all_reduce(self, *_: Any) -> None:
         """All ranks call this together."""
-        origin = self.world.origin
-        for at, each in enumerate(self._take()):
-            self.world.origin = at
-            total = moves.total(self.world, [each.own], "the sum of accumulated gradients")
-            with torch.no_grad():
-                each.agreed = total if each.agreed is None else total.add_(each.agreed)
-            each.weight.grad = each.agreed
-        self.world.origin = origin
+        with self.mesh.sync.aside():
+            for at, each in enumerate(self._take()):
+                self.mesh.sync.begin_op(at)
+                total = transport.all_reduce(self.mesh, [each.own], "the sum of accumulated gradients")
+                with torch.no_grad():
+                    each.agreed = total if each.agreed is None else total.add_(each.agreed)
+                each.weight.grad = each.agreed
 
     def _take(self) -> list[Unsummed]:
-        """Less those that `zero_grad` has dropped."""
+        """Return the pending gradients, without those that `zero_grad` discarded."""
         waiting, self.waiting = self.waiting, []
         return [each for each in waiting if each.weight.grad is each]

@@ -20,12 +20,12 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import CheckpointFunction
 
 from lockstep.messages import UsageError
-from lockstep.sharding import moves, views
-from lockstep.sharding import world as worlds
+from lockstep.sharding import batch_state, collectives, views
 from lockstep.sharding.joining import Joiner, Outline, outline
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.tensor import Parts, Sharded
-from lockstep.sharding.world import World, user_line
+from lockstep.sharding.lines import user_line
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import LocalShards, Sharded
 
 
 @dataclass
@@ -40,11 +40,11 @@ class _Items(list):
 def is_rows(value: Any, rows: int) -> bool:
     """Whether an argument is cut. Every shard gets all of any other."""
     if isinstance(value, Tensor):
-        is_cut = type(value) is Sharded and value.kept is None
+        is_cut = type(value) is Sharded and value.replicated is None
         return is_cut or (not isinstance(value, nn.Parameter) and value.shape[:1] == (rows,))
     if type(value) not in (list, tuple) or len(value) != rows:
         return False
-    return not all(type(item) is Sharded and item.cut is item.cut.world.even(rows) for item in value)
+    return not all(type(item) is Sharded and item.partition is item.partition.mesh.even(rows) for item in value)
 
 
 def map_rows(function: Callable, arguments: Any, rows: int, other: Callable = lambda x: x) -> Any:
@@ -59,80 +59,88 @@ def map_rows(function: Callable, arguments: Any, rows: int, other: Callable = la
     return tuple(map(mapped, args)), {key: mapped(value) for key, value in kwargs.items()}
 
 
-def on_shards(world: World, function: Callable, arguments: Any) -> Any:
+def on_shards(mesh: Mesh, function: Callable, arguments: Any) -> Any:
     """Raises NeedsWhole, on every rank, if the function turns out not to be able to run on a shard."""
-    cut, columns = world.even(world.rows), []
-    edges = list(accumulate(cut.runs, initial=0))
+    partition, columns = mesh.even(mesh.batch.rows), []
+    edges = list(accumulate(partition.runs, initial=0))
 
-    def column(parts: Any) -> Any:
-        if type(parts) is not Parts:
-            return parts
-        columns.append(parts)
+    def column(shards: Any) -> Any:
+        if type(shards) is not LocalShards:
+            return shards
+        columns.append(shards)
         return _Column(len(columns) - 1)
 
-    def of_sample(shard: int, x: Any) -> Any:
-        x = views.settled(x) if type(x) is Sharded and x.unsettled else x
-        is_owned = type(x) is Sharded and x.cut.extents[shard] == x.cut.length
-        return column(x.parts if is_owned else moves.parts_of(x, None, cut))
+    def of_sample(shard_id: int, x: Any) -> Any:
+        x = views.refresh_link(x) if type(x) is Sharded and x.link_is_stale else x
+        is_owned = type(x) is Sharded and x.partition.extents[shard_id] == x.partition.length
+        return column(x.local_shards if is_owned else collectives.local_shards_of(x, None, partition))
 
     def rows_of(x: Any) -> Any:
         if not isinstance(x, Tensor):
-            pairs = zip(cut.owners, x, strict=True)
-            return _Items(apply_to_collection(item, Tensor, partial(of_sample, shard)) for shard, item in pairs)
-        x = views.settled(x) if type(x) is Sharded and x.unsettled else x
-        if len(x) != world.rows and (x.axis or not x.cut.in_order):
+            pairs = zip(partition.owners, x, strict=True)
+            return _Items(apply_to_collection(item, Tensor, partial(of_sample, shard_id)) for shard_id, item in pairs)
+        x = views.refresh_link(x) if type(x) is Sharded and x.link_is_stale else x
+        if len(x) != mesh.batch.rows and (x.shard_dim or not x.partition.in_order):
             raise NeedsWhole("an argument's first dimension is not the samples")
-        return column(moves.parts_of(x, 0, cut) if len(x) == world.rows else x.parts)
+        return column(collectives.local_shards_of(x, 0, partition) if len(x) == mesh.batch.rows else x.local_shards)
 
-    template = map_rows(rows_of, arguments, world.rows, lambda x: column(moves.parts_of(x, None, cut)))
+    template = map_rows(
+        rows_of, arguments, mesh.batch.rows, lambda x: column(collectives.local_shards_of(x, None, partition))
+    )
     given = len(columns)
     places = [
-        (table, name, column(moves.spread(world, held)))
-        for layer in world.model.modules()
+        (table, name, column(collectives.replicate(mesh, held)))
+        for layer in mesh.batch.model.module.modules()
         for table in (layer._parameters, layer._buffers)
         for name, held in table.items()
         if held is not None and not torch.overrides.has_torch_function_unary(held)  # not a slice under fsdp
-        if world.copies or (held.requires_grad and torch.is_grad_enabled())
+        if mesh.spans_devices or (held.requires_grad and torch.is_grad_enabled())
     ]
-    tracked = [at for at, parts in enumerate(columns) if parts[0].requires_grad and torch.is_grad_enabled()]
+    tracked = [at for at, shards in enumerate(columns) if shards[0].requires_grad and torch.is_grad_enabled()]
     used: set[int] = set()
     token = None
     if tracked:
-        token, *entered = _Enter.apply(world, used, *[part for at in tracked for part in columns[at]])
+        token, *entered = _Enter.apply(mesh, used, *[shard for at in tracked for shard in columns[at]])
         for number, at in enumerate(tracked):
-            columns[at] = Parts(entered[number * len(cut.own) : (number + 1) * len(cut.own)])
+            columns[at] = LocalShards(
+                entered[number * len(partition.local_extents) : (number + 1) * len(partition.local_extents)]
+            )
 
-    def own(at: int, shard: int, x: Any) -> Any:
+    def own(at: int, shard_id: int, x: Any) -> Any:
         if type(x) is _Items:
-            return apply_to_collection(x[edges[shard] : edges[shard + 1]], _Column, partial(own, at, shard))
+            return apply_to_collection(x[edges[shard_id] : edges[shard_id + 1]], _Column, partial(own, at, shard_id))
         return columns[x.number][at] if type(x) is _Column else x
 
     tensors: dict[int, list[Tensor]] = {}
-    outlines, problem, samples, draws = [], None, worlds.samples, 0
-    watched = [*(part for parts in columns[:given] for part in parts), *world.model.buffers()]
-    versions, generator = list(map(views.version, watched)), _generators(world)
+    outlines, problem, samples, draws = [], None, batch_state.samples, 0
+    watched = [*(shard for shards in columns[:given] for shard in shards), *mesh.batch.model.module.buffers()]
+    versions, generator = list(map(views.version, watched)), _generators(mesh)
     try:
-        for at, shard in enumerate(world.mine):
-            if cut.runs[shard]:
-                args, kwargs = tree_map(partial(own, at, shard), template)
-                mine = samples and replace(samples, indices=samples.indices[edges[shard] : edges[shard + 1]])
-                with _inside(world, mine, [(table, name, columns[place.number][at]) for table, name, place in places]):
-                    result = outline(function(*args, **kwargs), tensors.setdefault(shard, []), True)
-                outlines.append(Outline(shard, cut.runs[shard], result))
-                draws = max(draws, mine.draws if mine else 0)
-        used |= {number // len(cut.own) for number in _inputs_of(list(chain(*tensors.values())), token)}
+        for at, shard_id in enumerate(mesh.local_ids):
+            if partition.runs[shard_id]:
+                args, kwargs = tree_map(partial(own, at, shard_id), template)
+                own_samples = samples and replace(
+                    samples, indices=samples.indices[edges[shard_id] : edges[shard_id + 1]]
+                )
+                with _inside(
+                    mesh, own_samples, [(table, name, columns[place.number][at]) for table, name, place in places]
+                ):
+                    result = outline(function(*args, **kwargs), tensors.setdefault(shard_id, []), True)
+                outlines.append(Outline(shard_id, partition.runs[shard_id], result))
+                draws = max(draws, own_samples.draws if own_samples else 0)
+        used |= {number // len(partition.local_extents) for number in _inputs_of(list(chain(*tensors.values())), token)}
     except NeedsWhole as error:
         problem = str(error)
-    if not all(map(np.array_equal, generator, _generators(world))):
+    if not all(map(np.array_equal, generator, _generators(mesh))):
         problem = "it draws random numbers, other than by lockstep.randn_like"
         torch.set_rng_state(generator[0])
-        for device, state in zip(dict.fromkeys(world.devices), generator[1:], strict=False):
+        for device, state in zip(dict.fromkeys(mesh.devices), generator[1:], strict=False):
             torch.cuda.set_rng_state(state, device)
 
-    world.origin = len(columns)
+    mesh.sync.begin_op(len(columns))
     changed = versions != list(map(views.version, watched))
     all_outlines, problems, changes, uses, counts = zip(
-        *world.meet((outlines, problem, changed, used, draws)), strict=True
+        *mesh.sync.all_gather_object((outlines, problem, changed, used, draws)), strict=True
     )
     if any(changes):
         raise UsageError(
@@ -142,30 +150,30 @@ def on_shards(world: World, function: Callable, arguments: Any) -> Any:
     if any(problems):
         raise NeedsWhole(next(filter(None, problems)))
     used.update(*uses)
-    tie = (lambda part: part) if token is None else partial(_Leave.apply, token)
-    result = Joiner(world, tensors, tie).join(list(chain(*all_outlines)))
+    tie = (lambda shard: shard) if token is None else partial(_Leave.apply, token)
+    result = Joiner(mesh, tensors, tie).join(list(chain(*all_outlines)))
     if samples:
         samples.draws = max(counts)
     return result
 
 
-def _generators(world: World) -> list[Tensor]:
-    on_gpus = [torch.cuda.get_rng_state(device) for device in dict.fromkeys(world.devices) if device.type == "cuda"]
+def _generators(mesh: Mesh) -> list[Tensor]:
+    on_gpus = [torch.cuda.get_rng_state(device) for device in dict.fromkeys(mesh.devices) if device.type == "cuda"]
     return [torch.get_rng_state(), *on_gpus]
 
 
 @contextmanager
-def _inside(world: World, samples: Any, weights: list[tuple]) -> Iterator[None]:
+def _inside(mesh: Mesh, samples: Any, weights: list[tuple]) -> Iterator[None]:
     """As `torch.func.functional_call`, for any function that uses the model."""
-    before, outer = [(table, name, table[name]) for table, name, _ in weights], worlds.samples
-    world.inside, world.in_step, worlds.samples = True, False, samples
+    before, outer = [(table, name, table[name]) for table, name, _ in weights], batch_state.samples
+    mesh.batch.in_per_shard, mesh.batch.in_step, batch_state.samples = True, False, samples
     try:
         for table, name, value in weights:
             table[name] = value
         with torch.compiler.set_stance("default"):  # these tensors are plain, so they can be compiled for
             yield
     finally:
-        world.inside, world.in_step, worlds.samples = False, True, outer
+        mesh.batch.in_per_shard, mesh.batch.in_step, batch_state.samples = False, True, outer
         for table, name, value in before:
             table[name] = value
 
@@ -190,17 +198,17 @@ def _inputs_of(results: list[Tensor], token: Tensor | None) -> set[int]:
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, world: World, used: set[int], *parts: Tensor) -> tuple:
+    def forward(ctx: Any, mesh: Mesh, used: set[int], *shards: Tensor) -> tuple:
         ctx.set_materialize_grads(False)
-        ctx.world, ctx.used, ctx.kinds = world, used, [(part.shape, part.dtype, part.device) for part in parts]
-        return torch.zeros(()), *[part.detach() for part in parts]
+        ctx.mesh, ctx.used, ctx.kinds = mesh, used, [(shard.shape, shard.dtype, shard.device) for shard in shards]
+        return torch.zeros(()), *[shard.detach() for shard in shards]
 
     @staticmethod
     def backward(ctx: Any, _: Any, *gradients: Any) -> tuple:
-        ctx.world.inside = False
+        ctx.mesh.batch.in_per_shard = False
         results = [
             torch.zeros(shape, dtype=dtype, device=device)
-            if each is None and at // len(ctx.world.mine) in ctx.used
+            if each is None and at // len(ctx.mesh.local_ids) in ctx.used
             else each
             for at, (each, (shape, dtype, device)) in enumerate(zip(gradients, ctx.kinds, strict=True))
         ]
@@ -209,11 +217,11 @@ class _Enter(torch.autograd.Function):
 
 class _Leave(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Any, part: Tensor) -> Tensor:
-        ctx.world = token.grad_fn.world
-        return part.detach()
+    def forward(ctx: Any, token: Any, shard: Tensor) -> Tensor:
+        ctx.mesh = token.grad_fn.mesh
+        return shard.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple:
-        ctx.world.inside = True  # a checkpoint may run its layers again, and they must not cut their inputs
+        ctx.mesh.batch.in_per_shard = True  # a checkpoint may run its layers again, and they must not cut their inputs
         return None, gradient

@@ -17,11 +17,10 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lockstep.sharding import segments, steps, transforms, views
-from lockstep.sharding import world as worlds
+from lockstep.sharding import batch_state, segments, steps, transforms, views
+from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.segments import Segment, Trial
 from lockstep.sharding.tensor import Sharded, in_function
-from lockstep.sharding.world import World
 
 MOST_LAYOUTS = 8  # for which one segment is compiled. Further ones run eagerly.
 
@@ -31,7 +30,7 @@ _PLAIN_MODULES |= {f"torch._C.{name}" for name in ("_nn", "_special", "_linalg",
 
 
 def take_over(undo: ExitStack) -> None:
-    """Until `undo` is closed, the user's backend gets the work on the parts in place of the graph."""
+    """Until `undo` is closed, the user's backend gets the work on the shards in place of the graph."""
     stock = OutputGraph.call_user_compiler
 
     def call_user_compiler(output: Any, module: fx.GraphModule, inputs: list) -> Any:
@@ -43,7 +42,7 @@ def take_over(undo: ExitStack) -> None:
     undo.callback(setattr, OutputGraph, "call_user_compiler", stock)
     VariableBuilder._type_dispatch()[Sharded] = _wrap_as_plain
 
-    # After a graph break Dynamo compiles each frame that starts. It must leave the rules and the moves alone.
+    # After a graph break Dynamo compiles each frame that starts. It must leave the rules and the collectives alone.
     never = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
     entries: list[Any] = [
         getattr(Sharded, name) for name in "__torch_function__ __torch_dispatch__ size dim __len__".split()
@@ -70,20 +69,22 @@ class Graph:
         self.eager = {node for node in self.nodes if not _is_plain(node)}
         self.trained = {node for node in self.nodes if _gets_gradient(node)}
         self.blocks = {child: Graph(child, backend) for child in module.children() if isinstance(child, fx.GraphModule)}
-        self.world: World | None = None
+        self.mesh: Mesh | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        world = worlds.current
-        if world is None or world.inside or in_function():
+        mesh = batch_state.current
+        if mesh is None or mesh.batch.in_per_shard or in_function():
             return self.module(*arguments)
-        if world is not self.world:
-            self.world, self.compiles = world, True
+        if mesh is not self.mesh:
+            self.mesh, self.compiles = mesh, True
             self.segments: dict[int, list[tuple[tuple, Segment]]] = {}  # by where they start
-        has_empty_parts = world.rows < world.shards or any(type(x) is Sharded and not x.cut.fewest for x in arguments)
+        has_empty_shards = mesh.batch.rows < mesh.shard_count or any(
+            type(x) is Sharded and not x.partition.fewest for x in arguments
+        )
         values, at = dict(zip(self.nodes, arguments, strict=False)), len(arguments)
         while (node := self.nodes[at]).op != "output":
-            is_eager = has_empty_parts or node in self.eager or transforms.are_active(world)
-            if is_eager or (segment := self._segment(at, values, world)) is None:
+            is_eager = has_empty_shards or node in self.eager or transforms.are_active(mesh)
+            if is_eager or (segment := self._segment(at, values, mesh)) is None:
                 values[node], used, at = self._run(node, values), node.all_input_nodes, at + 1
             else:
                 values.update(zip(segment.outputs, segment(_given(segment.inputs, values)), strict=True))
@@ -104,9 +105,13 @@ class Graph:
             return checkpoint(self.blocks[block], *args, use_reentrant=False)
         return segments.call(node, values)
 
-    def _segment(self, at: int, values: dict, world: World) -> Segment | None:
-        kind = world.device.type
-        modes = world.rows, torch.is_grad_enabled(), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    def _segment(self, at: int, values: dict, mesh: Mesh) -> Segment | None:
+        kind = mesh.device.type
+        modes = (
+            mesh.batch.rows,
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        )
         known = self.segments.setdefault(at, [])
         for its_modes, segment in known:
             if its_modes == modes and segment.layouts == list(map(segments.layout_of, _given(segment.inputs, values))):
@@ -114,20 +119,20 @@ class Graph:
         self.compiles &= len(known) < MOST_LAYOUTS
         while self.compiles and self.nodes[at] not in self.eager:
             real = dict(zip(values, _given(list(values), values), strict=True))
-            trial = Trial(world, list(takewhile(lambda node: node not in self.eager, self.nodes[at:])), real)
+            trial = Trial(mesh, list(takewhile(lambda node: node not in self.eager, self.nodes[at:])), real)
             stop = at + len(trial.nodes)
             outputs = [node for node in trial.nodes if self.last_use.get(node, 0) >= stop]
             # A node that was refused may have left its mark on the fakes, so the trial is repeated without it.
             if left_out := {trial.refused} if trial.refused else trial.stuck(outputs, self.trained):
                 self.eager |= left_out
             else:
-                known.append((modes, segment := Segment(world, trial, outputs, real, self.backend)))
+                known.append((modes, segment := Segment(mesh, trial, outputs, real, self.backend)))
                 return segment
         return None
 
 
 def _given(nodes: list[fx.Node], values: dict) -> list[Any]:
-    return [views.settled(x) if type(x := values[node]) is Sharded and x.unsettled else x for node in nodes]
+    return [views.refresh_link(x) if type(x := values[node]) is Sharded and x.link_is_stale else x for node in nodes]
 
 
 def _is_plain(node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lockstep.messages import notice
-from lockstep.sharding.world import user_line
+from lockstep.sharding.lines import user_line
 
 SKIPPED, MEASURED = 3, 20  # steps
 LARGEST_SHARE = 0.1

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import lifetime
-from lockstep.sharding import world as worlds
+from lockstep.sharding import batch_state, lifetime
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.tensor import natively
 
@@ -52,7 +51,7 @@ def _declared(value: Tensor, recipe: Total | Formula) -> Declared:
 
 
 def _is_inside() -> bool:
-    return worlds.current is not None and worlds.current.inside
+    return batch_state.current is not None and batch_state.current.batch.in_per_shard
 
 
 def _total(value: Any, count: Any) -> Any:
@@ -78,7 +77,7 @@ def batch_sum(value: Tensor) -> Tensor:
 
 
 def gather_rows(rows: Tensor) -> Tensor:
-    """The same values as an ordinary tensor, which one rank alone may then read. Gradients flow through it."""
+    """The same values as a replicated tensor, which one rank alone may then read. Gradients flow through it."""
     if _is_inside():
         raise NeedsWhole("it calls gather_rows")
-    return rows if worlds.current is None and torch.compiler.is_compiling() else lifetime.ordinary(rows)
+    return rows if batch_state.current is None and torch.compiler.is_compiling() else lifetime.to_replicated(rows)

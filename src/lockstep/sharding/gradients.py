@@ -8,10 +8,10 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from lockstep.sharding import lifetime, moves, views
+from lockstep.sharding import collectives, lifetime, views
 from lockstep.sharding.dispatch import RULES
-from lockstep.sharding.hooks import PartsHook
-from lockstep.sharding.tensor import Sharded, from_gradients, in_function, natively, open_parts, place_of
+from lockstep.sharding.hooks import ShardsHook
+from lockstep.sharding.tensor import Sharded, from_gradients, in_function, natively, open_shards, placement_of
 
 
 def _rule(*functions: Any) -> Callable:
@@ -27,20 +27,22 @@ def _rule(*functions: Any) -> Callable:
 
 def _ready(x: Any) -> Any:
     if type(x) is Sharded:
-        if not x.cut.world.in_step:
+        if not x.partition.mesh.batch.in_step:
             lifetime.touch([x])
-        if x.unsettled:
-            views.settled(x)
+        if x.link_is_stale:
+            views.refresh_link(x)
     return x
 
 
 def _routes(x: Any) -> tuple[list[Tensor], Tensor | None]:
-    """The parts and the single tensor through which the gradient of `x` flows."""
+    """The shards and the single tensor through which the gradient of `x` flows."""
     if type(x) is not Sharded:
         return [], x
-    if x.kept is not None and (views.version(x.kept) != x.kept_version or not x.parts[0].requires_grad):
-        return [], x.kept
-    return ([], x) if x.opened else (x.parts, x.kept if x.bypassed else None)
+    if x.replicated is not None and (
+        views.version(x.replicated) != x.replicated_version or not x.local_shards[0].requires_grad
+    ):
+        return [], x.replicated
+    return ([], x) if x.opened else (x.local_shards, x.replicated if x.bypassed else None)
 
 
 def _listed(value: Any) -> list:
@@ -48,35 +50,39 @@ def _listed(value: Any) -> list:
 
 
 def _start(outputs: Any, seeds: Any) -> tuple[list, list]:
-    """A pass starts from the wrappers, whose links bring the seeds to the parts."""
-    outputs = [y.kept if type(y) is Sharded and y.kept is not None else y for y in map(_ready, _listed(outputs))]
+    """A pass starts from the wrappers, whose links bring the seeds to the shards."""
+    outputs = [
+        y.replicated if type(y) is Sharded and y.replicated is not None else y for y in map(_ready, _listed(outputs))
+    ]
     seeds = [None] * len(outputs) if seeds is None else _listed(seeds)
     starts: list[Tensor] = []
     gradients: list[Tensor | None] = []
     for y, seed in zip(outputs, map(_ready, seeds), strict=True):
-        moves.refuse_batched(seed)
+        collectives.refuse_batched(seed)
         if type(y) is Sharded and seed is None:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         if type(y) is Sharded and y.requires_grad:
-            starts.append(moves.add_up(y.cut.world, [_Seed.apply(*each) for each in _pairs(y, seed)]))
+            starts.append(collectives.all_reduce(y.partition.mesh, [_Seed.apply(*each) for each in _pairs(y, seed)]))
             gradients.append(None)
         else:
-            starts.append(moves.whole(y))
-            gradients.append(moves.whole(seed))
+            starts.append(collectives.full_tensor(y))
+            gradients.append(collectives.full_tensor(seed))
     return starts, gradients
 
 
 def _pairs(y: Sharded, seed: Tensor) -> Any:
-    return zip(y.parts, [[each] for each in moves.parts_of(seed, y.axis, y.cut)], strict=True)
+    return zip(
+        y.local_shards, [[each] for each in collectives.local_shards_of(seed, y.shard_dim, y.partition)], strict=True
+    )
 
 
 class _Seed(torch.autograd.Function):
-    """A scalar whose backward pass gives a part its seed."""
+    """A scalar whose backward pass gives a shard its seed."""
 
     @staticmethod
-    def forward(ctx: Any, part: Tensor, seed: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, seed: list[Tensor]) -> Tensor:
         ctx.seed = seed[0]
-        return part.new_zeros((), dtype=torch.float32)
+        return shard.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple:
@@ -96,9 +102,9 @@ def _backward(
         starts, seeds = _start(tensors, grad_tensors)
     targets = []
     for x in [] if kwargs.get("inputs") is None else _listed(kwargs["inputs"]):
-        parts, single = _routes(_ready(x))
-        targets += parts if single is None else [*parts, single]
-        if parts:
+        shards, single = _routes(_ready(x))
+        targets += shards if single is None else [*shards, single]
+        if shards:
             x.retain_grad()
     _run(starts, seeds, retain_graph, create_graph, targets, accumulate=True)
 
@@ -116,17 +122,17 @@ def _grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> Any:
-    if is_grads_batched:  # a pass for each seed, since vmap cannot batch the moves
+    if is_grads_batched:  # a pass for each seed, since vmap cannot batch the collectives
         options = (True, create_graph, only_inputs, allow_unused, False, materialize_grads)
         passes = [_grad(_, outputs, inputs, each, *options) for each in zip(*_listed(grad_outputs), strict=True)]
         return tuple(None if each[0] is None else torch.stack(each) for each in zip(*passes, strict=True))
     with torch.enable_grad():
         starts, seeds = _start(outputs, grad_outputs)
     routes = [_routes(_ready(x)) for x in inputs]
-    targets = [each for parts, single in routes for each in (*parts, single) if each is not None]
+    targets = [each for shards, single in routes for each in (*shards, single) if each is not None]
     found, results = iter(_run(starts, seeds, retain_graph, create_graph, targets, accumulate=False)), []
-    for x, (parts, single) in zip(inputs, routes, strict=True):
-        terms: list[Any] = [from_gradients([next(found) for _ in parts], *place_of(x))] if parts else []
+    for x, (shards, single) in zip(inputs, routes, strict=True):
+        terms: list[Any] = [from_gradients([next(found) for _ in shards], *placement_of(x))] if shards else []
         terms = [each for each in (*terms, None if single is None else next(found)) if each is not None]
         if not (terms or allow_unused or materialize_grads):
             raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph.")
@@ -150,10 +156,10 @@ def _require_grad(func: Any, x: Sharded, *args: Any, **kwargs: Any) -> Any:
         result = func(x, *args, **kwargs)
         is_leaf, wanted = x.is_leaf, x.requires_grad
     if is_leaf:
-        open_parts(x)
-        if x.kept is not None and x.kept.requires_grad != wanted:
+        open_shards(x)
+        if x.replicated is not None and x.replicated.requires_grad != wanted:
             with torch.enable_grad():
-                x.kept, x.link = moves.gather(x, x.kept.detach()), None
+                x.replicated, x.link = collectives.all_gather(x, x.replicated.detach()), None
     return result
 
 
@@ -182,12 +188,12 @@ def _retain_grad(_: Any, x: Sharded) -> None:
 
 @_rule(Tensor.register_hook)
 def _register_hook(_: Any, x: Sharded, hook: Callable) -> Any:
-    parts, single = _routes(x if in_function() else _ready(x))
-    if not parts:
+    shards, single = _routes(x if in_function() else _ready(x))
+    if not shards:
         with natively():
             return single.register_hook(hook)  # type: ignore[union-attr]
-    handle = PartsHook(x, hook)
+    handle = ShardsHook(x, hook)
     x.hooks = [*x.hooks, handle]
     if single is not None:
-        handle.watch_twin(single)
+        handle.watch_replicated(single)
     return handle

@@ -8,36 +8,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.sharding import moves, views
-from lockstep.sharding.tensor import Sharded, from_gradients, place_of
+from lockstep.sharding import collectives, views
+from lockstep.sharding.tensor import Sharded, from_gradients, placement_of
 
 
-class PartsHook:
+class ShardsHook:
     """Calls a hook with the whole gradient. It is also the handle that removes the hook.
 
-    Autograd shows a part's gradient only on that part's turn. So where this process holds several, each user of a part
-    reports what it sends. Users were made later than all the parts, and so have run when the first turn comes.
+    Autograd shows a shard's gradient only on that shard's turn. So where this process holds several, each user of a
+    shard reports what it sends. Users were made later than all the shards, and so have run when the first turn comes.
     """
 
     def __init__(self, x: Sharded, hook: Callable) -> None:
-        self.hook, self.place, self.origin, self.world = hook, place_of(x), x.origin, x.cut.world
-        self.edges = {(part.grad_fn, part.output_nr): at for at, part in enumerate(x.parts)}
+        self.hook, self.place, self.op_hash, self.mesh = hook, placement_of(x), x.op_hash, x.partition.mesh
+        self.edges = {(shard.grad_fn, shard.output_nr): at for at, shard in enumerate(x.local_shards)}
         self.removed = False
         self._registered, self._listening = ExitStack(), ExitStack()
         self._task, self._seen = -1, set[Any]()
         self._sent: list[Any] = []
         self._results: Any = None
-        self._from_twin: Tensor | None = None
-        for at, part in enumerate(x.parts):
-            self._registered.callback(part.register_hook(partial(self._on_turn, at)).remove)
-        self.world.hooks.append(self)
+        self._from_replicated: Tensor | None = None
+        for at, shard in enumerate(x.local_shards):
+            self._registered.callback(shard.register_hook(partial(self._on_turn, at)).remove)
+        self.mesh.batch.hooks.append(self)
 
     def remove(self) -> None:
         self.removed = True
         self._registered.close()
         self._listening.close()
 
-    def __enter__(self) -> "PartsHook":
+    def __enter__(self) -> "ShardsHook":
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -48,15 +48,15 @@ class PartsHook:
         self._listening.close()
         self.edges, self._seen, self._sent, self._results = {}, set(), [], None
 
-    def watch_twin(self, twin: Tensor) -> None:
+    def watch_replicated(self, replicated: Tensor) -> None:
         """A view that has become whole gets a second piece of its gradient, which then joins the first."""
         if not self.removed:
-            self._registered.callback(twin.register_hook(self._on_twin).remove)
+            self._registered.callback(replicated.register_hook(self._on_replicated).remove)
 
-    def _on_twin(self, gradient: Tensor) -> Any:
+    def _on_replicated(self, gradient: Tensor) -> Any:
         if not any(torch._C._will_engine_execute_node(node) for node, _ in self.edges):
-            return moves.whole(self.hook(gradient))
-        self._from_twin = gradient
+            return collectives.full_tensor(self.hook(gradient))
+        self._from_replicated = gradient
         return torch.zeros_like(gradient)
 
     def prepare(self) -> None:
@@ -83,21 +83,23 @@ class PartsHook:
                 self._sent[at] = gradients[slot] if self._sent[at] is None else self._sent[at] + gradients[slot]
 
     def _on_turn(self, at: int, gradient: Tensor | None) -> Tensor | None:
-        axis, cut, _ = self.place
-        if len(cut.own) == 1 or self._results is None:
-            self.world.origin = self.origin
-            whole: Any = from_gradients([gradient] if len(cut.own) == 1 else self._given(), *self.place)
+        shard_dim, partition, _ = self.place
+        if len(partition.local_extents) == 1 or self._results is None:
+            self.mesh.sync.begin_op(self.op_hash)
+            whole: Any = from_gradients([gradient] if len(partition.local_extents) == 1 else self._given(), *self.place)
             if whole is None:
                 return None
-            if self._from_twin is not None:
-                whole, self._from_twin = whole + self._from_twin, None
+            if self._from_replicated is not None:
+                whole, self._from_replicated = whole + self._from_replicated, None
             result = whole if (answer := self.hook(whole)) is None else answer
-            is_unsettled = type(result) is Sharded and result.unsettled
-            self._results = moves.parts_of(views.settled(result) if is_unsettled else result, axis, cut)
+            is_stale = type(result) is Sharded and result.link_is_stale
+            self._results = collectives.local_shards_of(
+                views.refresh_link(result) if is_stale else result, shard_dim, partition
+            )
         return self._results[at]
 
     def _given(self) -> list[Any]:
-        """Hooks on the same parts follow each other, so a later one starts from the earlier one's results."""
-        before = self.world.hooks[: self.world.hooks.index(self)]
+        """Hooks on the same shards follow each other, so a later one starts from the earlier one's results."""
+        before = self.mesh.batch.hooks[: self.mesh.batch.hooks.index(self)]
         earlier = [each for each in before if each.edges == self.edges and not each.removed]
         return earlier[-1]._results if earlier else self._sent

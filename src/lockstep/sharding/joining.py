@@ -12,11 +12,11 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lockstep.sharding import moves, strides
+from lockstep.sharding import collectives, strides
 from lockstep.sharding.declarations import Declared, Formula, Total
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.tensor import sharded
-from lockstep.sharding.world import World
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import from_local
 
 SMALL = 256  # elements of a sample's tensor that travels with the outline
 
@@ -33,7 +33,7 @@ class Slot:
 
 
 class Outline(NamedTuple):
-    shard: int
+    shard_id: int
     rows: int
     value: Any
 
@@ -55,10 +55,10 @@ def outline(value: Any, tensors: list[Tensor], with_small: bool) -> Any:
 
 
 class Joiner:
-    """`tensors` are those of this process's shards. `tie` links a part to the graph of the whole call."""
+    """`tensors` are those of this process's shards. `tie` links a shard to the graph of the whole call."""
 
-    def __init__(self, world: World, tensors: dict[int, list[Tensor]], tie: Callable = lambda part: part) -> None:
-        self.world, self.tensors, self.tie = world, tensors, tie
+    def __init__(self, mesh: Mesh, tensors: dict[int, list[Tensor]], tie: Callable = lambda shard: shard) -> None:
+        self.mesh, self.tensors, self.tie = mesh, tensors, tie
 
     def join(self, outlines: list[Outline], lists_are_fields: bool = False, is_outermost: bool = True) -> Any:
         """The outlines are those of all shards that have rows."""
@@ -93,7 +93,7 @@ class Joiner:
             return result
         if isinstance(first, list | tuple):
             if not _are_fields(outlines, lists_are_fields, is_outermost):
-                return type(first)(self._owned(item, each.shard) for each in outlines for item in each.value)
+                return type(first)(self._owned(item, each.shard_id) for each in outlines for item in each.value)
             fields = list(map(inner, zip(*values, strict=True)))
             return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
         if all((value == first) is True for value in values):
@@ -102,49 +102,55 @@ class Joiner:
             return sum(each.value * each.rows for each in outlines) / sum(each.rows for each in outlines)
         raise NeedsWhole(f"it returns a {type(first).__name__} that differs between shards")
 
-    def _parts(self, slots: dict[int, Slot], blank: tuple[int, ...]) -> list[Tensor]:
+    def _shards(self, slots: dict[int, Slot], blank: tuple[int, ...]) -> list[Tensor]:
         like, tracked = next(iter(slots.values())), any(slot.tracked for slot in slots.values())
-        homes = self.world.homes(torch.device("cpu") if like.on_host else self.world.device)
-        parts = [
-            self.tensors[shard][slots[shard].number]
-            if shard in slots
+        homes = self.mesh.devices_for(torch.device("cpu") if like.on_host else self.mesh.device)
+        shards = [
+            self.tensors[shard_id][slots[shard_id].number]
+            if shard_id in slots
             else torch.zeros(blank, dtype=like.dtype, device=home)
-            for shard, home in zip(self.world.mine, homes, strict=True)
+            for shard_id, home in zip(self.mesh.local_ids, homes, strict=True)
         ]
-        return list(map(self.tie, parts)) if tracked else parts
+        return list(map(self.tie, shards)) if tracked else shards
 
-    def _cut(self, slots: dict[int, Slot], axis: int) -> Tensor:
+    def _cut(self, slots: dict[int, Slot], shard_dim: int) -> Tensor:
         like = next(iter(slots.values()))
-        runs = tuple(slots[shard].shape[axis] if shard in slots else 0 for shard in range(self.world.shards))
-        parts = self._parts(slots, (*like.shape[:axis], 0, *like.shape[axis + 1 :]))
-        x = sharded(parts, axis, self.world.cut(runs), like.order)
-        return x if sum(runs) > 1 else moves.gather(x)
+        runs = tuple(
+            slots[shard_id].shape[shard_dim] if shard_id in slots else 0 for shard_id in range(self.mesh.shard_count)
+        )
+        shards = self._shards(slots, (*like.shape[:shard_dim], 0, *like.shape[shard_dim + 1 :]))
+        x = from_local(shards, shard_dim, self.mesh.partition(runs), like.order)
+        return x if sum(runs) > 1 else collectives.all_gather(x)
 
     def _rows(self, outlines: list[Outline]) -> Tensor:
         kinds = {(each.value.shape[1:], each.value.dtype) for each in outlines}
         if len(kinds) > 1:
             found = " and ".join(sorted(f"{list(shape)} of {dtype}" for shape, dtype in kinds))
             raise NeedsWhole(f"its rows differ between shards: {found}")
-        return self._cut({each.shard: each.value for each in outlines}, 0)
+        return self._cut({each.shard_id: each.value for each in outlines}, 0)
 
     def _total(self, outlines: list[Outline], weights: list | None) -> Tensor:
         """A sum, or a mean with these weights. A term without weight is left out, since it may be NaN."""
-        shares = {each.shard: 1 if weights is None else weights[at] / sum(weights) for at, each in enumerate(outlines)}
-        slots = {each.shard: each.value for each in outlines if shares[each.shard]}
-        parts = self._parts(slots, outlines[0].value.shape)
-        scaled = [part * shares.get(shard, 0.0) for shard, part in zip(self.world.mine, parts, strict=True)]
-        self.world.origin += 1
-        return moves.add_up(self.world, parts if weights is None else scaled)
+        shares = {
+            each.shard_id: 1 if weights is None else weights[at] / sum(weights) for at, each in enumerate(outlines)
+        }
+        slots = {each.shard_id: each.value for each in outlines if shares[each.shard_id]}
+        shards = self._shards(slots, outlines[0].value.shape)
+        scaled = [
+            shard * shares.get(shard_id, 0.0) for shard_id, shard in zip(self.mesh.local_ids, shards, strict=True)
+        ]
+        self.mesh.sync.extend_op(1)
+        return collectives.all_reduce(self.mesh, shards if weights is None else scaled)
 
-    def _owned(self, item: Any, shard: int) -> Any:
+    def _owned(self, item: Any, shard_id: int) -> Any:
         """One sample's item. Its tensors are cut so that their shard has all of them."""
 
         def tensor(slot: Slot) -> Tensor:
             if slot.value is not None:
                 return slot.value
             if not slot.shape:
-                return self._total([Outline(shard, 1, slot)], None)
-            return self._cut({shard: slot}, next((dim for dim, size in enumerate(slot.shape) if size > 1), 0))
+                return self._total([Outline(shard_id, 1, slot)], None)
+            return self._cut({shard_id: slot}, next((dim for dim, size in enumerate(slot.shape) if size > 1), 0))
 
         return apply_to_collection(item, Slot, tensor, allow_frozen=True)
 

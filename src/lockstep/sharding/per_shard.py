@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from lockstep.messages import UsageError, notice
-from lockstep.sharding import boundary, moves, steps, transforms, views
-from lockstep.sharding import world as worlds
+from lockstep.sharding import batch_state, boundary, collectives, steps, transforms, views
 from lockstep.sharding.lifetime import NeedsWhole
+from lockstep.sharding.lines import user_line
+from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded
-from lockstep.sharding.world import World
 
 
 class PerShard:
@@ -30,20 +30,28 @@ class PerShard:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        world, function = worlds.current, self.function
-        if world is None or world.inside or world.rows < 2 or transforms.are_active(world):
+        mesh, function = batch_state.current, self.function
+        if mesh is None or mesh.batch.in_per_shard or mesh.batch.rows < 2 or transforms.are_active(mesh):
             return function(*args, **kwargs)
         # Which arguments are cut is told by their lengths, so each new pattern is rehearsed.
-        pattern = tuple(tree_leaves(boundary.map_rows(lambda _: True, (args, kwargs), world.rows, lambda _: False)))
-        key = (worlds.user_line(), name_of(function), pattern, world.model.training, torch.is_grad_enabled())
+        pattern = tuple(
+            tree_leaves(boundary.map_rows(lambda _: True, (args, kwargs), mesh.batch.rows, lambda _: False))
+        )
+        key = (
+            user_line(),
+            name_of(function),
+            pattern,
+            mesh.batch.model.module.training,
+            torch.is_grad_enabled(),
+        )
         try:
-            if key not in world.verdicts and world.rehearse:
-                rehearse(world, function, (args, kwargs))
-            if world.verdicts.setdefault(key, True):
-                return boundary.on_shards(world, function, (args, kwargs))
+            if key not in mesh.batch.model.verdicts and mesh.rehearse:
+                rehearse(mesh, function, (args, kwargs))
+            if mesh.batch.model.verdicts.setdefault(key, True):
+                return boundary.on_shards(mesh, function, (args, kwargs))
         except NeedsWhole as reason:
-            world.verdicts[key] = False
-            give_up(world, f"{name_of(function)} at {key[0]}", str(reason))
+            mesh.batch.model.verdicts[key] = False
+            give_up(mesh, f"{name_of(function)} at {key[0]}", str(reason))
         return function(*args, **kwargs)
 
 
@@ -61,64 +69,63 @@ def name_of(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
-def give_up(world: World, what: str, reason: str) -> None:
+def give_up(mesh: Mesh, what: str, reason: str) -> None:
     problem = f"per_shard cannot run {what} on one shard at a time, since {reason}."
-    if world.strict:
+    if mesh.strict:
         raise UsageError(f"{problem} Change the function, or call it without per_shard.")
     notice(f"{problem} It runs on the whole batch, which gives the right result more slowly.", once=True)
 
 
-def rehearse(world: World, function: Callable, arguments: Any) -> None:
-    """Run the first shard's samples whole and in two parts, on copies, and raise NeedsWhole if that differs."""
-    runs = world.even(world.rows).runs
-    shards = 1 if runs[0] > 1 else 2
-    rows = sum(runs[:shards])
+def rehearse(mesh: Mesh, function: Callable, arguments: Any) -> None:
+    """Run the first shard's samples whole and as two shards, on copies, and raise NeedsWhole if that differs."""
+    runs = mesh.even(mesh.batch.rows).runs
+    rows = runs[0] if runs[0] > 1 else sum(runs[:2])
 
     def copied(x: Tensor) -> Tensor:
-        return moves.whole(x).detach().clone().requires_grad_(x.requires_grad).clone()
+        return collectives.full_tensor(x).detach().clone().requires_grad_(x.requires_grad).clone()
 
     def first_rows(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return apply_to_collection(x[:rows], Tensor, copied)
-        if len(x) != world.rows and (x.axis or len(x) % world.rows):  # type: ignore[attr-defined]
+        if len(x) != mesh.batch.rows and (x.shard_dim or len(x) % mesh.batch.rows):  # type: ignore[attr-defined]
             raise NeedsWhole("an argument's first dimension is not the samples")
-        return copied(x[: len(x) // world.rows * rows])
+        return copied(x[: len(x) // mesh.batch.rows * rows])
 
-    sample = boundary.map_rows(first_rows, arguments, world.rows, lambda x: copied(x) if type(x) is Sharded else x)
-    stage, problem = World(2, [world.device]), None
-    stage.model, stage.rows = world.model, rows
+    sample = boundary.map_rows(first_rows, arguments, mesh.batch.rows, lambda x: copied(x) if type(x) is Sharded else x)
+    stage, problem = Mesh(2, [mesh.device]), None
+    stage.batch.model.module, stage.batch.rows = mesh.batch.model.module, rows
 
     def halved(original: Any, x: Any) -> Any:
-        is_longer = isinstance(original, Tensor) and boundary.is_rows(original, world.rows) and len(x) != rows
+        is_longer = isinstance(original, Tensor) and boundary.is_rows(original, mesh.batch.rows) and len(x) != rows
         return steps.split(stage, x.view(rows, -1, *x.shape[1:])).flatten(0, 1) if is_longer else x
 
-    tensors = [x for x in tree_leaves(sample) if isinstance(x, Tensor)] + list(world.model.buffers())
+    tensors = [x for x in tree_leaves(sample) if isinstance(x, Tensor)] + list(mesh.batch.model.module.buffers())
     versions = list(map(views.version, tensors))
     try:
-        with _without_effects(world, rows), steps.stepping(World(1, [world.device])):
-            worlds.current = None
+        with _without_effects(mesh, rows), steps.stepping(Mesh(1, [mesh.device])):
+            batch_state.current = None
             want = function(*sample[0], **sample[1])
             if versions != list(map(views.version, tensors)):
                 raise NeedsWhole("it changes an argument or a buffer, as BatchNorm does when it trains")
-        with _without_effects(world, rows), steps.stepping(stage):
+        with _without_effects(mesh, rows), steps.stepping(stage):
             args = [halved(*each) for each in zip(arguments[0], sample[0], strict=True)]
             check_same(boundary.on_shards(stage, function, (args, sample[1])), want)
     except NeedsWhole as reason:
         problem = str(reason)
-    world.origin = 0
-    if problem := next(filter(None, world.meet(problem)), None):
+    mesh.sync.begin_op()
+    if problem := next(filter(None, mesh.sync.all_gather_object(problem)), None):
         raise NeedsWhole(problem)
 
 
 @contextmanager
-def _without_effects(world: World, rows: int) -> Iterator[None]:
-    samples, buffers = worlds.samples, [(buffer, buffer.clone()) for buffer in world.model.buffers()]
-    worlds.samples = samples and replace(samples, indices=samples.indices[:rows])
+def _without_effects(mesh: Mesh, rows: int) -> Iterator[None]:
+    samples, buffers = batch_state.samples, [(buffer, buffer.clone()) for buffer in mesh.batch.model.module.buffers()]
+    batch_state.samples = samples and replace(samples, indices=samples.indices[:rows])
     try:
-        with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
+        with torch.random.fork_rng([mesh.device] if mesh.device.type == "cuda" else []):
             yield
     finally:
-        worlds.samples = samples
+        batch_state.samples = samples
         for buffer, values in buffers:
             buffer.data.copy_(values)
 
@@ -140,7 +147,7 @@ def check_same(got: Any, want: Any) -> None:
     if form != wanted_form:
         raise NeedsWhole("the shards' results do not join into the form of the whole batch's")
     is_mixed = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-    for one, other in zip(map(moves.whole, ours), theirs, strict=True):
+    for one, other in zip(map(collectives.full_tensor, ours), theirs, strict=True):
         if isinstance(other, float | Tensor) and isinstance(one, float | Tensor):
             one, other = torch.as_tensor(one).detach(), torch.as_tensor(other).detach()
             same = one.shape == other.shape and one.dtype == other.dtype

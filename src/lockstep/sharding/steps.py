@@ -1,4 +1,4 @@
-"""The settings under which a step runs, and the cutting of ordinary tensors."""
+"""The settings under which a step runs, and the cutting of replicated tensors."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lockstep.messages import UsageError
-from lockstep.sharding import lifetime, moves, strides, transforms
-from lockstep.sharding import world as worlds
-from lockstep.sharding.tensor import Sharded, in_function, sharded
-from lockstep.sharding.world import World
+from lockstep.sharding import batch_state, collectives, lifetime, strides, transforms
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import Sharded, from_local, in_function
 
 WORTH_CUTTING = 2**24  # multiplications in a layer whose input has nothing to do with the batch's size
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding)
@@ -21,24 +20,24 @@ _HOOK_KEY = -1  # torch counts its own from 0
 
 
 @contextmanager
-def stepping(world: World) -> Iterator[None]:
+def stepping(mesh: Mesh) -> Iterator[None]:
     """Meanwhile all ranks run the same code, so rules apply."""
-    if world.in_step:
+    if mesh.batch.in_step:
         yield
         return
-    outer, worlds.current, world.in_step = worlds.current, world, True
+    outer, batch_state.current, mesh.batch.in_step = batch_state.current, mesh, True
     try:
         with (
             torch.autograd.set_multithreading_enabled(False),  # threads would reorder the collectives
-            # A compiler fuses the work of the parts that a process holds, so the bits would depend on who holds them.
-            torch.compiler.set_stance("force_eager") if world.ordered else nullcontext(),
+            # A compiler fuses the work of the shards that a process holds, so the bits would depend on who holds them.
+            torch.compiler.set_stance("force_eager") if mesh.ordered else nullcontext(),
             torch.jit.optimized_execution(False),  # a fused kernel would read the wrapper's memory, and it has none
         ):
             yield
     finally:
-        worlds.current, world.in_step, world.inside = outer, False, False
-    world.held = lifetime.alive(world) if world.peers else {}
-    lent, world.lent = world.lent, []
+        batch_state.current, mesh.batch.in_step, mesh.batch.in_per_shard = outer, False, False
+    mesh.batch.held = lifetime.alive(mesh) if mesh.peers else {}
+    lent, mesh.batch.lent = mesh.batch.lent, []
     for now, before, line in lent:
         if not torch.equal(now.nan_to_num(), before.nan_to_num()):
             raise UsageError(
@@ -46,18 +45,18 @@ def stepping(world: World) -> Iterator[None]:
             )
 
 
-def split(world: World, x: Tensor, number: int = 0) -> Tensor:
+def split(mesh: Mesh, x: Tensor, number: int = 0) -> Tensor:
     """A copy that is cut along its first dimension. That changes where work is done, and never its result."""
-    if type(x) is Sharded and x.kept is not None:
-        x = x.kept
+    if type(x) is Sharded and x.replicated is not None:
+        x = x.replicated
     if type(x) not in (Tensor, FakeTensor) or x.layout != torch.strided or x.is_nested or not x.ndim or len(x) < 2:
         return x
     if torch._C._functorch.is_functorch_wrapped_tensor(x):
         return x
-    cut = world.even(len(x))
+    partition = mesh.even(len(x))
     order = range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride())
-    world.origin = hash((number, *x.shape))
-    return sharded([part.clone() for part in moves.cut_up(x, 0, cut)], 0, cut, order)
+    mesh.sync.begin_op(number, *x.shape)
+    return from_local([shard.clone() for shard in collectives.scatter(x, 0, partition)], 0, partition, order)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
@@ -97,23 +96,28 @@ def cutting_at(layers: list[nn.Module]) -> Iterator[None]:
 
 
 def _cut_input(layer: Any, args: tuple) -> tuple | None:
-    world = worlds.current
-    if world is None or not args or (type(x := args[0]) is Sharded and x.kept is None) or not isinstance(x, Tensor):
+    mesh = batch_state.current
+    if (
+        mesh is None
+        or not args
+        or (type(x := args[0]) is Sharded and x.replicated is None)
+        or not isinstance(x, Tensor)
+    ):
         return None
     width = getattr(layer, "out_features", getattr(layer, "out_channels", 0))
     least = 1 if isinstance(layer, nn.Embedding) else len(getattr(layer, "kernel_size", ())) + 2
-    return None if world.inside or x.ndim < least else (cut_if_worth(x, width), *args[1:])
+    return None if mesh.batch.in_per_shard or x.ndim < least else (cut_if_worth(x, width), *args[1:])
 
 
 @torch.compiler.allow_in_graph
 def cut_if_worth(x: Tensor, width: int) -> Tensor:
     """`width` is the layer's, and 0 for an embedding."""
-    world = worlds.current
-    if world is None or world.inside or transforms.are_active(world) or in_function():
+    mesh = batch_state.current
+    if mesh is None or mesh.batch.in_per_shard or transforms.are_active(mesh) or in_function():
         return x
-    if isinstance(x, FakeTensor) and not world.sealed:  # Dynamo only wants the result's shape
+    if isinstance(x, FakeTensor) and not mesh.sync.is_sealed:  # Dynamo only wants the result's shape
         return x
     if not width:  # positions are the same for all samples, and are not cut
-        return split(world, x) if len(x) == world.rows else x
-    is_large = x.numel() * width > WORTH_CUTTING and len(x) >= world.shards
-    return split(world, x) if is_large or len(x) % max(world.rows, 1) == 0 else x
+        return split(mesh, x) if len(x) == mesh.batch.rows else x
+    is_large = x.numel() * width > WORTH_CUTTING and len(x) >= mesh.shard_count
+    return split(mesh, x) if is_large or len(x) % max(mesh.batch.rows, 1) == 0 else x

@@ -1,6 +1,6 @@
 """The strides that a tensor would have on one device.
 
-They decide whether `reshape` gives a view, and in which order a draw fills the tensor. A part shows them, unless it
+They decide whether `reshape` gives a view, and in which order a draw fills the tensor. A shard shows them, unless it
 has one row or none. Then they come from running the call on fake tensors of the whole shapes.
 """
 

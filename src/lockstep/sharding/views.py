@@ -1,9 +1,9 @@
 """Keeps a tensor and its views in step.
 
-Note [Views and writes]: a view with a rule is made of views of the parts, so torch carries a write from one to the
+Note [Views and writes]: a view with a rule is made of views of the shards, so torch carries a write from one to the
 others. Only the wrappers' links to the graph go out of date, and `written` renews them. A view or a write without a
 rule needs the whole tensor. Then the tensor that owns the memory is gathered, each of its views is made again from the
-result, and from then on each wrapper stands for its ordinary twin, `kept`.
+result, and from then on each wrapper stands for its replicated twin, `replicated`.
 """
 
 import weakref
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from lockstep.messages import UsageError
-from lockstep.sharding.moves import gather
-from lockstep.sharding.tensor import Rejoin, Sharded, in_function, natively, open_parts
-from lockstep.sharding.world import user_line
+from lockstep.sharding.collectives import all_gather
+from lockstep.sharding.lines import user_line
+from lockstep.sharding.tensor import Rejoin, Sharded, in_function, natively, open_shards
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -44,36 +44,38 @@ def family(x: Sharded) -> Iterator[Sharded]:
             yield from family(view)
 
 
-def keep_whole(x: Sharded, value: Tensor | None = None) -> Tensor:
-    """Make the tensor ordinary for good, with all that shares its memory. `value` is its root's, if that is known."""
-    if x.kept is None:
+def make_replicated(x: Sharded, value: Tensor | None = None) -> Tensor:
+    """Make the tensor replicated for good, with all that shares its memory. `value` is its root's, if that is known."""
+    if x.replicated is None:
         root = root_of(x)
-        root.cut.world.origin = hash((root.cut.world.origin, root.origin))
-        inference = root.parts[0].is_inference()
+        root.partition.mesh.sync.extend_op(root.op_hash)
+        inference = root.local_shards[0].is_inference()
         with torch.inference_mode(inference), torch.set_grad_enabled(not inference):
             for member in list(family(root)):
-                _keep(member, value)
-    return settled(x)
+                _replicate(member, value)
+    return refresh_link(x)
 
 
-def _keep(x: Sharded, value: Tensor | None) -> None:
-    if x.unsettled:
-        open_parts(x)
+def _replicate(x: Sharded, value: Tensor | None) -> None:
+    if x.link_is_stale:
+        open_shards(x)
     if x.source is None:
-        kept = gather(x, value if value is None or value.is_inference() == x.parts[0].is_inference() else value.clone())
+        replicated = all_gather(
+            x, value if value is None or value.is_inference() == x.local_shards[0].is_inference() else value.clone()
+        )
     else:
         source, replay = x.source
         with natively():
             tracked = x.requires_grad
         with torch.set_grad_enabled(tracked and not x.opened):
-            kept = replay(source.kept if tracked and not x.opened else source.kept.detach())  # type: ignore[arg-type,union-attr]
-        x.bypassed = kept.requires_grad
+            replicated = replay(source.replicated if tracked and not x.opened else source.replicated.detach())  # type: ignore[arg-type,union-attr]
+        x.bypassed = replicated.requires_grad
         if tracked and not x.bypassed:
-            kept = gather(x, kept)
+            replicated = all_gather(x, replicated)
     for hook in x.hooks if x.bypassed else ():
-        hook.watch_twin(kept)
-    x.kept, x.unsettled = kept, True
-    x.kept_version = x.linked_version = version(kept)
+        hook.watch_replicated(replicated)
+    x.replicated, x.link_is_stale = replicated, True
+    x.replicated_version = x.linked_version = version(replicated)
     with natively():
         x.link = x.grad_fn
 
@@ -82,50 +84,50 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def settled(x: Sharded) -> Tensor:
-    """What a function should get in place of a tensor that is `unsettled`."""
-    kept = x.kept
+def refresh_link(x: Sharded) -> Tensor:
+    """What a function should get in place of a tensor that is `link_is_stale`."""
+    replicated = x.replicated
     if in_function():
-        if kept is not None and kept.requires_grad and version(kept) != x.linked_version:
+        if replicated is not None and replicated.requires_grad and version(replicated) != x.linked_version:
             raise UsageError(
                 f"The custom Function at {user_line()} got a tensor that was changed through a view of some of its "
                 "rows. Pass it lockstep.gather_rows(tensor)."
             )
-        return x if kept is None else kept
-    if kept is None:
-        x.unsettled = False
-        open_parts(x)
+        return x if replicated is None else replicated
+    if replicated is None:
+        x.link_is_stale = False
+        open_shards(x)
         return x
     with natively():
         tracked, node = x.requires_grad, x.grad_fn
-    if tracked and (node is not x.link or not kept.requires_grad):  # a custom Function has made or changed it
-        open_parts(x)
+    if tracked and (node is not x.link or not replicated.requires_grad):  # a custom Function has made or changed it
+        open_shards(x)
         with torch.enable_grad():
-            x.kept = gather(x, kept.detach())
-        x.kept_version = x.linked_version = version(kept)
-    elif version(kept) != x.linked_version:
-        _relink(x, [kept])
-        x.linked_version = version(kept)
-    return x.kept  # type: ignore[return-value]
+            x.replicated = all_gather(x, replicated.detach())
+        x.replicated_version = x.linked_version = version(replicated)
+    elif version(replicated) != x.linked_version:
+        _relink(x, [replicated])
+        x.linked_version = version(replicated)
+    return x.replicated  # type: ignore[return-value]
 
 
 def written(x: Sharded) -> None:
-    """Call after a write to a tensor's parts, or to its twin."""
+    """Call after a write to a tensor's shards, or to its twin."""
     if in_function():
         written_outside(x)
-    elif x.kept is not None:
+    elif x.replicated is not None:
         for member in family(root_of(x)):
-            settled(member)
-    elif torch.is_grad_enabled() and x.parts[0].requires_grad:
+            refresh_link(member)
+    elif torch.is_grad_enabled() and x.local_shards[0].requires_grad:
         for member in family(root_of(x)):
-            _relink(member, member.parts)
+            _relink(member, member.local_shards)
 
 
-def _relink(x: Sharded, parts: list[Tensor]) -> None:
+def _relink(x: Sharded, shards: list[Tensor]) -> None:
     with natively(), torch.enable_grad():
-        if parts[0].requires_grad and not (x.requires_grad and x.is_leaf):
+        if shards[0].requires_grad and not (x.requires_grad and x.is_leaf):
             with suppress(RuntimeError):  # torch refuses some views once their base has changed, and will again
-                Rejoin.apply(x, *parts)
+                Rejoin.apply(x, *shards)
                 x.opened, x.link = False, x.grad_fn
 
 
@@ -134,8 +136,8 @@ def written_outside(x: Sharded) -> None:
     with natively():
         tracked = [member for member in family(root_of(x)) if member.grad_fn is not None]
         for member in family(root_of(x)):
-            member.unsettled, member.link = True, member.grad_fn
-            member.linked_version = 0 if member.kept is None else version(member.kept)
+            member.link_is_stale, member.link = True, member.grad_fn
+            member.linked_version = 0 if member.replicated is None else version(member.replicated)
     if len(tracked) > 1:
         raise UsageError(
             f"The custom Function at {user_line()} writes to a tensor that shares its memory with another. "

@@ -1,4 +1,4 @@
-"""Spreads the weights by buckets, whose sums travel while the backward pass goes on.
+"""Replicates the weights by buckets, whose sums travel while the backward pass goes on.
 
 A bucket is two nodes in the graph. `_Start` runs as soon as its weights' gradients exist, and starts their all-reduce.
 `_Wait` runs at the end of the pass, and hands the sums to the weights.
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.sharding import moves, strides
+from lockstep.sharding import collectives, strides
 from lockstep.sharding.accumulation import Accumulation
-from lockstep.sharding.tensor import Parts
-from lockstep.sharding.world import World
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import LocalShards
 
 # The first layers' sum starts last, and nothing hides its time. So a model gets many buckets, within limits.
 BUCKETS, LEAST_BUCKET_BYTES, BUCKET_BYTES = 16, 4 * 2**20, 25 * 2**20
@@ -24,21 +24,19 @@ ALIGNMENT = 64  # CUDA kernels add in another order when a tensor is not aligned
 class Weights:
     """`groups` never share a bucket, so that a backward pass for one optimizer does not run another's layers."""
 
-    def __init__(self, world: World, groups: Iterable[Sequence[Tensor]]) -> None:
-        self.world = world
+    def __init__(self, mesh: Mesh, groups: Iterable[Sequence[Tensor]]) -> None:
+        self.mesh = mesh
         self.buckets = [bucket for group in groups for bucket in _buckets(group)]
         self._places = {id(weight): at for at, bucket in enumerate(self.buckets) for weight in bucket}
         self._numbers = {key: number for number, key in enumerate(self._places)}
-        self._spread: dict[int, Parts] = {}
-        self.agreed: set[int] = set()  # ids of the weights whose gradients are sums over all shards
-        self.accumulation = Accumulation(world)
+        self._replicas: dict[int, LocalShards] = {}
+        self.accumulation = Accumulation(mesh)
         self._flats: dict[int, Tensor] = {}
         self.greeted = -1  # the last backward pass that began with a handshake
 
     def forget(self) -> None:
         """Call after each batch."""
-        self._spread.clear()
-        self.agreed.clear()
+        self._replicas.clear()
 
     def flat_for(self, number: int, like: Tensor, length: int) -> Tensor:
         """A bucket's memory. The last step's serves again, unless someone still holds one of its gradients."""
@@ -47,22 +45,26 @@ class Weights:
             flat = self._flats[number] = like.new_empty(length)
         return flat.detach()
 
-    def spread(self, weight: Tensor) -> Parts | None:
+    def replicate(self, weight: Tensor) -> LocalShards | None:
         """None for any other tensor, and for a weight with hooks, which would also run when it is not used."""
-        key, world = id(weight), self.world
+        key, mesh = id(weight), self.mesh
         if key not in self._places:
             return None
-        world.origin = hash((world.origin, self._numbers[key]))
-        self.agreed.add(key)
+        mesh.sync.extend_op(self._numbers[key])
+        mesh.batch.model.agreed.add(key)
         if _has_hooks(weight):
             return None
-        parts = self._spread.get(key)
-        if parts is None or not parts[0].is_set_to(weight) or (world.copies and parts.version != weight._version):  # type: ignore[attr-defined]
+        shards = self._replicas.get(key)
+        if (
+            shards is None
+            or not shards[0].is_set_to(weight)
+            or (mesh.spans_devices and shards.version != weight._version)  # type: ignore[attr-defined]
+        ):
             self._open(self._places[key])
-        return self._spread[key]
+        return self._replicas[key]
 
     def _open(self, number: int) -> None:
-        world = self.world
+        mesh = self.mesh
         members = [each for each in self.buckets[number] if each.requires_grad and not _has_hooks(each)]
         waits: list[Callable[[], None]] = []
         waited = _Wait.apply(waits, *members)
@@ -70,10 +72,10 @@ class Weights:
         # Autograd runs the ready node with the highest number first.
         waited[0].grad_fn._set_sequence_nr(0)
         aliases[0].grad_fn._set_sequence_nr(2**62 + number)
-        world.trail = hash((world.trail, number))
+        mesh.sync.note_backward_collective()
         for at, weight in enumerate(members):
-            self._spread[id(weight)] = parts = Parts(aliases[at :: len(members)])
-            parts.version = weight._version  # type: ignore[attr-defined]
+            self._replicas[id(weight)] = shards = LocalShards(aliases[at :: len(members)])
+            shards.version = weight._version  # type: ignore[attr-defined]
 
 
 def _is_shared(tensor: Tensor) -> bool:
@@ -117,18 +119,18 @@ class _Start(torch.autograd.Function):
     def forward(ctx: Any, owner: Weights, number: int, waits: list, members: list, *weights: Tensor) -> tuple:
         ctx.set_materialize_grads(False)
         ctx.owner, ctx.number, ctx.waits, ctx.members = owner, number, waits, members
-        homes = owner.world.homes(weights[0].device)
+        homes = owner.mesh.devices_for(weights[0].device)
         aliases = [(weight.detach(), home) for home in homes for weight in weights]
-        return tuple([alias.to(home) if owner.world.copies else alias for alias, home in aliases])
+        return tuple([alias.to(home) if owner.mesh.spans_devices else alias for alias, home in aliases])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple:
-        world: World = ctx.owner.world
-        count = len(gradients) // len(world.mine)
-        terms = {at: each for at in range(count) if (each := moves.filled(gradients[at::count], world))}
-        world.origin = hash(tuple(terms))
-        alone = [at for at, each in terms.items() if not world.peers or each[0].is_sparse or each[0].requires_grad]
-        sums = {at: moves.add_up(world, terms.pop(at), "the backward pass") for at in alone}
+        mesh: Mesh = ctx.owner.mesh
+        count = len(gradients) // len(mesh.local_ids)
+        terms = {at: each for at in range(count) if (each := collectives.filled(gradients[at::count], mesh))}
+        mesh.sync.begin_op(*terms)
+        alone = [at for at, each in terms.items() if not mesh.peers or each[0].is_sparse or each[0].requires_grad]
+        sums = {at: collectives.all_reduce(mesh, terms.pop(at), "the backward pass") for at in alone}
         accumulation = ctx.owner.accumulation
         for at in list(terms):
             if (earlier := accumulation.own.pop(ctx.members[at], None)) is not None:
@@ -150,12 +152,12 @@ def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
 
 def _start_sum(owner: Weights, number: int, terms: list[list[Tensor]], waits: list) -> list[Tensor]:
     """Views of one flat tensor, which holds the sums once `waits` have been called."""
-    world, places, length = owner.world, [], 0
-    assert world.peers is not None
+    mesh, places, length = owner.mesh, [], 0
+    assert mesh.peers is not None
     # One handshake for each pass is enough, and more would queue behind the buckets on a slow link.
     if owner.greeted != (task := torch._C._current_graph_task_id()):
         owner.greeted = task
-        world.meet(line="the backward pass")
+        mesh.sync.check_in_sync(line="the backward pass")
     for first, *_ in terms:
         places.append((first.shape, _contiguous_strides(first.shape), length))
         length += first.numel() + -first.numel() % ALIGNMENT
@@ -165,9 +167,9 @@ def _start_sum(owner: Weights, number: int, terms: list[list[Tensor]], waits: li
         torch._foreach_copy_(views := [flat.as_strided(*place) for place in places], list(tensors))
         return flat, views
 
-    if world.ordered:
-        flat = world.peers.sum_in_order([packed(of_shard)[0] for of_shard in zip(*terms, strict=True)])
+    if mesh.ordered:
+        flat = mesh.peers.sum_in_order([packed(of_shard)[0] for of_shard in zip(*terms, strict=True)])
         return [flat.as_strided(*place) for place in places]
     flat, views = packed([reduce(torch.add, each) for each in terms])
-    waits.append(world.peers.start_sum(flat))
+    waits.append(mesh.peers.start_sum(flat))
     return views

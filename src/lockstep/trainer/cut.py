@@ -16,13 +16,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lockstep.batches.collation import Batch
 from lockstep.batches.randomness import host_state
 from lockstep.distributed.copies import check_round_trip
-from lockstep.sharding import compiling, lifetime, moves, steps
+from lockstep.sharding import compiling, lifetime, steps, transport
 from lockstep.sharding.accumulation import Unsummed
 from lockstep.sharding.costs import Costs
+from lockstep.sharding.lines import call_step
+from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.rules.layers import add_torchvision
 from lockstep.sharding.tensor import Sharded
 from lockstep.sharding.weights import Weights
-from lockstep.sharding.world import World, call_step
 from lockstep.trainer import hooks, internals
 from lockstep.trainer.drift import Drift
 from lockstep.trainer.effects import Effects
@@ -32,30 +33,32 @@ from lockstep.trainer.runner import Runner
 class CutRunner(Runner):
     """Lightning's loops and hooks run as on one device. This cuts the batch before a step, and tidies up after it."""
 
-    world: World
+    mesh: Mesh
     _is_arriving = False  # between the opening of a batch and its transfer
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         layout, strategy = self.layout, self.trainer.strategy
-        assert layout.world is not None
-        self.world = world = layout.world
-        peers = world.peers
-        world.model, world.costs = self.module, Costs()
-        world.weights = Weights(world, self._weights_by_optimizer())
-        self._accumulation = world.weights.accumulation
+        assert layout.mesh is not None
+        self.mesh = mesh = layout.mesh
+        peers = mesh.peers
+        mesh.batch.model.module, mesh.batch.model.costs = self.module, Costs()
+        mesh.batch.model.weights = self._weights = Weights(mesh, self._weights_by_optimizer())
+        self._accumulation = self._weights.accumulation
         # Adding up in shard order, and taking back a batch that is skipped, need each batch's own gradient.
         self._defers = (
-            bool(peers) and self.trainer.accumulate_grad_batches > 1 and not (world.ordered or self.skip_nonfinite)
+            bool(peers) and self.trainer.accumulate_grad_batches > 1 and not (mesh.ordered or self.skip_nonfinite)
         )
         if not strategy.sync_batchnorm:  # type: ignore[attr-defined]
             norms = [each for each in self.module.modules() if isinstance(each, _BatchNorm)]
             own = [each for each in norms if not isinstance(each, nn.SyncBatchNorm)]
-            world.per_shard_norms = {id(x) for each in own for x in (each.weight, each.running_mean) if x is not None}
-        self._drift: Drift | None = Drift(self.trainer, world, self.group) if peers else None
-        self._effects = Effects(self.trainer, world, self.undo)
-        self.group.servers["rows"] = partial(lifetime.serve, world)
-        self.group.servers["gradients"] = self._accumulation.add_up
+            mesh.batch.model.per_shard_norms = {
+                id(x) for each in own for x in (each.weight, each.running_mean) if x is not None
+            }
+        self._drift: Drift | None = Drift(self.trainer, mesh, self.group) if peers else None
+        self._effects = Effects(self.trainer, mesh, self.undo)
+        self.group.servers["rows"] = partial(lifetime.serve, mesh)
+        self.group.servers["gradients"] = self._accumulation.all_reduce
         self.undo.callback(self.group.servers.clear)
         check_round_trip(layout.devices)
         self._layers = steps.layers_of(self.module)
@@ -71,18 +74,19 @@ class CutRunner(Runner):
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        if self.world.in_step:
+        if self.mesh.batch.in_step:
             yield
             return
-        with self._effects.as_on_one_device(), steps.stepping(self.world), steps.cutting_at(self._layers):
+        with self._effects.as_on_one_device(), steps.stepping(self.mesh), steps.cutting_at(self._layers):
             yield
 
     def _begin(self, batch: Batch) -> Any:
-        world = self.world
-        world.rows, world.origin, world.trail, world.meetings = batch.rows, 0, 0, 0
+        mesh = self.mesh
+        mesh.batch.rows = batch.rows
+        mesh.sync.reset()
         self._started, self._is_arriving = time.perf_counter(), True
         self.reseed(self._key)  # a loader may have left each rank's generators elsewhere
-        self._before_hooks.enter_context(self._stepping())  # so that Lightning's transfer moves the parts
+        self._before_hooks.enter_context(self._stepping())  # so that Lightning's transfer moves the shards
         return super()._begin(batch)
 
     def transferred(self, data: Any) -> Any:
@@ -90,20 +94,20 @@ class CutRunner(Runner):
             return data
         data, self._is_arriving, hook = self._cut(data), False, "on_train_batch_start"
         self._before_hooks.close()
-        if self.world.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
+        if self.mesh.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
             internals.replace_method(self.module, hook, hooks.SkipTogether(self.module, self.group), self._before_hooks)
         return data
 
     def _cut(self, data: Any) -> Any:
-        """Cut the tensors that have a row for each sample. Any others spread at their first layer."""
+        """Cut the tensors that have a row for each sample. Any others are split at their first layer."""
         done: dict[int, Tensor] = {}
 
         def is_wanted(x: Tensor) -> bool:
-            return (type(x) is not Sharded or x.kept is not None) and x.shape[:1] == (self.world.rows,)
+            return (type(x) is not Sharded or x.replicated is not None) and x.shape[:1] == (self.mesh.batch.rows,)
 
         def split(x: Tensor) -> Tensor:
             if id(x) not in done:
-                done[id(x)] = steps.split(self.world, x, len(done)) if is_wanted(x) else x
+                done[id(x)] = steps.split(self.mesh, x, len(done)) if is_wanted(x) else x
             return done[id(x)]
 
         return steps.map_tensors(split, data)
@@ -139,38 +143,41 @@ class CutRunner(Runner):
             call_step(backward)
 
     def data_at(self, place: tuple[int, int]) -> Any:
-        self.world.origin = self.world.trail = 0
+        self.mesh.sync.reset()
         data = super().data_at(place)
         self.reseed(place)
         with self._stepping():
-            return lifetime.ordinary(data)
+            return lifetime.to_replicated(data)
 
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
         values = super()._probe(loss, [grad for grad in grads if type(grad) is not Unsummed])
         if own := [grad.own for grad in grads if type(grad) is Unsummed]:
-            self.world.origin = 0
-            theirs = moves.total(self.world, [super()._probe(loss, own)[1:].sum(0, True)], "the check of the gradients")
+            self.mesh.sync.begin_op()
+            theirs = transport.all_reduce(
+                self.mesh, [super()._probe(loss, own)[1:].sum(0, True)], "the check of the gradients"
+            )
             values = torch.cat([values, theirs])
         return values
 
     def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
-        world = self.world
+        mesh = self.mesh
         if self.readers[hook]:
             self.group.exchange(hook)  # what a hook on another rank reads must be at hand until then
-        while world.hooks:
-            world.hooks.pop().release()
-        world.held = {}
-        world.weights.forget()
-        survivors = world.held = lifetime.alive(world)
+        while mesh.batch.hooks:
+            mesh.batch.hooks.pop().release()
+        mesh.batch.held = {}
+        mesh.batch.model.agreed.clear()
+        self._weights.forget()
+        survivors = mesh.batch.held = lifetime.alive(mesh)
         drift = self._drift if self.trainer.training else None
         report = (list(survivors), self._effects.report(), drift and drift.report())
         signal, save, reports = self._agree(topic, save, report)
         names, effects, drifts = zip(*reports, strict=True)
         self._effects.check(effects)
-        world.held = {}
-        lifetime.end_batch(world, survivors, list(names))
+        mesh.batch.held = {}
+        lifetime.end_batch(mesh, survivors, list(names))
         if drift:
             drift.mend(drifts)
-        if world.costs and not world.costs.add_step(time.perf_counter() - self._started):
-            world.costs = None
+        if mesh.batch.model.costs and not mesh.batch.model.costs.add_step(time.perf_counter() - self._started):
+            mesh.batch.model.costs = None
         return signal, save

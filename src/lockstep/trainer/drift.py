@@ -1,7 +1,7 @@
 """Keeps the ranks' weights and buffers equal.
 
-Each rank computes ordinary tensors by itself. Some of CUDA's kernels add in no fixed order, so those can differ in the
-last bit, and training would amplify that. So whatever lasts, and is not a sum over all ranks, is taken from rank 0.
+Each rank computes replicated tensors by itself. Some of CUDA's kernels add in no fixed order, so those can differ in
+the last bit, and training would amplify that. So whatever lasts, and is not a sum over all ranks, is taken from rank 0.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,15 +15,15 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from lockstep.distributed.group import Group
+from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.views import version
-from lockstep.sharding.world import World
 
 CHECK_EVERY = 100  # batches, since reading the weights' sum waits for the GPU
 
 
 class Drift:
-    def __init__(self, trainer: Any, world: World, group: Group) -> None:
-        self.trainer, self.world, self.group = trainer, world, group
+    def __init__(self, trainer: Any, mesh: Mesh, group: Group) -> None:
+        self.trainer, self.mesh, self.group = trainer, mesh, group
         self._layers = list(trainer.lightning_module.modules())
         self._weights = list(trainer.lightning_module.parameters())
         self._norms = [each for each in self._layers if isinstance(each, _BatchNorm)]
@@ -51,14 +51,14 @@ class Drift:
 
     @contextmanager
     def agreed_gradients(self) -> Iterator[None]:
-        """Wraps a backward pass. Weights that only ever met ordinary tensors have had no all-reduce."""
-        agreed = self.world.weights.agreed
+        """Wraps a backward pass. Weights that only ever met replicated tensors have had no all-reduce."""
+        agreed = self.mesh.batch.model.agreed
         others = {at: _stamp(weight.grad) for at, weight in enumerate(self._weights) if id(weight) not in agreed}
         yield
         changed = [at for at, stamp in others.items() if stamp != _stamp(self._weights[at].grad)]
         if changed := [at for at in changed if id(self._weights[at]) not in agreed]:
-            self.world.origin = hash(tuple(changed))
-            self.world.meet(line="the backward pass")
+            self.mesh.sync.begin_op(*changed)
+            self.mesh.sync.check_in_sync(line="the backward pass")
             self.group.share([self._weights[at].grad for at in changed])
 
     def report(self) -> tuple:

@@ -16,25 +16,26 @@ from torch.distributed import distributed_c10d
 
 from lockstep.messages import UsageError
 from lockstep.sharding import lifetime
-from lockstep.sharding.world import World, user_line
+from lockstep.sharding.lines import user_line
+from lockstep.sharding.mesh import Mesh
 
 _appended: dict[str, str] | None = None  # during a step under ddp: the files opened for appending, and by which line
 
 
 class Effects:
-    def __init__(self, trainer: Any, world: World, undo: ExitStack) -> None:
-        self.trainer, self.world = trainer, world
+    def __init__(self, trainer: Any, mesh: Mesh, undo: ExitStack) -> None:
+        self.trainer, self.mesh = trainer, mesh
         self._appended: dict[str, str] = {}
         self._logs: dict[str, tuple[int, str]] = {}  # for each name, the handshakes before it, and its line
         self._meetings = 0
-        if world.peers:
+        if mesh.peers:
             _listen_to_open()
 
     @contextmanager
     def as_on_one_device(self) -> Iterator[None]:
         """Libraries find no process group, and so do not add up again what is whole already."""
         global _appended
-        if self.world.peers is None:
+        if self.mesh.peers is None:
             yield
             return
         trainer, state = self.trainer, vars(self.trainer.lightning_module)
@@ -77,10 +78,10 @@ class Effects:
 
     @torch.compiler.disable
     def _log(self, log: Callable, name: str, *args: Any, **kwargs: Any) -> None:
-        if self.world.inside:
+        if self.mesh.batch.in_per_shard:
             raise lifetime.NeedsWhole("it logs a value")
-        if self.world.meetings != self._meetings:  # else its value has not come from the other ranks just now
-            self._meetings = self.world.meetings
+        if self.mesh.sync.exchanges != self._meetings:  # else its value has not come from the other ranks just now
+            self._meetings = self.mesh.sync.exchanges
             self._logs[name] = self._meetings, user_line()
         log(name, *args, **kwargs)
 
@@ -139,8 +140,8 @@ class _Whole:
         return _Whole(self._target[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._target[key] = lifetime.ordinary(value)
+        self._target[key] = lifetime.to_replicated(value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = lifetime.ordinary((args, kwargs))
+        args, kwargs = lifetime.to_replicated((args, kwargs))
         return self._target(*args, **kwargs)

@@ -40,7 +40,7 @@ class Feed:
             return BatchLoader(original, seed, strategy.group, _count_rows, internals.sized_len(original) is None)
         checks.check_loader(original, strategy.group)
         kind = StreamLoader if isinstance(original.dataset, IterableDataset) else IndexedLoader
-        return kind(original, seed, strategy.group, strategy.world, strategy.root_device)
+        return kind(original, seed, strategy.group, strategy.mesh, strategy.root_device)
 
     def start(self, fetcher: Any, epoch: int = 0, done: int = 0, state: dict | None = None) -> None:
         """Have the fetcher give an epoch's batches, after the first `done`. `state` is from a checkpoint."""

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lockstep.messages import UsageError
-from lockstep.sharding.world import user_line
+from lockstep.sharding.lines import user_line
 
 
 class NotFiniteError(UsageError):

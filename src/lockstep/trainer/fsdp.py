@@ -29,7 +29,7 @@ class _ShardedRunner(CutRunner):
     def __init__(self, trainer: Any, *arguments: Any) -> None:
         super().__init__(trainer, *arguments)
         self._model: ShardedModel = trainer.strategy.sharded
-        self.world.weights = AveragedWeights(self._model, self.world)
+        self.mesh.batch.model.weights = AveragedWeights(self._model, self.mesh)
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
         return super()._call(self._model.run, partial(step, *arguments))

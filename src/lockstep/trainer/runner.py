@@ -17,7 +17,8 @@ from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
-from lockstep.sharding import world as worlds
+from lockstep.sharding import batch_state
+from lockstep.sharding.mesh import Mesh
 from lockstep.trainer import finite, hooks, internals, latch, modes
 from lockstep.trainer.offload import offloading
 from lockstep.trainer.resume_state import ResumeState
@@ -29,7 +30,7 @@ class Layout:
 
     group: Group
     devices: list[torch.device]  # of this process
-    world: worlds.World | None  # if batches are cut
+    mesh: Mesh | None  # if batches are cut
     seed: int
     prediction_seed: int  # new for each `predict`, or sampling twice would give the same twice
     offloads: bool  # activations that do not fit go to host memory
@@ -122,12 +123,12 @@ class Runner:
         return output
 
     def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
-        worlds.samples = worlds.Samples(self.batch.indices, noise_seed) if self.batch.numbered else None
+        batch_state.samples = batch_state.Samples(self.batch.indices, noise_seed) if self.batch.numbered else None
         try:
             step = self._traced if self._origins and hook == "training_step" else getattr(pl.strategies.Strategy, hook)
             return self._call(step, self.trainer.strategy, *arguments)
         finally:
-            worlds.samples = None
+            batch_state.samples = None
 
     def _traced(self, *arguments: Any) -> Any:
         with self._origins:  # type: ignore[union-attr]

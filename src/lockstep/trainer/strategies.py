@@ -15,7 +15,7 @@ from lockstep.distributed import group, processes, rendezvous
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.messages import UsageError
-from lockstep.sharding.world import World
+from lockstep.sharding.mesh import Mesh
 from lockstep.trainer import checks, internals, loops, metrics, modes, notebook, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.collectives import Collectives
@@ -38,7 +38,7 @@ class ShardedStrategy(Collectives):
     """
 
     cut_runner_class: type[Runner] = CutRunner
-    world: World | None = None  # of the current run, if its batches are cut
+    mesh: Mesh | None = None  # of the current run, if its batches are cut
     cluster_environment: Any
     parallel_devices: Any
 
@@ -70,7 +70,7 @@ class ShardedStrategy(Collectives):
         self._undo = ExitStack()
 
     def __getstate__(self) -> dict:
-        live = ("runner", "world", "group", "watchdog", "_undo")
+        live = ("runner", "mesh", "group", "watchdog", "_undo")
         return {name: value for name, value in super().__getstate__().items() if name not in live}
 
     def __setstate__(self, state: dict) -> None:
@@ -101,11 +101,16 @@ class ShardedStrategy(Collectives):
         self.watchdog = Watchdog(self.group, self.timeout)
         self.watchdog.progress("the set-up")
         self.seed = self.group.broadcast("the seed", torch.initial_seed() if self.seed is None else self.seed)
-        self.shard_count, self.world = self._count_shards(), None
+        self.shard_count, self.mesh = self._count_shards(), None
         if self.shard_count > 1:
-            peers, ordered = self.group if self.group.size > 1 else None, torch.are_deterministic_algorithms_enabled()
-            self.world = World(self.shard_count, self.devices, peers, ordered)
-            self.world.strict, self.world.rehearse = self.strict, self.rehearse
+            self.mesh = Mesh(
+                self.shard_count,
+                self.devices,
+                self.group if self.group.size > 1 else None,
+                ordered=torch.are_deterministic_algorithms_enabled(),
+                strict=self.strict,
+                rehearse=self.rehearse,
+            )
         if self._checkpoint_io is None:
             self.checkpoint_io = AtomicCheckpointIO()
         loops.install(self.trainer)
@@ -164,8 +169,8 @@ class ShardedStrategy(Collectives):
         offloads = self.root_device.type == "cuda" and (
             is_auto or self.shard_count > len(self.devices) * self.group.size
         )
-        layout = Layout(self.group, self.devices, self.world, self.seed or 0, prediction_seed, offloads)
-        kind = self.cut_runner_class if self.world else Runner
+        layout = Layout(self.group, self.devices, self.mesh, self.seed or 0, prediction_seed, offloads)
+        kind = self.cut_runner_class if self.mesh else Runner
         self.runner = kind(trainer, layout, self.watchdog, self.nonfinite == "skip")
         self._undo.callback(self.runner.close)
 

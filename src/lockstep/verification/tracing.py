@@ -67,7 +67,7 @@ class Tracer(pl.Callback):
         self.trace.weight_gaps.append(gaps)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        self.note("outputs", "validation_step", lifetime.ordinary(outputs))
+        self.note("outputs", "validation_step", lifetime.to_replicated(outputs))
 
     def _note_state(self, trainer: Any, module: pl.LightningModule) -> None:
         """Before the module's own hook, which may clear what it has gathered."""

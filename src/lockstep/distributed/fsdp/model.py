@@ -19,10 +19,10 @@ from lockstep.distributed.fsdp import tensors
 from lockstep.distributed.fsdp.block import Block
 from lockstep.distributed.fsdp.weights import Weight
 from lockstep.distributed.group import Group
-from lockstep.sharding import moves
-from lockstep.sharding import world as worlds
+from lockstep.sharding import batch_state, collectives
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.tensor import Parts
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import LocalShards
 
 LARGE_MODEL_BYTES = 2**28
 
@@ -134,7 +134,7 @@ class ShardedModel:
                 weight.show(weight.whole)
 
     def _call(self, block: Block, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if worlds.current is not None and worlds.current.inside:
+        if batch_state.current is not None and batch_state.current.batch.in_per_shard:
             raise NeedsWhole("it calls a block of fsdp, whose weights all ranks gather together")
         if self._is_stepping:
             return block.call(forward, *args, **kwargs)
@@ -216,39 +216,35 @@ class ShardedModel:
 
 
 class AveragedWeights:
-    """Spreads the weights under fsdp. FSDP2 will average their gradients over the ranks, where a sum is wanted."""
+    """Replicates the weights under fsdp. FSDP2 will average their gradients over the ranks, where a sum is wanted."""
 
-    def __init__(self, model: ShardedModel, world: worlds.World) -> None:
-        self.world = world
-        self.agreed: set[int] = set()
+    def __init__(self, model: ShardedModel, mesh: Mesh) -> None:
+        self.mesh = mesh
         self._sliced = {id(weight.whole): weight.number for weight in model.weights if weight.is_sliced}
 
-    def forget(self) -> None:
-        self.agreed.clear()
-
-    def spread(self, weight: Tensor) -> Parts | None:
+    def replicate(self, weight: Tensor) -> LocalShards | None:
         if id(weight) not in self._sliced:
             return None
-        self.world.origin = hash((self.world.origin, self._sliced[id(weight)]))
-        return Parts(_Scale.apply(self.world, weight))
+        self.mesh.sync.extend_op(self._sliced[id(weight)])
+        return LocalShards(_Scale.apply(self.mesh, weight))
 
 
 class _Scale(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, world: Any, weight: Tensor) -> tuple:
+    def forward(ctx: Any, mesh: Any, weight: Tensor) -> tuple:
         ctx.set_materialize_grads(False)
-        ctx.world = world
-        return tuple(weight.detach() for _ in world.mine)
+        ctx.mesh = mesh
+        return tuple(weight.detach() for _ in mesh.local_ids)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple:
-        if (terms := moves.filled(gradients, ctx.world)) is None:
+        if (terms := collectives.filled(gradients, ctx.mesh)) is None:
             return None, None
         try:
             torch._C._will_engine_execute_node(ctx.next_functions[-1][0])
         except RuntimeError:  # which it raises for an input of `autograd.grad`. FSDP2 will not see that gradient.
-            return None, moves.add_up(ctx.world, terms)
-        return None, reduce(torch.add, terms) * ctx.world.peers.size
+            return None, collectives.all_reduce(ctx.mesh, terms)
+        return None, reduce(torch.add, terms) * ctx.mesh.peers.size
 
 
 def give_back_freed_memory(module: nn.Module, device: torch.device) -> None:

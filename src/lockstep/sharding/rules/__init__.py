@@ -1,4 +1,4 @@
-"""How functions run on parts, with one file for each family. To add a function, add its name to a family's list."""
+"""How functions run on shards, with one file for each family. To add a function, add its name to a family's list."""
 
 from lockstep.sharding.rules import (  # noqa: F401
     attention,

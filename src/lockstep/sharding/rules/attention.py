@@ -23,7 +23,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Any:
     x = first_sharded(query, key, value, attn_mask)
-    if x.ndim - x.axis < 3 + enable_gqa or not query.ndim == key.ndim == value.ndim:
+    if x.ndim - x.shard_dim < 3 + enable_gqa or not query.ndim == key.ndim == value.ndim:
         return NotImplemented
     if not dropout_p:
         return pointwise(func, query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)

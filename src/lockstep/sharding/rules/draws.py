@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding import strides
-from lockstep.sharding.moves import cut_up
+from lockstep.sharding.collectives import scatter
 from lockstep.sharding.rules.table import first_sharded, rule
-from lockstep.sharding.tensor import Sharded, sharded
+from lockstep.sharding.tensor import Sharded, from_local
 
 
 def _blank(x: Sharded, make: Any = torch.empty) -> Tensor:
-    """An ordinary tensor with the same strides, since a draw fills a tensor in the order of its memory."""
+    """A replicated tensor with the same strides, since a draw fills a tensor in the order of its memory."""
     steps = x.strides or strides.dense(x.shape, range(x.ndim))
     extent = 1 + sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True))
     return make(extent if x.numel() else 0, dtype=x.dtype, device=x.device).as_strided(x.shape, steps)
@@ -20,8 +20,8 @@ def _blank(x: Sharded, make: Any = torch.empty) -> Tensor:
 
 def _own(drawn: Tensor, x: Sharded) -> Sharded:
     """Copies, so that the backward pass does not hold on to the whole draw."""
-    parts = [part.clone() for part in cut_up(drawn, x.axis, x.cut)]
-    return sharded(parts, x.axis, x.cut, strides.order_of(drawn.stride()))
+    shards = [shard.clone() for shard in scatter(drawn, x.shard_dim, x.partition)]
+    return from_local(shards, x.shard_dim, x.partition, strides.order_of(drawn.stride()))
 
 
 @rule("dropout dropout_ feature_dropout feature_dropout_")

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.sharding.moves import each, gather, parts_of
+from lockstep.sharding.collectives import all_gather, for_each_shard, local_shards_of
+from lockstep.sharding.mesh import Partition
 from lockstep.sharding.rules.pointwise import pointwise
 from lockstep.sharding.rules.shapes import view
 from lockstep.sharding.rules.table import broadcast, first_sharded, rule
-from lockstep.sharding.tensor import Parts, Sharded, sharded
-from lockstep.sharding.world import Cut
+from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 _ALL = slice(None)
 
@@ -48,32 +48,37 @@ def get(func: Any, x: Tensor, index: Any) -> Any:
     plan = _advanced(x, keys)
     if plan is None:
         return NotImplemented
-    own_keys, x_axis, axis, cut = plan
-    return sharded(each(cut.world, func, parts_of(x, x_axis, cut), own_keys), axis, cut)
+    own_keys, x_dim, shard_dim, partition = plan
+    return from_local(
+        for_each_shard(partition.mesh, func, local_shards_of(x, x_dim, partition), own_keys), shard_dim, partition
+    )
 
 
 def _masked(x: Tensor, mask: Tensor) -> Any:
     """The rows stay where they are, so only their numbers travel."""
     leader = first_sharded(x, mask)
-    if leader.axis != 0 or mask.shape != x.shape[: mask.ndim]:
+    if leader.shard_dim != 0 or mask.shape != x.shape[: mask.ndim]:
         return NotImplemented
-    cut, world = leader.cut, leader.cut.world
-    masks = parts_of(mask, 0, cut)
-    parts = each(world, Tensor.__getitem__, parts_of(x, 0, cut), masks)
+    partition, mesh = leader.partition, leader.partition.mesh
+    masks = local_shards_of(mask, 0, partition)
+    shards = for_each_shard(mesh, Tensor.__getitem__, local_shards_of(x, 0, partition), masks)
     counts = [
-        [len(part)]
-        if cut.in_order
-        else [int(own[a:b].sum()) for a, b in pairwise(accumulate(cut.runs[shard :: world.shards], initial=0))]
-        for shard, part, own in zip(world.mine, parts, masks, strict=True)
+        [len(shard)]
+        if partition.in_order
+        else [
+            int(own[a:b].sum())
+            for a, b in pairwise(accumulate(partition.runs[shard_id :: mesh.shard_count], initial=0))
+        ]
+        for shard_id, shard, own in zip(mesh.local_ids, shards, masks, strict=True)
     ]
-    by_shard = [of_shard for of_rank in world.meet(counts) for of_shard in of_rank]
-    new = world.cut(tuple(run for runs in zip(*by_shard, strict=True) for run in runs))
-    result = sharded(parts, 0, new, range(parts[0].ndim))
-    return result if new.length > 1 else gather(result)
+    by_shard = [of_shard for of_rank in mesh.sync.all_gather_object(counts) for of_shard in of_rank]
+    new = mesh.partition(tuple(run for runs in zip(*by_shard, strict=True) for run in runs))
+    result = from_local(shards, 0, new, range(shards[0].ndim))
+    return result if new.length > 1 else all_gather(result)
 
 
-def _advanced(x: Tensor, keys: tuple) -> tuple[Parts, int | None, int, Cut] | None:
-    """For neighbouring tensors of positions among slices: each shard's keys, and the axes of `x` and of the result."""
+def _advanced(x: Tensor, keys: tuple) -> tuple[LocalShards, int | None, int, Partition] | None:
+    """For neighbouring tensors of positions among slices: each shard's keys, and the result's and `x`'s placement."""
     if not all(key is ... or (type(key) is slice and _is_basic(key)) or _is_index(key) for key in keys):
         return None
     dots = [at for at, key in enumerate(keys) if key is ...]
@@ -88,30 +93,38 @@ def _advanced(x: Tensor, keys: tuple) -> tuple[Parts, int | None, int, Cut] | No
     rank = len(torch.broadcast_shapes(*[index.shape for index in indices]))
     if type(x) is not Sharded:  # a table that each sample looks things up in
         leader = first_sharded(*indices)
-        cut, x_axis, back = leader.cut, None, leader.ndim - leader.axis
+        partition, x_dim, back = leader.partition, None, leader.ndim - leader.shard_dim
         aligned = broadcast(leader, back, indices)
-    elif x.axis in dims:  # as in x[arange(len(x)), labels]
-        cut, x_axis, rows = x.cut, x.axis, keys[x.axis]
-        if type(rows) is Sharded or rows.numel() != cut.length or cut.length not in rows.shape:
+    elif x.shard_dim in dims:  # as in x[arange(len(x)), labels]
+        partition, x_dim, rows = x.partition, x.shard_dim, keys[x.shard_dim]
+        if type(rows) is Sharded or rows.numel() != partition.length or partition.length not in rows.shape:
             return None
-        if not torch.equal(rows.flatten(), torch.arange(cut.length, device=rows.device, dtype=rows.dtype)):
+        if not torch.equal(rows.flatten(), torch.arange(partition.length, device=rows.device, dtype=rows.dtype)):
             return None
-        back = rows.ndim - rows.shape.index(cut.length)
+        back = rows.ndim - rows.shape.index(partition.length)
         if (aligned := broadcast(x, back, indices)) is not None:
-            own = aligned[dims.index(x.axis)]
-            aligned[dims.index(x.axis)] = [torch.arange(e.numel(), device=e.device).view(e.shape) for e in own]
-    elif keys[x.axis] == _ALL:
+            own = aligned[dims.index(x.shard_dim)]
+            aligned[dims.index(x.shard_dim)] = [torch.arange(e.numel(), device=e.device).view(e.shape) for e in own]
+    elif keys[x.shard_dim] == _ALL:
         by_shard = zip(
-            *[parts_of(key, None, x.cut) if isinstance(key, Tensor) else [key] * len(x.parts) for key in keys],
+            *[
+                local_shards_of(key, None, x.partition) if isinstance(key, Tensor) else [key] * len(x.local_shards)
+                for key in keys
+            ],
             strict=True,
         )
-        return Parts(by_shard), x.axis, x.axis if x.axis < dims[0] else x.axis - len(dims) + rank, x.cut
+        return (
+            LocalShards(by_shard),
+            x.shard_dim,
+            x.shard_dim if x.shard_dim < dims[0] else x.shard_dim - len(dims) + rank,
+            x.partition,
+        )
     else:
         return None
     if aligned is None:
         return None
-    own_keys = Parts((*keys[: dims[0]], *own, *keys[dims[-1] + 1 :]) for own in zip(*aligned, strict=True))
-    return own_keys, x_axis, dims[0] + rank - back, cut
+    own_keys = LocalShards((*keys[: dims[0]], *own, *keys[dims[-1] + 1 :]) for own in zip(*aligned, strict=True))
+    return own_keys, x_dim, dims[0] + rank - back, partition
 
 
 @rule("__setitem__")
@@ -133,7 +146,7 @@ def put(func: Any, x: Sharded, index: Any, value: Any) -> Any:
         return NotImplemented if done is NotImplemented else None
     if not is_number or (plan := _advanced(x, keys)) is None:
         return NotImplemented
-    each(x.cut.world, func, x.parts, plan[0], value)
+    for_each_shard(x.partition.mesh, func, x.local_shards, plan[0], value)
     return None
 
 
@@ -146,37 +159,48 @@ def masked_select(_: Any, input: Tensor, mask: Tensor) -> Any:
 def index_select(_: Any, input: Tensor, dim: Any, index: Any) -> Any:
     if type(dim) is not int or not -input.ndim <= dim < input.ndim or index.ndim != 1:
         return NotImplemented
-    if type(input) is Sharded and input.axis != dim % input.ndim:
-        return sharded(each(input.cut.world, torch.index_select, input.parts, dim, index), input.axis, input.cut)
+    if type(input) is Sharded and input.shard_dim != dim % input.ndim:
+        return from_local(
+            for_each_shard(input.partition.mesh, torch.index_select, input.local_shards, dim, index),
+            input.shard_dim,
+            input.partition,
+        )
     if type(input) is Sharded and type(index) is not Sharded:
         return _picked(input, index.tolist())
     if type(index) is Sharded:
-        return sharded(each(index.cut.world, torch.index_select, input, dim, index.parts), dim % input.ndim, index.cut)
+        return from_local(
+            for_each_shard(index.partition.mesh, torch.index_select, input, dim, index.local_shards),
+            dim % input.ndim,
+            index.partition,
+        )
     return NotImplemented
 
 
 def _picked(x: Sharded, rows: list[int]) -> Any:
     """Rows by their positions, as when sequences are sorted by length. Each stays with its shard."""
-    cut = x.cut
-    if len(rows) < 2 or not 0 <= min(rows) <= max(rows) < cut.length:
+    partition = x.partition
+    if len(rows) < 2 or not 0 <= min(rows) <= max(rows) < partition.length:
         return NotImplemented
-    places = cut.positions(torch.device("cpu")).argsort().tolist()  # of each row among all parts
+    places = partition.positions(torch.device("cpu")).argsort().tolist()  # of each row among all shards
     own = [
-        [places[row] - start for row in rows if cut.owners[row] == shard]
-        for shard, start in zip(cut.world.mine, cut.starts, strict=True)
+        [places[row] - start for row in rows if partition.owners[row] == shard_id]
+        for shard_id, start in zip(partition.mesh.local_ids, partition.starts, strict=True)
     ]
-    parts = [
-        part.index_select(x.axis, part.new_tensor(at, dtype=torch.int64)) for part, at in zip(x.parts, own, strict=True)
+    shards = [
+        shard.index_select(x.shard_dim, shard.new_tensor(at, dtype=torch.int64))
+        for shard, at in zip(x.local_shards, own, strict=True)
     ]
-    return sharded(parts, x.axis, cut.world.owned_by([cut.owners[row] for row in rows]), range(x.ndim))
+    return from_local(
+        shards, x.shard_dim, partition.mesh.owned_by([partition.owners[row] for row in rows]), range(x.ndim)
+    )
 
 
 @rule("gather scatter scatter_ scatter_add scatter_add_")
 def along_another_dimension(func: Any, input: Tensor, dim: Any, index: Tensor, *args: Any, **kwargs: Any) -> Any:
     x = first_sharded(input, index, *args, *kwargs.values())
     tensors = [each for each in (input, index, *args, *kwargs.values()) if isinstance(each, Tensor)]
-    if type(dim) is not int or dim % x.ndim == x.axis or kwargs.get("sparse_grad"):
+    if type(dim) is not int or dim % x.ndim == x.shard_dim or kwargs.get("sparse_grad"):
         return NotImplemented
-    if any(each.ndim != x.ndim or each.shape[x.axis] != x.cut.length for each in tensors):
+    if any(each.ndim != x.ndim or each.shape[x.shard_dim] != x.partition.length for each in tensors):
         return NotImplemented
     return pointwise(func, input, dim, index, *args, **kwargs)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.sharding.moves import each, parts_of
-from lockstep.sharding.rules.table import first_sharded, on_parts, rule
-from lockstep.sharding.tensor import Parts, Sharded, sharded
+from lockstep.sharding.collectives import for_each_shard, local_shards_of
+from lockstep.sharding.rules.table import first_sharded, on_local_shards, rule
+from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 
 def by_sample(names: str, inner: int | Callable[..., int], *more: Any, needs_rows: bool = False) -> None:
@@ -17,11 +17,11 @@ def by_sample(names: str, inner: int | Callable[..., int], *more: Any, needs_row
 
     @rule(names, *more)
     def run(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(input) is not Sharded or (needs_rows and not input.cut.fewest):
+        if type(input) is not Sharded or (needs_rows and not input.partition.fewest):
             return NotImplemented
-        if input.axis >= input.ndim - (inner if isinstance(inner, int) else inner(input, *args, **kwargs)):
+        if input.shard_dim >= input.ndim - (inner if isinstance(inner, int) else inner(input, *args, **kwargs)):
             return NotImplemented
-        return on_parts(func, input, *args, **kwargs)
+        return on_local_shards(func, input, *args, **kwargs)
 
 
 def _all_but_first(x: Tensor, *_: Any, **__: Any) -> int:
@@ -52,49 +52,58 @@ def embedding(func: Any, input: Any, weight: Tensor, **kwargs: Any) -> Any:
     """`max_norm` changes the weights, and `scale_grad_by_freq` counts over the batch."""
     if type(input) is not Sharded or kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq"):
         return NotImplemented
-    return on_parts(func, input, weight, **kwargs)
+    return on_local_shards(func, input, weight, **kwargs)
 
 
 @rule("one_hot")
 def one_hot(func: Any, input: Sharded, num_classes: int = -1) -> Any:
-    return on_parts(func, input, int(input.max()) + 1 if num_classes == -1 else num_classes)
+    return on_local_shards(func, input, int(input.max()) + 1 if num_classes == -1 else num_classes)
 
 
 @rule("bucketize")
 def bucketize(func: Any, input: Any, boundaries: Tensor, **kwargs: Any) -> Any:
-    return on_parts(func, input, boundaries, **kwargs) if type(input) is Sharded else NotImplemented
+    return on_local_shards(func, input, boundaries, **kwargs) if type(input) is Sharded else NotImplemented
 
 
 @rule("grid_sampler")
 def grid_sample(func: Any, input: Tensor, grid: Tensor, *args: Any) -> Any:
     x = first_sharded(input, grid)
-    if x.axis != 0 or len(input) != len(grid):
+    if x.shard_dim != 0 or len(input) != len(grid):
         return NotImplemented
-    return sharded(each(x.cut.world, func, parts_of(input, 0, x.cut), parts_of(grid, 0, x.cut), *args), 0, x.cut)
+    return from_local(
+        for_each_shard(
+            x.partition.mesh, func, local_shards_of(input, 0, x.partition), local_shards_of(grid, 0, x.partition), *args
+        ),
+        0,
+        x.partition,
+    )
 
 
 @rule("affine_grid_generator")
 def affine_grid(func: Any, theta: Sharded, size: Any, align_corners: bool) -> Any:
-    if theta.axis != 0 or size[0] != len(theta) or not theta.cut.fewest:
+    if theta.shard_dim != 0 or size[0] != len(theta) or not theta.partition.fewest:
         return NotImplemented
-    return on_parts(lambda part: func(part, [len(part), *size[1:]], align_corners), theta)
+    return on_local_shards(lambda shard: func(shard, [len(shard), *size[1:]], align_corners), theta)
 
 
 def _roi_align(func: Any, input: Any, rois: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The first column of `rois` names a picture. Each shard pools the regions of its own pictures."""
-    if type(input) is not Sharded or input.axis != 0 or not input.cut.in_order or len(rois) < 2:
+    if type(input) is not Sharded or input.shard_dim != 0 or not input.partition.in_order or len(rois) < 2:
         return NotImplemented
-    cut, world = input.cut, input.cut.world
-    rois = rois.clone() if type(rois) is not Sharded else parts_of(rois, None, cut)[0]
-    edges = torch.tensor(cut.extents, device=rois.device).cumsum(0)
+    partition, mesh = input.partition, input.partition.mesh
+    rois = rois.clone() if type(rois) is not Sharded else local_shards_of(rois, None, partition)[0]
+    edges = torch.tensor(partition.extents, device=rois.device).cumsum(0)
     owners = torch.bucketize(rois[:, 0].long(), edges, right=True)
-    if not bool((owners.diff() >= 0).all()) or int(owners[-1]) >= world.shards or rois.requires_grad:
+    if not bool((owners.diff() >= 0).all()) or int(owners[-1]) >= mesh.shard_count or rois.requires_grad:
         return NotImplemented
-    new = world.cut(tuple(owners.bincount(minlength=world.shards).tolist()))
+    new = mesh.partition(tuple(owners.bincount(minlength=mesh.shard_count).tolist()))
     own = [
-        each - each.new_tensor([start, 0, 0, 0, 0]) for each, start in zip(new.take(rois, 0), cut.starts, strict=True)
+        each - each.new_tensor([start, 0, 0, 0, 0])
+        for each, start in zip(new.local_slices(rois, 0), partition.starts, strict=True)
     ]
-    return sharded(each(world, func, input.parts, Parts(own), *args, **kwargs), 0, new, range(4))
+    return from_local(
+        for_each_shard(mesh, func, input.local_shards, LocalShards(own), *args, **kwargs), 0, new, range(4)
+    )
 
 
 def add_torchvision() -> None:

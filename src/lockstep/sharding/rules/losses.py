@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.sharding.moves import add_up, each, parts_of
+from lockstep.sharding.collectives import all_reduce, for_each_shard, local_shards_of
 from lockstep.sharding.rules.pointwise import pointwise
 from lockstep.sharding.rules.table import first_sharded, rule
-from lockstep.sharding.tensor import sharded
+from lockstep.sharding.tensor import from_local
 
 NONE, MEAN, SUM = range(3)  # how torch's built-in functions take `reduction`
 
@@ -18,13 +18,15 @@ def classification(
     func: Any, input: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int, *smoothing: float
 ) -> Any:
     x = first_sharded(input, target)
-    if x is None or x.axis != 0 or input.ndim < 2 or not target.ndim or len(input) != len(target):
+    if x is None or x.shard_dim != 0 or input.ndim < 2 or not target.ndim or len(input) != len(target):
         return NotImplemented
-    world, targets = x.cut.world, parts_of(target, 0, x.cut)
+    mesh, targets = x.partition.mesh, local_shards_of(target, 0, x.partition)
     mode = NONE if reduction == NONE or input.itemsize < 4 else SUM  # a sum would overflow half precision
-    losses = each(world, func, parts_of(input, 0, x.cut), targets, weight, mode, ignore_index, *smoothing)
+    losses = for_each_shard(
+        mesh, func, local_shards_of(input, 0, x.partition), targets, weight, mode, ignore_index, *smoothing
+    )
     if reduction == NONE:
-        return sharded(losses, 0, x.cut)
+        return from_local(losses, 0, x.partition)
     wide = torch.promote_types(losses[0].dtype, torch.float32)
 
     def count(own: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ def classification(
         return (counted if weight is None else weight.to(own.device)[own.long() * counted] * counted).sum(dtype=wide)
 
     terms = [torch.stack([loss.sum(dtype=wide), count(own)]) for loss, own in zip(losses, targets, strict=True)]
-    total, number = add_up(world, terms)
+    total, number = all_reduce(mesh, terms)
     mean = total / number.detach() if reduction == MEAN else total.clone()
     return mean.to(losses[0].dtype)
 
@@ -64,12 +66,12 @@ def by_row(names: str, tensors: int, at: int) -> None:
     @rule(names)
     def run(func: Any, *args: Any) -> Any:
         x = first_sharded(*args[:tensors])
-        if x is None or x.axis != 0 or args[0].ndim != 2 or not x.cut.fewest or len(args) <= at:
+        if x is None or x.shard_dim != 0 or args[0].ndim != 2 or not x.partition.fewest or len(args) <= at:
             return NotImplemented
         if any(each.shape[:1] != x.shape[:1] for each in args[:tensors]) or args[1].ndim > 2:
             return NotImplemented
-        own = [parts_of(each, 0, x.cut) for each in args[:tensors]]
-        losses = sharded(each(x.cut.world, func, *own, *args[tensors:at], NONE), 0, x.cut)
+        own = [local_shards_of(each, 0, x.partition) for each in args[:tensors]]
+        losses = from_local(for_each_shard(x.partition.mesh, func, *own, *args[tensors:at], NONE), 0, x.partition)
         return losses if args[at] == NONE else losses.mean() if args[at] == MEAN else losses.sum()
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.sharding.collectives import for_each_shard
 from lockstep.sharding.dispatch import NATIVE, OPERATOR_RULES
-from lockstep.sharding.moves import each
-from lockstep.sharding.rules.table import broadcast, first_sharded, functions, on_parts, rule, wrapped
-from lockstep.sharding.tensor import Sharded, sharded
+from lockstep.sharding.rules.table import broadcast, first_sharded, functions, on_local_shards, rule, wrapped
+from lockstep.sharding.tensor import Sharded, from_local
 
 _ATTRIBUTES = """requires_grad grad_fn is_leaf layout is_cuda is_cpu is_meta is_mps is_xpu is_xla is_nested is_sparse
     is_sparse_csr is_quantized is_mkldnn itemsize nbytes output_nr _version _base"""
@@ -23,17 +23,19 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     x = first_sharded(*args, *kwargs.values())
     if x is None:
         return NotImplemented
-    back, cut = x.ndim - x.axis, x.cut
+    back, partition = x.ndim - x.shard_dim, x.partition
     if (aligned := broadcast(x, back, (*args, *kwargs.values()))) is None:
         return NotImplemented
-    if not kwargs and len(cut.own) == 1:  # the commonest call of all
-        results = [func(*[value[0] if type(value) is type(x.parts) else value for value in aligned])]
+    if not kwargs and len(partition.local_extents) == 1:  # the commonest call of all
+        results = [func(*[value[0] if type(value) is type(x.local_shards) else value for value in aligned])]
     else:
-        results = each(cut.world, func, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True)))
+        results = for_each_shard(
+            partition.mesh, func, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True))
+        )
     first = results[0]
-    if first is x.parts[0] or first is NotImplemented:
+    if first is x.local_shards[0] or first is NotImplemented:
         return NotImplemented if first is NotImplemented else x
-    return wrapped(results, (first if isinstance(first, Tensor) else first[0]).ndim - back, cut)
+    return wrapped(results, (first if isinstance(first, Tensor) else first[0]).ndim - back, partition)
 
 
 def _tagged() -> list[Any]:
@@ -73,7 +75,7 @@ def same_shape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     if type(input) is not Sharded or first_sharded(*args, *kwargs.values()) is not None:
         return NotImplemented
     wanted = kwargs.pop("requires_grad", False)
-    result = on_parts(func, input, *args, **kwargs)
+    result = on_local_shards(func, input, *args, **kwargs)
     return result.requires_grad_() if wanted else result
 
 
@@ -85,26 +87,28 @@ def convert(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Another tensor among the arguments gives only its dtype and device."""
 
     def stand_in(value: Any) -> Any:
-        return value.parts[0].new_empty(0) if type(value) is Sharded else value
+        return value.local_shards[0].new_empty(0) if type(value) is Sharded else value
 
     args, kwargs = tuple(map(stand_in, args)), {key: stand_in(value) for key, value in kwargs.items()}
     if type(input) is not Sharded:
         return func(input, *args, **kwargs)
     if (layout := kwargs.pop("memory_format", torch.preserve_format)) != torch.preserve_format:
         return func(input, *args, **kwargs).contiguous(memory_format=layout)
-    first = func(input.parts[0], *args, **kwargs)
-    if first is input.parts[0] or isinstance(first, str):
+    first = func(input.local_shards[0], *args, **kwargs)
+    if first is input.local_shards[0] or isinstance(first, str):
         return first if isinstance(first, str) else input
-    homes, quick = input.cut.world.homes(first.device), kwargs.get("non_blocking", False)
-    others = [part.to(home, first.dtype, quick, True) for part, home in zip(input.parts[1:], homes[1:], strict=True)]
-    return sharded([first, *others], input.axis, input.cut)
+    homes, quick = input.partition.mesh.devices_for(first.device), kwargs.get("non_blocking", False)
+    others = [
+        shard.to(home, first.dtype, quick, True) for shard, home in zip(input.local_shards[1:], homes[1:], strict=True)
+    ]
+    return from_local([first, *others], input.shard_dim, input.partition)
 
 
 @rule("new_zeros new_ones new_full new_empty new_tensor new_empty_strided")
 def factory(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     if type(input) is not Sharded or first_sharded(*args, *kwargs.values()) is not None:
         return NotImplemented
-    return func(input.parts[0], *args, **kwargs)
+    return func(input.local_shards[0], *args, **kwargs)
 
 
 @rule("new")

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.sharding.moves import add_up, each, parts_of
+from lockstep.sharding.collectives import all_reduce, for_each_shard, local_shards_of
 from lockstep.sharding.rules.pointwise import pointwise
 from lockstep.sharding.rules.table import broadcast, first_sharded, rule
-from lockstep.sharding.tensor import Parts, Sharded, sharded
+from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 
 @rule("matmul __matmul__ mm bmm mv")
@@ -18,34 +18,36 @@ def product(func: Any, input: Any, other: Any) -> Any:
         return NotImplemented
     if a.shape[-1] != b.shape[-min(2, b.ndim)]:
         return NotImplemented
-    back, cut, world = x.ndim - x.axis, x.cut, x.cut.world
+    back, partition, mesh = x.ndim - x.shard_dim, x.partition, x.partition.mesh
     if back > 2 and min(a.ndim, b.ndim) > 1:  # a batch of matrices
         if func.__name__ == "bmm" and a.shape[0] != b.shape[0]:
             return NotImplemented
         return pointwise(func, a, b)
     if x is a and back > 1 and (back == 2 or b.ndim == 1):  # the rows of the left factor
-        results = each(world, func, a.parts, b)
-        return sharded(results, results[0].ndim - back + (b.ndim == 1), x.cut)
+        results = for_each_shard(mesh, func, a.local_shards, b)
+        return from_local(results, results[0].ndim - back + (b.ndim == 1), x.partition)
     if x is b and back == 1 and b.ndim > 1:  # the columns of the right factor
-        results = each(world, func, a, b.parts)
-        return sharded(results, results[0].ndim - 1, cut)
+        results = for_each_shard(mesh, func, a, b.local_shards)
+        return from_local(results, results[0].ndim - 1, partition)
     if back == (1 if x is a else min(2, b.ndim)):  # the dimension that is summed over, as in a covariance
-        factors = parts_of(a, a.ndim - 1, x.cut), parts_of(b, max(b.ndim - 2, 0), x.cut)
-        return add_up(world, each(world, func, *factors))
+        factors = local_shards_of(a, a.ndim - 1, x.partition), local_shards_of(b, max(b.ndim - 2, 0), x.partition)
+        return all_reduce(mesh, for_each_shard(mesh, func, *factors))
     return NotImplemented
 
 
 @rule("addmm")
 def addmm(func: Any, input: Tensor, mat1: Any, mat2: Tensor, **factors: Any) -> Any:
-    if type(mat1) is not Sharded or mat1.axis != 0 or (aligned := broadcast(mat1, 2, [input])) is None:
+    if type(mat1) is not Sharded or mat1.shard_dim != 0 or (aligned := broadcast(mat1, 2, [input])) is None:
         return NotImplemented
-    return sharded(each(mat1.cut.world, func, aligned[0], mat1.parts, mat2, **factors), 0, mat1.cut)
+    return from_local(
+        for_each_shard(mat1.partition.mesh, func, aligned[0], mat1.local_shards, mat2, **factors), 0, mat1.partition
+    )
 
 
 @rule("baddbmm")
 def baddbmm(func: Any, input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Any:
     x = first_sharded(batch1, batch2)
-    if x is None or x.axis != 0 or len(batch1) != len(batch2):
+    if x is None or x.shard_dim != 0 or len(batch1) != len(batch2):
         return NotImplemented
     return pointwise(func, input, batch1, batch2, **factors)
 
@@ -65,22 +67,22 @@ def einsum(func: Any, equation: str, operands: Any, *, path: Any = None) -> Any:
     named = [labels(term, each.ndim) for term, each in zip(terms, operands, strict=True)]
     if any(len(own) != each.ndim for own, each in zip(named, operands, strict=True)):
         return NotImplemented
-    label, columns = next(own for own, each in zip(named, operands, strict=True) if each is x)[x.axis], []
+    label, columns = next(own for own, each in zip(named, operands, strict=True) if each is x)[x.shard_dim], []
     for own, operand in zip(named, operands, strict=True):
-        axis = own.index(label) if label in own and operand.shape[own.index(label)] != 1 else None
-        if own.count(label) > 1 or (axis is not None and operand.shape[axis] != x.cut.length):
+        shard_dim = own.index(label) if label in own and operand.shape[own.index(label)] != 1 else None
+        if own.count(label) > 1 or (shard_dim is not None and operand.shape[shard_dim] != x.partition.length):
             return NotImplemented
-        columns.append(parts_of(operand, axis, x.cut))
-    results = each(x.cut.world, func, equation, Parts(zip(*columns, strict=True)), path=path)
-    kept = labels(output, results[0].ndim)
-    if label not in kept:
-        return add_up(x.cut.world, results)
-    return sharded(results, kept.index(label), x.cut)
+        columns.append(local_shards_of(operand, shard_dim, x.partition))
+    results = for_each_shard(x.partition.mesh, func, equation, LocalShards(zip(*columns, strict=True)), path=path)
+    output_labels = labels(output, results[0].ndim)
+    if label not in output_labels:
+        return all_reduce(x.partition.mesh, results)
+    return from_local(results, output_labels.index(label), x.partition)
 
 
 @rule("cdist")
 def cdist(func: Any, x1: Any, x2: Tensor, *args: Any) -> Any:
     """torch picks its formula by the number of rows, and the two differ by more than rounding near zero."""
-    if type(x1) is not Sharded or x1.axis >= x1.ndim - 2:
+    if type(x1) is not Sharded or x1.shard_dim >= x1.ndim - 2:
         return NotImplemented
     return pointwise(func, x1, x2, *args)

@@ -6,41 +6,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.sharding.moves import each, parts_of, spread, whole
+from lockstep.sharding.collectives import for_each_shard, full_tensor, local_shards_of, replicate
+from lockstep.sharding.mesh import Partition
 from lockstep.sharding.rules.table import first_sharded, rule
-from lockstep.sharding.tensor import Parts, Sharded, sharded
-from lockstep.sharding.world import Cut
+from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 
-def _states(state: Any, axis: int, cut: Cut) -> Parts:
+def _states(state: Any, shard_dim: int, partition: Partition) -> LocalShards:
     """An LSTM has two, and the others one."""
     if isinstance(state, Tensor):
-        return parts_of(state, axis, cut)
-    return Parts(zip(*[parts_of(each, axis, cut) for each in state], strict=True))
+        return local_shards_of(state, shard_dim, partition)
+    return LocalShards(zip(*[local_shards_of(each, shard_dim, partition) for each in state], strict=True))
 
 
-def _weights(weights: list[Tensor], cut: Cut) -> Parts:
-    return Parts(map(list, zip(*[spread(cut.world, weight) for weight in weights], strict=True)))
+def _weights(weights: list[Tensor], partition: Partition) -> LocalShards:
+    return LocalShards(map(list, zip(*[replicate(partition.mesh, weight) for weight in weights], strict=True)))
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
 def recurrent(func: Any, input: Any, *args: Any) -> Any:
-    if type(input) is not Sharded or not input.cut.fewest:
+    if type(input) is not Sharded or not input.partition.fewest:
         return NotImplemented
     if type(args[2]) is not bool:
         return _packed(func, input, *args)
     state, weights, has_biases, layers, dropout, train, both_ways, batch_first = args
-    axis, cut = 0 if batch_first else 1, input.cut
-    if input.axis != axis:
+    shard_dim, partition = 0 if batch_first else 1, input.partition
+    if input.shard_dim != shard_dim:
         return NotImplemented
     if dropout and train and layers > 1:
         # cuDNN draws the masks inside its kernel. A CPU draws them between the layers, with time first.
         return _layer_by_layer(func, input, *args) if input.is_cpu else NotImplemented
     settings = has_biases, layers, dropout, train, both_ways, batch_first
-    results = each(cut.world, func, input.parts, _states(state, 1, cut), _weights(weights, cut), *settings)
+    results = for_each_shard(
+        partition.mesh, func, input.local_shards, _states(state, 1, partition), _weights(weights, partition), *settings
+    )
     output, *ends = map(list, zip(*results, strict=True))
     order = (1, 0, 2) if batch_first else range(3)
-    return sharded(output, axis, cut, order), *(sharded(end, 1, cut, range(3)) for end in ends)
+    return from_local(output, shard_dim, partition, order), *(from_local(end, 1, partition, range(3)) for end in ends)
 
 
 def _layer_by_layer(func: Any, x: Tensor, state: Any, weights: list, *settings: Any) -> tuple:
@@ -58,61 +60,75 @@ def _layer_by_layer(func: Any, x: Tensor, state: Any, weights: list, *settings: 
 def cell(func: Any, input: Tensor, state: Any, *weights: Any) -> Any:
     states = [state] if isinstance(state, Tensor) else state
     x = first_sharded(input, *states)
-    if x is None or x.axis != 0 or any(len(each) != len(x) for each in (input, *states)) or not x.cut.fewest:
+    if x is None or x.shard_dim != 0 or any(len(each) != len(x) for each in (input, *states)) or not x.partition.fewest:
         return NotImplemented
-    results = each(x.cut.world, func, parts_of(input, 0, x.cut), _states(state, 0, x.cut), *weights)
+    results = for_each_shard(
+        x.partition.mesh, func, local_shards_of(input, 0, x.partition), _states(state, 0, x.partition), *weights
+    )
     if isinstance(state, Tensor):
-        return sharded(results, 0, x.cut)
-    return tuple(sharded(list(parts), 0, x.cut) for parts in zip(*results, strict=True))
+        return from_local(results, 0, x.partition)
+    return tuple(from_local(list(shards), 0, x.partition) for shards in zip(*results, strict=True))
 
 
-# A packed sequence has, for each time, the rows that still go on. A shard's part is the packing of its own sequences.
+# A packed sequence has, for each time, the rows that still go on. A shard is the packing of its own sequences.
 
 
 @rule("_pack_padded_sequence")
 def pack(func: Any, input: Any, lengths: Tensor, batch_first: bool) -> Any:
-    if type(input) is not Sharded or input.axis != (not batch_first) or not input.cut.fewest:
+    if type(input) is not Sharded or input.shard_dim != (not batch_first) or not input.partition.fewest:
         return NotImplemented
-    lengths, cut = whole(lengths), input.cut
+    lengths, partition = full_tensor(lengths), input.partition
     _, sizes = func(torch.empty(input.shape[:2], device="cpu"), lengths, batch_first)  # which checks the lengths too
-    parts = [func(part, own, batch_first)[0] for part, own in zip(input.parts, cut.take(lengths, 0), strict=True)]
-    packed = cut.world.owned_by([owner for size in sizes.tolist() for owner in cut.owners[:size]])
-    return sharded(parts, 0, packed, range(input.ndim - 1)), sizes
+    shards = [
+        func(shard, own, batch_first)[0]
+        for shard, own in zip(input.local_shards, partition.local_slices(lengths, 0), strict=True)
+    ]
+    packed = partition.mesh.owned_by([owner for size in sizes.tolist() for owner in partition.owners[:size]])
+    return from_local(shards, 0, packed, range(input.ndim - 1)), sizes
 
 
-def _sequences(data: Any, sizes: Tensor) -> tuple[Cut, Parts] | None:
-    """The cut of the sequences, and each part's own `batch_sizes`. None if a sequence's rows lie on several shards."""
-    if type(data) is not Sharded or data.axis != 0:
+def _sequences(data: Any, sizes: Tensor) -> tuple[Partition, LocalShards] | None:
+    """The sequences' partition, and each shard's own `batch_sizes`. None if a sequence lies on several shards."""
+    if type(data) is not Sharded or data.shard_dim != 0:
         return None
-    counts, owners, world = sizes.tolist(), data.cut.owners, data.cut.world
+    counts, owners, mesh = sizes.tolist(), data.partition.owners, data.partition.mesh
     first = owners[: counts[0]]
     starts = accumulate(counts, initial=0)
     if any(owners[at : at + count] != first[:count] for at, count in zip(starts, counts, strict=False)):
         return None
-    own = [[n for count in counts if (n := first[:count].count(shard))] for shard in world.mine]
-    cut = world.owned_by(first)
-    return (cut, Parts(map(sizes.new_tensor, own))) if cut.fewest else None
+    own = [[n for count in counts if (n := first[:count].count(shard_id))] for shard_id in mesh.local_ids]
+    partition = mesh.owned_by(first)
+    return (partition, LocalShards(map(sizes.new_tensor, own))) if partition.fewest else None
 
 
 def _packed(func: Any, data: Sharded, sizes: Tensor, state: Any, weights: list, *settings: Any) -> Any:
     _, layers, dropout, train, _ = settings
     if (dropout and train and layers > 1) or (found := _sequences(data, sizes)) is None:
         return NotImplemented
-    cut, own = found
-    results = each(cut.world, func, data.parts, own, _states(state, 1, cut), _weights(weights, cut), *settings)
+    partition, own = found
+    results = for_each_shard(
+        partition.mesh,
+        func,
+        data.local_shards,
+        own,
+        _states(state, 1, partition),
+        _weights(weights, partition),
+        *settings,
+    )
     output, *ends = map(list, zip(*results, strict=True))
-    return sharded(output, 0, data.cut, range(2)), *(sharded(end, 1, cut, range(3)) for end in ends)
+    return from_local(output, 0, data.partition, range(2)), *(from_local(end, 1, partition, range(3)) for end in ends)
 
 
 @rule("_pad_packed_sequence")
 def unpack(func: Any, data: Any, sizes: Tensor, batch_first: bool, padding: Any, total_length: int) -> Any:
     if (found := _sequences(data, sizes)) is None:
         return NotImplemented
-    cut, own = found
+    partition, own = found
     total_length = total_length if total_length > 0 else len(sizes)
-    parts = [
-        func(part, each, batch_first, padding, total_length)[0] for part, each in zip(data.parts, own, strict=True)
+    shards = [
+        func(shard, each, batch_first, padding, total_length)[0]
+        for shard, each in zip(data.local_shards, own, strict=True)
     ]
     order = [1, 0, *range(2, data.ndim + 1)] if batch_first else range(data.ndim + 1)
-    lengths = (sizes[:, None] > torch.arange(cut.length, device="cpu")).sum(0)
-    return sharded(parts, int(not batch_first), cut, order), lengths
+    lengths = (sizes[:, None] > torch.arange(partition.length, device="cpu")).sum(0)
+    return from_local(shards, int(not batch_first), partition, order), lengths

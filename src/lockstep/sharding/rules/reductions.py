@@ -1,4 +1,4 @@
-"""Functions that work along some dimensions. Along the axis, each shard reduces its part and the results meet."""
+"""Functions that work along some dimensions. Along the shard dimension, the shards' results are combined."""
 
 import math
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.sharding.collectives import all_gather, all_reduce, for_each_shard
 from lockstep.sharding.dispatch import RULES
-from lockstep.sharding.moves import add_up, each, gather
 from lockstep.sharding.rules.pointwise import pointwise
 from lockstep.sharding.rules.table import dims_of, first_sharded, functions, rule, wrapped
-from lockstep.sharding.tensor import Sharded, sharded
+from lockstep.sharding.tensor import Sharded, from_local
 
 
-def beside_axis(func: Any, x: Any, dim: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `func(part, *args, **kwargs)`, which works along `dim`, and may drop it."""
-    if type(x) is not Sharded or not (dims := dims_of(x, dim)) or x.axis in dims:
+def beside_shard_dim(func: Any, x: Any, dim: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `func(shard, *args, **kwargs)`, which works along `dim`, and may drop it."""
+    if type(x) is not Sharded or not (dims := dims_of(x, dim)) or x.shard_dim in dims:
         return NotImplemented
-    results = each(x.cut.world, func, x.parts, *args, **kwargs)
+    results = for_each_shard(x.partition.mesh, func, x.local_shards, *args, **kwargs)
     first = results[0] if isinstance(results[0], Tensor) else results[0][0]
-    if first is x.parts[0]:
+    if first is x.local_shards[0]:
         return x
-    return wrapped(results, x.axis - sum(d < x.axis for d in dims) * (first.ndim < x.ndim), x.cut)
+    return wrapped(results, x.shard_dim - sum(d < x.shard_dim for d in dims) * (first.ndim < x.ndim), x.partition)
 
 
 def along(names: str, at: int, default: Any = None, keyword: str = "dim", needs_rows: bool = False) -> None:
@@ -29,10 +29,10 @@ def along(names: str, at: int, default: Any = None, keyword: str = "dim", needs_
 
     @rule(names)
     def run(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-        if "axis" in kwargs or (needs_rows and type(input) is Sharded and not input.cut.fewest):
+        if "axis" in kwargs or (needs_rows and type(input) is Sharded and not input.partition.fewest):
             return NotImplemented
         dim = args[at - 1] if len(args) >= at else kwargs.get(keyword, default)
-        return beside_axis(func, input, dim, *args, **kwargs)
+        return beside_shard_dim(func, input, dim, *args, **kwargs)
 
 
 along("softmax log_softmax special_softmax special_log_softmax _safe_softmax cumsum cumprod logcumsumexp cummax", 1)
@@ -46,19 +46,19 @@ along("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2", 2, (-2, -1), needs_rows=True)
 
 @rule("flip")
 def flip(func: Any, input: Any, dims: Any) -> Any:
-    return beside_axis(func, input, dims, dims)
+    return beside_shard_dim(func, input, dims, dims)
 
 
 @rule("diff")
 def diff(func: Any, input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
     joined = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
-    return beside_axis(func, joined, dim, n, dim) if type(joined) is Sharded and n else NotImplemented
+    return beside_shard_dim(func, joined, dim, n, dim) if type(joined) is Sharded and n else NotImplemented
 
 
 @rule("cosine_similarity")
 def cosine_similarity(func: Any, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
     x = first_sharded(x1, x2)
-    if x1.shape != x2.shape or not (dims := dims_of(x, dim)) or x.axis in dims:
+    if x1.shape != x2.shape or not (dims := dims_of(x, dim)) or x.shard_dim in dims:
         return NotImplemented
     return pointwise(lambda a, b: func(a, b, dim, eps).unsqueeze(dim), x1, x2).squeeze(dim)
 
@@ -72,29 +72,31 @@ def total(func: Any, input: Any, dim: Any = None, keepdim: bool = False, *, dtyp
     x = input
     if type(x) is not Sharded or not (dims := _all_dims(x, dim if axis is None else axis)):
         return NotImplemented
-    if x.axis not in dims:
-        return beside_axis(func, x, dims, dims, keepdim, dtype=dtype)
-    kind = func(x.parts[0].new_empty(0), dtype=dtype).dtype  # autocast has a say in it
+    if x.shard_dim not in dims:
+        return beside_shard_dim(func, x, dims, dims, keepdim, dtype=dtype)
+    kind = func(x.local_shards[0].new_empty(0), dtype=dtype).dtype  # autocast has a say in it
     wide = torch.promote_types(kind, torch.float32 if kind.is_floating_point else torch.int64)
-    terms = [(part if dtype is None else part.to(dtype)).sum(dims, keepdim, dtype=wide) for part in x.parts]
-    result = add_up(x.cut.world, terms)
+    terms = [(shard if dtype is None else shard.to(dtype)).sum(dims, keepdim, dtype=wide) for shard in x.local_shards]
+    result = all_reduce(x.partition.mesh, terms)
     return (result if func.__name__ == "sum" else result / math.prod(x.shape[d] for d in dims)).to(kind)
 
 
 def in_two_stages(reduce: Any, x: Any, dim: Any, keepdim: bool) -> Any:
-    """For a `reduce(x, dims, keepdim)` that gives the same when it is applied to the results of the parts."""
+    """For a `reduce(x, dims, keepdim)` that gives the same when it is applied to the results of the shards."""
     if type(x) is not Sharded or not (dims := _all_dims(x, dim)) or not x.numel():
         return NotImplemented
-    if x.axis not in dims:
-        return beside_axis(reduce, x, dims, dims, keepdim)
-    others = [d for d in dims if d != x.axis]
-    # A part without rows gives a result without rows.
-    parts = [
-        reduce(part, dims, True) if part.shape[x.axis] else reduce(part.unsqueeze(-1), [*others, -1], True).squeeze(-1)
-        for part in x.parts
+    if x.shard_dim not in dims:
+        return beside_shard_dim(reduce, x, dims, dims, keepdim)
+    others = [d for d in dims if d != x.shard_dim]
+    # A shard without rows gives a result without rows.
+    shards = [
+        reduce(shard, dims, True)
+        if shard.shape[x.shard_dim]
+        else reduce(shard.unsqueeze(-1), [*others, -1], True).squeeze(-1)
+        for shard in x.local_shards
     ]
-    cut = x.cut.world.cut(tuple(min(extent, 1) for extent in x.cut.extents))
-    return reduce(gather(sharded(parts, x.axis, cut, range(x.ndim))), dims, keepdim)
+    partition = x.partition.mesh.partition(tuple(min(extent, 1) for extent in x.partition.extents))
+    return reduce(all_gather(from_local(shards, x.shard_dim, partition, range(x.ndim))), dims, keepdim)
 
 
 @rule("amax amin any all logsumexp special_logsumexp")
@@ -102,7 +104,12 @@ def extreme(func: Any, input: Any, dim: Any = None, keepdim: bool = False) -> An
     if dim in ((), []) or (dims := _all_dims(input, dim)) is None:
         return NotImplemented
     # Equal maxima share the gradient, and so need to be counted over all shards.
-    if func.__name__ in ("amax", "amin") and input.requires_grad and torch.is_grad_enabled() and input.axis in dims:
+    if (
+        func.__name__ in ("amax", "amin")
+        and input.requires_grad
+        and torch.is_grad_enabled()
+        and input.shard_dim in dims
+    ):
         return NotImplemented
     return in_two_stages(func, input, dim, keepdim)
 
@@ -113,15 +120,15 @@ def max_or_min(func: Any, input: Any, dim: Any = None, keepdim: bool = False) ->
         return pointwise(func, input, dim)
     if dim is None:
         return extreme(getattr(torch, f"a{func.__name__}"), input)
-    return beside_axis(func, input, dim, dim, keepdim)
+    return beside_shard_dim(func, input, dim, dim, keepdim)
 
 
 @rule("linalg_vector_norm")
 def norm(func: Any, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if not isinstance(ord, int | float) or not 1 <= ord < math.inf:
-        return beside_axis(func, x, dim, ord, dim, keepdim, dtype=dtype)
+        return beside_shard_dim(func, x, dim, ord, dim, keepdim, dtype=dtype)
     wide = x if dtype is None or type(x) is not Sharded else x.to(dtype)
-    return in_two_stages(lambda part, dims, keep: func(part, ord, dims, keep), wide, dim, keepdim)
+    return in_two_stages(lambda shard, dims, keep: func(shard, ord, dims, keep), wide, dim, keepdim)
 
 
 @rule("linalg_norm")
@@ -139,9 +146,11 @@ def spread_of_values(
     if type(x) is not Sharded or not (dims := _all_dims(x, dim)) or not x.is_floating_point():
         return NotImplemented
     correction = (unbiased is not False) * 1 if correction is None else correction
-    if x.axis not in dims:
+    if x.shard_dim not in dims:
         return (
-            beside_axis(func, x, dims, dims, correction=correction, keepdim=keepdim) if x.cut.fewest else NotImplemented
+            beside_shard_dim(func, x, dims, dims, correction=correction, keepdim=keepdim)
+            if x.partition.fewest
+            else NotImplemented
         )
     if (count := math.prod(x.shape[d] for d in dims) - correction) <= 0 or x.itemsize < 4:
         return NotImplemented
@@ -157,10 +166,10 @@ def spread_of_values(
 def bincount(func: Any, input: Any, weights: Any = None, minlength: int = 0) -> Any:
     if type(input) is not Sharded or weights is not None or input.ndim != 1:
         return NotImplemented
-    world = input.cut.world
-    counts = [func(part, minlength=minlength) for part in input.parts]
-    length = max(world.meet(max(map(len, counts))))
-    return add_up(world, [torch.nn.functional.pad(each, (0, length - len(each))) for each in counts])
+    mesh = input.partition.mesh
+    counts = [func(shard, minlength=minlength) for shard in input.local_shards]
+    length = max(mesh.sync.all_gather_object(max(map(len, counts))))
+    return all_reduce(mesh, [torch.nn.functional.pad(each, (0, length - len(each))) for each in counts])
 
 
 def unique(
@@ -168,8 +177,8 @@ def unique(
 ) -> Any:
     if return_inverse or return_counts or dim is not None or input.is_floating_point():
         return NotImplemented
-    own = torch.cat([part.unique().to(input.device) for part in input.parts])
-    return torch.cat([each.to(input.device) for each in input.cut.world.meet(own)]).unique()
+    own = torch.cat([shard.unique().to(input.device) for shard in input.local_shards])
+    return torch.cat([each.to(input.device) for each in input.partition.mesh.sync.all_gather_object(own)]).unique()
 
 
 RULES.update(dict.fromkeys((torch.unique, Tensor.unique, *functions("unique")), unique))

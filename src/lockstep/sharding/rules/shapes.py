@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding import strides
+from lockstep.sharding.collectives import for_each_shard, local_shards_of
 from lockstep.sharding.dispatch import OPERATOR_RULES
-from lockstep.sharding.moves import each, parts_of
-from lockstep.sharding.rules.table import dims_of, first_sharded, on_parts, rule
-from lockstep.sharding.tensor import Parts, Sharded, linked, sharded
+from lockstep.sharding.mesh import Partition
+from lockstep.sharding.rules.table import dims_of, first_sharded, on_local_shards, rule
+from lockstep.sharding.tensor import LocalShards, Sharded, from_local, wrap
 from lockstep.sharding.views import note_view
-from lockstep.sharding.world import Cut
 
 _plans: dict[tuple, Any] = {}
 
 
 def _planned(plan: Callable, func: Any, x: Sharded, args: tuple, kwargs: dict) -> Any:
-    key = (func, x.shape, x.strides, x.axis, x.cut, repr(args), repr(kwargs) if kwargs else "")
+    key = (func, x.shape, x.strides, x.shard_dim, x.partition, repr(args), repr(kwargs) if kwargs else "")
     try:
         return _plans[key]
     except KeyError:
@@ -52,8 +52,8 @@ def _has_tensors(values: Any) -> bool:
 
 
 def _plan_views(func: Any, x: Sharded, args: tuple, kwargs: dict) -> list[tuple] | None:
-    """Where the axis goes in each result. A probe that steps along the axis alone shows that."""
-    probe = torch.empty_strided(x.shape, [int(dim == x.axis) for dim in range(x.ndim)], device="meta")
+    """Where the shard dimension goes in each result. A probe that steps along the shard dimension alone shows that."""
+    probe = torch.empty_strided(x.shape, [int(dim == x.shard_dim) for dim in range(x.ndim)], device="meta")
     results, probes = func(_meta(x), *args, **kwargs), func(probe, *args, **kwargs)
     plans = []
     for view, marked in [(results, probes)] if isinstance(results, Tensor) else zip(results, probes, strict=True):
@@ -70,21 +70,23 @@ def _plan_views(func: Any, x: Sharded, args: tuple, kwargs: dict) -> list[tuple]
     *(getattr(Tensor, name).__get__ for name in ("T", "mT", "data")),
 )
 def view(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-    """Views that keep the axis as it is, or take a stretch of it."""
+    """Views that keep the shard dimension as it is, or take a stretch of it."""
     x = input
     if type(x) is not Sharded or _has_tensors(args) or (kwargs and _has_tensors(kwargs.values())):
         return NotImplemented
     if not (plans := _planned(_plan_views, func, x, args, kwargs)):
         return NotImplemented
-    axis, _, shape, steps = plans[0]
-    if shape[axis] != x.cut.length or (len(plans) == 1 and func in _TAKE_LENGTHS and shape == x.shape):
+    shard_dim, _, shape, steps = plans[0]
+    if shape[shard_dim] != x.partition.length or (len(plans) == 1 and func in _TAKE_LENGTHS and shape == x.shape):
         return _stretches(func, x, args, kwargs, plans)
-    results = [func(part, *args, **kwargs) for part in x.parts]
+    results = [func(shard, *args, **kwargs) for shard in x.local_shards]
     if isinstance(results[0], Tensor):
-        return note_view(linked(results, axis, x.cut, shape, steps), x, partial(_replay, func, args, kwargs, None))
+        return note_view(
+            wrap(results, shard_dim, x.partition, shape, steps), x, partial(_replay, func, args, kwargs, None)
+        )
     return tuple(
-        note_view(linked(list(parts), axis, x.cut, shape, steps), x, partial(_replay, func, args, kwargs, at))
-        for at, ((axis, _, shape, steps), *parts) in enumerate(zip(plans, *results, strict=True))
+        note_view(wrap(list(shards), shard_dim, x.partition, shape, steps), x, partial(_replay, func, args, kwargs, at))
+        for at, ((shard_dim, _, shape, steps), *shards) in enumerate(zip(plans, *results, strict=True))
     )
 
 
@@ -99,29 +101,37 @@ OPERATOR_RULES.update(dict.fromkeys((torch.ops.aten.detach.default, torch.ops.at
 
 def _stretches(func: Any, x: Sharded, args: tuple, kwargs: dict, plans: list[tuple]) -> Any:
     is_single = func.__name__ in ("narrow", "__getitem__")
-    if any(shape != (*x.shape[: x.axis], shape[axis], *x.shape[x.axis + 1 :]) for axis, _, shape, _ in plans):
+    if any(
+        shape != (*x.shape[: x.shard_dim], shape[shard_dim], *x.shape[x.shard_dim + 1 :])
+        for shard_dim, _, shape, _ in plans
+    ):
         return NotImplemented
     results = []
-    for at, (axis, start, shape, steps) in enumerate(plans):
-        cut, skipped = _stretch(x.cut, start, start + shape[axis])
-        parts = [part.narrow(axis, *each) for part, *each in zip(x.parts, skipped, cut.own, strict=True)]
+    for at, (shard_dim, start, shape, steps) in enumerate(plans):
+        partition, skipped = _stretch(x.partition, start, start + shape[shard_dim])
+        shards = [
+            shard.narrow(shard_dim, *each)
+            for shard, *each in zip(x.local_shards, skipped, partition.local_extents, strict=True)
+        ]
         replay = partial(_replay, func, args, kwargs, None if is_single else at)
-        results.append(note_view(linked(parts, axis, cut, shape, steps), x, replay))
+        results.append(note_view(wrap(shards, shard_dim, partition, shape, steps), x, replay))
     return results[0] if is_single else tuple(results)
 
 
-def _stretch(cut: Cut, start: int, stop: int) -> tuple[Cut, list[int]]:
-    """The cut of some consecutive rows, and how many rows of each of this process's parts come before them."""
-    count, firsts = cut.world.shards, list(accumulate(cut.runs, initial=0))
-    before = [min(max(start - first, 0), run) for first, run in zip(firsts, cut.runs, strict=False)]
-    kept = [min(max(stop - first, 0), run) - n for first, run, n in zip(firsts, cut.runs, before, strict=False)]
-    runs = [run for at in range(0, len(kept), count) if any(kept[at : at + count]) for run in kept[at : at + count]]
-    return cut.world.cut(tuple(runs)), [sum(before[shard::count]) for shard in cut.world.mine]
+def _stretch(partition: Partition, start: int, stop: int) -> tuple[Partition, list[int]]:
+    """The partition of some consecutive rows, and how many rows of each of the local shards come before them."""
+    count, firsts = partition.mesh.shard_count, list(accumulate(partition.runs, initial=0))
+    before = [min(max(start - first, 0), run) for first, run in zip(firsts, partition.runs, strict=False)]
+    taken = [min(max(stop - first, 0), run) - n for first, run, n in zip(firsts, partition.runs, before, strict=False)]
+    runs = [run for at in range(0, len(taken), count) if any(taken[at : at + count]) for run in taken[at : at + count]]
+    return partition.mesh.partition(tuple(runs)), [
+        sum(before[shard_id::count]) for shard_id in partition.mesh.local_ids
+    ]
 
 
 @rule("squeeze")
 def squeeze(func: Any, input: Any, dim: Any = None) -> Any:
-    """A part of one row must keep its axis."""
+    """A shard of one row must keep its shard dimension."""
     dims = dims_of(input, list(range(input.ndim)) if dim is None else dim)
     return NotImplemented if dims is None else view(func, input, [each for each in dims if input.shape[each] == 1])
 
@@ -131,9 +141,9 @@ def expand(_: Any, input: Any, *size: Any) -> Any:
     sizes = list(size[0] if len(size) == 1 and isinstance(size[0], list | tuple) else size)
     if type(input) is not Sharded or len(sizes) < input.ndim or _has_tensors(sizes):
         return NotImplemented
-    if sizes[input.axis - input.ndim] not in (-1, input.cut.length):
+    if sizes[input.shard_dim - input.ndim] not in (-1, input.partition.length):
         return NotImplemented
-    sizes[input.axis - input.ndim] = -1
+    sizes[input.shard_dim - input.ndim] = -1
     return view(Tensor.expand, input, sizes)
 
 
@@ -149,18 +159,21 @@ def broadcast_tensors(_: Any, tensors: Any) -> Any:
 
 
 def _plan_reshape(func: Any, x: Sharded, args: tuple, kwargs: dict) -> tuple | None:
-    """The rows of each shard lie in stretches of the flat tensor. The new axis is the first that keeps them intact."""
-    meta, cut = _meta(x), x.cut
+    """A shard's rows lie in stretches of the flat tensor. The new shard dimension is the first that keeps those."""
+    meta, partition = _meta(x), x.partition
     result = func(meta, *args, **kwargs)
-    shape, period = result.shape, cut.runs[: cut.world.shards]
-    period = period if period * (len(cut.runs) // len(period)) == cut.runs else cut.runs
-    repeats, inner = math.prod(x.shape[: x.axis]) * len(cut.runs) // len(period), math.prod(x.shape[x.axis + 1 :])
-    for axis in range(len(shape) if result.numel() else 0):
-        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        if shape[axis] > 1 and repeats % before == 0 and not any(run * inner % after for run in period):
-            new = cut.world.cut(tuple(run * inner // after for run in period) * (repeats // before))
-            shapes = [(*shape[:axis], extent, *shape[axis + 1 :]) for extent in new.own]
-            return axis, new, shapes, result is meta or result._base is meta, *_layout(result)
+    shape, period = result.shape, partition.runs[: partition.mesh.shard_count]
+    period = period if period * (len(partition.runs) // len(period)) == partition.runs else partition.runs
+    repeats, inner = (
+        math.prod(x.shape[: x.shard_dim]) * len(partition.runs) // len(period),
+        math.prod(x.shape[x.shard_dim + 1 :]),
+    )
+    for shard_dim in range(len(shape) if result.numel() else 0):
+        before, after = math.prod(shape[:shard_dim]), math.prod(shape[shard_dim + 1 :])
+        if shape[shard_dim] > 1 and repeats % before == 0 and not any(run * inner % after for run in period):
+            new = partition.mesh.partition(tuple(run * inner // after for run in period) * (repeats // before))
+            shapes = [(*shape[:shard_dim], extent, *shape[shard_dim + 1 :]) for extent in new.local_extents]
+            return shard_dim, new, shapes, result is meta or result._base is meta, *_layout(result)
     return None
 
 
@@ -171,12 +184,14 @@ def reshape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if (plan := _planned(_plan_reshape, func, x, args, kwargs)) is None:
         return NotImplemented
-    axis, cut, shapes, is_view, shape, steps = plan
+    shard_dim, partition, shapes, is_view, shape, steps = plan
     if is_view:
-        parts = list(map(Tensor.reshape, x.parts, shapes))
-        return note_view(linked(parts, axis, cut, shape, steps), x, partial(_replay, func, args, kwargs, None))
-    copies = [part.clone(memory_format=torch.contiguous_format) for part in x.parts]
-    return linked(list(map(Tensor.view, copies, shapes)), axis, cut, shape, steps)
+        shards = list(map(Tensor.reshape, x.local_shards, shapes))
+        return note_view(
+            wrap(shards, shard_dim, partition, shape, steps), x, partial(_replay, func, args, kwargs, None)
+        )
+    copies = [shard.clone(memory_format=torch.contiguous_format) for shard in x.local_shards]
+    return wrap(list(map(Tensor.view, copies, shapes)), shard_dim, partition, shape, steps)
 
 
 @rule("contiguous")
@@ -185,7 +200,7 @@ def contiguous(_: Any, input: Any, memory_format: Any = torch.contiguous_format)
         memory_format=memory_format
     ):
         return input
-    return on_parts(Tensor.clone, input, memory_format=memory_format)
+    return on_local_shards(Tensor.clone, input, memory_format=memory_format)
 
 
 @rule("cat concat concatenate stack")
@@ -193,21 +208,26 @@ def join(func: Any, tensors: Any, dim: int = 0) -> Any:
     x, adds = first_sharded(*tensors), func.__name__ == "stack"
     if x is None or type(dim) is not int or not -x.ndim - adds <= dim < x.ndim + adds:
         return NotImplemented
-    dim, world = dim % (x.ndim + adds), x.cut.world
-    if not adds and dim == x.axis:
+    dim, mesh = dim % (x.ndim + adds), x.partition.mesh
+    if not adds and dim == x.shard_dim:
         if any(each.ndim != x.ndim for each in tensors):
             return NotImplemented
-        cuts = [e.cut if type(e) is Sharded and e.axis == dim else world.even(e.shape[dim]) for e in tensors]
-        columns = [parts_of(each, dim, cut) for each, cut in zip(tensors, cuts, strict=True)]
-        axis, cut = dim, world.cut(tuple(run for each in cuts for run in each.runs))
+        partitions = [
+            e.partition if type(e) is Sharded and e.shard_dim == dim else mesh.even(e.shape[dim]) for e in tensors
+        ]
+        columns = [local_shards_of(each, dim, partition) for each, partition in zip(tensors, partitions, strict=True)]
+        shard_dim, partition = dim, mesh.partition(tuple(run for each in partitions for run in each.runs))
     else:
         skipped = [not adds and each.shape == (0,) for each in tensors]  # cat takes only their dtypes
-        fits = [each.ndim == x.ndim and each.shape[x.axis] == x.cut.length for each in tensors]
+        fits = [each.ndim == x.ndim and each.shape[x.shard_dim] == x.partition.length for each in tensors]
         if not all(map(max, skipped, fits)):
             return NotImplemented
-        columns = [parts_of(each, x.axis if fit else None, x.cut) for each, fit in zip(tensors, fits, strict=True)]
-        axis, cut = x.axis + (adds and dim <= x.axis), x.cut
-    return sharded(each(world, func, Parts(zip(*columns, strict=True)), dim), axis, cut)
+        columns = [
+            local_shards_of(each, x.shard_dim if fit else None, x.partition)
+            for each, fit in zip(tensors, fits, strict=True)
+        ]
+        shard_dim, partition = x.shard_dim + (adds and dim <= x.shard_dim), x.partition
+    return from_local(for_each_shard(mesh, func, LocalShards(zip(*columns, strict=True)), dim), shard_dim, partition)
 
 
 @rule("repeat")
@@ -215,9 +235,11 @@ def repeat(func: Any, input: Any, *repeats: Any) -> Any:
     counts = list(repeats[0] if len(repeats) == 1 and isinstance(repeats[0], list | tuple) else repeats)
     if type(input) is not Sharded or len(counts) < input.ndim or not all(type(n) is int and n > 0 for n in counts):
         return NotImplemented
-    axis = input.axis + len(counts) - input.ndim
-    return sharded(
-        [func(part, counts) for part in input.parts], axis, input.cut.world.cut(input.cut.runs * counts[axis])
+    shard_dim = input.shard_dim + len(counts) - input.ndim
+    return from_local(
+        [func(shard, counts) for shard in input.local_shards],
+        shard_dim,
+        input.partition.mesh.partition(input.partition.runs * counts[shard_dim]),
     )
 
 
@@ -225,5 +247,9 @@ def repeat(func: Any, input: Any, *repeats: Any) -> Any:
 def repeat_interleave(func: Any, input: Any, repeats: Any, dim: Any = None) -> Any:
     if type(input) is not Sharded or type(repeats) is not int or repeats < 1 or dims_of(input, dim) is None:
         return NotImplemented
-    runs = tuple(run * (repeats if dim % input.ndim == input.axis else 1) for run in input.cut.runs)
-    return sharded([func(part, repeats, dim) for part in input.parts], input.axis, input.cut.world.cut(runs))
+    runs = tuple(run * (repeats if dim % input.ndim == input.shard_dim else 1) for run in input.partition.runs)
+    return from_local(
+        [func(shard, repeats, dim) for shard in input.local_shards],
+        input.shard_dim,
+        input.partition.mesh.partition(runs),
+    )

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.sharding.collectives import for_each_shard, local_shards_of
 from lockstep.sharding.dispatch import RULES
-from lockstep.sharding.moves import each, parts_of
-from lockstep.sharding.tensor import Sharded, sharded
-from lockstep.sharding.world import Cut
+from lockstep.sharding.mesh import Partition
+from lockstep.sharding.tensor import Sharded, from_local
 
 _HOMES = (*(getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")), Tensor)
 
@@ -41,32 +41,32 @@ def first_sharded(*values: Any) -> Any:
     return None
 
 
-def wrapped(results: list[Any], axis: int, cut: Cut) -> Any:
+def wrapped(results: list[Any], shard_dim: int, partition: Partition) -> Any:
     """From each shard's tensor or tuple of tensors."""
     if isinstance(results[0], Tensor):
-        return sharded(results, axis, cut)
-    return type(results[0])([sharded(list(parts), axis, cut) for parts in zip(*results, strict=True)])
+        return from_local(results, shard_dim, partition)
+    return type(results[0])([from_local(list(shards), shard_dim, partition) for shards in zip(*results, strict=True)])
 
 
-def on_parts(func: Callable, x: Sharded, /, *args: Any, **kwargs: Any) -> Any:
-    """For a function that treats the rows of `x` alone, and leaves the axis where it is."""
-    results = each(x.cut.world, func, x.parts, *args, **kwargs)
-    return x if results[0] is x.parts[0] else wrapped(results, x.axis, x.cut)
+def on_local_shards(func: Callable, x: Sharded, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that treats the rows of `x` alone, and leaves the shard dimension where it is."""
+    results = for_each_shard(x.partition.mesh, func, x.local_shards, *args, **kwargs)
+    return x if results[0] is x.local_shards[0] else wrapped(results, x.shard_dim, x.partition)
 
 
 def broadcast(x: Sharded, back: int, values: Sequence[Any]) -> list[Any] | None:
-    """The values as arguments for `each`, where tensors broadcast against dimension `-back` of `x`."""
-    cut, aligned = x.cut, []
+    """The values as arguments for `for_each_shard`, where tensors broadcast against dimension `-back` of `x`."""
+    partition, aligned = x.partition, []
     for value in values:
-        if type(value) is Sharded and value.cut is cut and value.ndim - value.axis == back:
-            aligned.append(value.parts)
+        if type(value) is Sharded and value.partition is partition and value.ndim - value.shard_dim == back:
+            aligned.append(value.local_shards)
         elif not isinstance(value, Tensor):
             aligned.append(value)
-        elif value.layout != torch.strided or (value.ndim >= back and value.shape[-back] not in (1, cut.length)):
+        elif value.layout != torch.strided or (value.ndim >= back and value.shape[-back] not in (1, partition.length)):
             return None
         else:
             is_cut = value.ndim >= back and value.shape[-back] != 1
-            aligned.append(parts_of(value, value.ndim - back if is_cut else None, cut))
+            aligned.append(local_shards_of(value, value.ndim - back if is_cut else None, partition))
     return aligned
 
 

@@ -39,7 +39,7 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
         key = (runner.layout.prediction_seed, dataloader_idx, batch_idx)
         with runner.expect(key, dataloader_idx, self._data_fetcher):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-        if runner.layout.world is not None:
+        if runner.layout.mesh is not None:
             runner.end_batch(f"the end of prediction batch {batch_idx}", "on_predict_batch_end")
 
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
@@ -51,7 +51,7 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
 
     def _write_once(self, hook: Callable, trainer: Any, module: Any, output: Any, data: Any, *numbers: int) -> None:
         runner = runner_of(trainer)
-        output, data = lifetime.ordinary((output, data))
+        output, data = lifetime.to_replicated((output, data))
         if runner.group.rank:
             output, data = _without_rows(output, runner.batch.rows), _without_rows(data, runner.batch.rows)
             self.current_batch_indices = []

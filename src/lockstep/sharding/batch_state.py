@@ -1,0 +1,76 @@
+"""What the engine has to remember during one batch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from lockstep.sharding.costs import Costs
+    from lockstep.sharding.hooks import ShardsHook
+    from lockstep.sharding.mesh import Mesh
+    from lockstep.sharding.tensor import LocalShards, Sharded
+
+
+class WeightReplicator(Protocol):
+    """Gives each shard the model's weights, in a quicker way than any tensor's. See weights.py."""
+
+    def replicate(self, weight: Tensor) -> LocalShards | None: ...
+
+
+@dataclass
+class ModelState:
+    """What the engine knows of the model that the batches run on."""
+
+    module: nn.Module = field(default_factory=nn.Module)  # whose weights `per_shard` replicates
+    weights: WeightReplicator | None = None
+    agreed: set[int] = field(default_factory=set)  # ids of the weights whose gradients are sums over all shards
+    per_shard_norms: set[int] = field(default_factory=set)  # ids of tensors of BatchNorms that see one shard at a time
+    verdicts: dict[tuple, bool] = field(default_factory=dict)  # whether a function of `per_shard` may run on shards
+    costs: Costs | None = None  # measures what runs on the whole batch
+
+
+class Call(NamedTuple):
+    func: Callable
+    args: tuple
+    kwargs: dict
+
+
+class Loan(NamedTuple):
+    """A whole copy of which TorchScript has taken a view. A write to that view would be lost."""
+
+    copy: Tensor
+    values: Tensor  # as they were then
+    line: str
+
+
+class BatchState:
+    """The state of the batch that is under way on a mesh."""
+
+    def __init__(self) -> None:
+        self.model = ModelState()
+        self.rows = 0
+        self.in_step = False  # all ranks run the same code, so rules apply
+        self.in_per_shard = False  # `per_shard` is running a function on one shard
+        self.call: Call | None = None  # that a rule is working on
+        self.tensors: list[weakref.ref[Sharded]] = []  # in the order in which they were made
+        self.held: dict[tuple, Sharded] = {}  # those that were alive when the step ended; see lifetime.py
+        self.lent: list[Loan] = []
+        self.hooks: list[ShardsHook] = []
+
+
+@dataclass
+class Samples:
+    """Whose rows the running code works on. `lockstep.randn_like` gives each its own noise."""
+
+    indices: list[int]
+    seed: int
+    draws: int = 0  # calls of `randn_like` so far
+
+
+current: Mesh | None = None  # while a step runs on a sharded batch
+samples: Samples | None = None  # while any step runs

@@ -1,0 +1,103 @@
+"""The check that all ranks are at the same place in a step.
+
+Note [Handshakes]: a collective that one rank skips hangs, and two that are swapped mix up their tensors. So before
+each, the ranks compare three hashes:
+
+    op_hash               the calls, numbers and weights that led to the tensor
+    backward_order_hash   the order in which collectives were set up for the backward pass
+    (the third)           the state of torch's generator
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from lockstep.sharding.lines import user_line
+
+T = TypeVar("T")
+
+
+class Peers(Protocol):
+    """The other ranks. `distributed.Group` is the one implementation."""
+
+    rank: int
+    size: int
+
+    def exchange(self, topic: str, value: Any = None, where: str = "") -> list[Any]: ...
+    def request(self, kind: str, wanted: Any) -> None: ...
+    def gather_tensors(self, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]: ...
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]: ...
+    def sum_in_order(self, terms: list[Tensor]) -> Tensor: ...
+
+
+class SyncCheck:
+    """Keeps the hashes of Note [Handshakes]. Others may read `op_hash`, and change nothing but through the methods."""
+
+    def __init__(self, peers: Peers | None) -> None:
+        self._peers = peers
+        self.is_sealed = False  # a segment is being recorded, in which no value may pass between shards
+        self.reset()
+
+    def reset(self) -> None:
+        """Call before each batch."""
+        self.op_hash = 0
+        self._backward_order_hash = 0
+        self.exchanges = 0
+
+    def begin_op(self, *marks: int) -> None:
+        """Start the hash of a call, from numbers that identify it and are the same on every rank."""
+        self.op_hash = hash(marks)
+
+    def extend_op(self, mark: int) -> None:
+        """Add one more of the call's operands."""
+        self.op_hash = hash((self.op_hash, mark))
+
+    def hash_of_result(self) -> int:
+        """A hash for the call's next result."""
+        self.op_hash += 1
+        return self.op_hash
+
+    def note_backward_collective(self) -> int:
+        """Record that this call's backward pass has a collective. Returns the mark that identifies it there."""
+        self._backward_order_hash = hash((self._backward_order_hash, self.op_hash))
+        return self.op_hash
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work in the middle of a call, which must leave that call's hash as it was."""
+        op_hash = self.op_hash
+        try:
+            yield
+        finally:
+            self.op_hash = op_hash
+
+    @contextmanager
+    def sealed(self) -> Iterator[None]:
+        """Meanwhile a collective raises, and afterwards the hashes are as they were."""
+        before = dict(vars(self))
+        self.is_sealed = True
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def check_unsealed(self) -> None:
+        if self.is_sealed:
+            raise RuntimeError("A collective cannot be compiled.")
+
+    def check_in_sync(self, line: str = "") -> None:
+        """Stop the run, with each rank's line, unless all are about to do the same with the same tensor."""
+        self.all_gather_object(None, line)
+
+    def all_gather_object(self, value: T, line: str = "") -> list[T]:
+        """Every rank's value. It travels with the hashes, so this checks that the ranks are in sync too."""
+        self.check_unsealed()
+        if self._peers is None:
+            return [value]
+        self.exchanges += 1
+        digest = hash((self.op_hash, self._backward_order_hash, zlib.crc32(torch.get_rng_state().numpy().data)))
+        return self._peers.exchange(f"{digest:x}", value, line or user_line())
