@@ -2,7 +2,7 @@ PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 
-.PHONY: help setup train test test-slow lint format bench soak
+.PHONY: help setup train test test-slow test-gpu lint format bench soak
 
 help: ## List the commands
 	@grep -E '^[a-z-]+:.*## ' Makefile | awk -F ':.*## ' '{printf "  make %-10s %s\n", $$1, $$2}'
@@ -24,10 +24,13 @@ train: .venv/runnable ## Train; pass options as ARGS="experiment=vae trainer.gpu
 	$(BIN)/python train.py $(ARGS)
 
 test: setup ## Run the quick tests
-	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow and not gpu" $(ARGS)
 
-test-slow: setup ## Run the other tests
+test-slow: setup ## Run the slow tests
 	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
+
+test-gpu: setup ## Run the GPU tests, on simulated GPUs if there are no real ones
+	PYTHONPATH=tests $(BIN)/python -m simulated_gpu --unless-real -m pytest -n $(WORKERS) -m gpu tests/gpu $(ARGS)
 
 lint: setup ## Check style, the direction of imports, and types
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -9,6 +10,34 @@ settings.load_profile("quick")
 os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", LOCKSTEP_SECRET=os.urandom(16).hex())
 # Tests run side by side, and threads that spin while they wait would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        count = torch.cuda.device_count()
+        if not count:
+            pytest.skip(os.environ.get("WHY_NO_GPU", "needs a GPU; `make test-gpu` simulates them"))
+        if count < marker.kwargs.get("count", 1):
+            pytest.skip(f"needs {marker.kwargs['count']} GPUs")
+        if marker.kwargs.get("real") and simulated_gpu.is_active():
+            pytest.skip("needs a real GPU")
+        if marker.kwargs.get("simulated") and not simulated_gpu.is_active():
+            pytest.skip("needs the simulator")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A race between streams fails the test. In a child process, it changes the exit status."""
+    if not simulated_gpu.is_active():
+        return (yield)
+    try:
+        result = yield
+        assert not simulated_gpu.counts()["races"], f"streams race at {list(simulated_gpu.places('races'))}"
+        return result
+    finally:
+        simulated_gpu.forget()
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [lint, test, test-slow]
+        part: [lint, test, test-gpu, test-slow]
     steps:
       - uses: actions/checkout@v5
         with:

@@ -12,8 +12,8 @@ from subjects import TOY, Lines, Toy
 import lockstep
 from lockstep_examples.models.denoiser import Denoiser
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")]
-needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+pytestmark = pytest.mark.gpu
+needs_two = pytest.mark.gpu(count=2)
 GPU = torch.device("cuda", 0)
 VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
 

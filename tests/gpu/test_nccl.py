@@ -10,7 +10,7 @@ import torch
 from harness import ROOT, Job, assert_same
 from oracle import plain_loop
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")]
+pytestmark = pytest.mark.gpu
 
 ACCELERATOR = "cuda"
 # A script of its own, since NCCL warns of a process group left open only when the interpreter ends.
