@@ -61,14 +61,14 @@ def measure(make, ranks):
     """A step's least time in ms, the peak of the memory that it allocates in MB, and the MB that it exchanges."""
     net, batch, loss = make()
     mesh = Mesh(ranks, [torch.device("cpu")], peers := Peers(ranks))
-    mesh.batch.rows, mesh.batch.model.weights = ROWS * ranks, Weights(mesh, [list(net.parameters())])
+    mesh.batch.rows, mesh.batch.model.weights = ROWS * ranks, Weights(mesh, net.parameters())
 
     def step():
         start, peers.moved = time.perf_counter(), 0
         net.zero_grad()
         with steps.stepping(mesh):
             loss(*[from_local([part], 0, mesh.even(mesh.batch.rows)) for part in batch]).backward()
-        mesh.batch.model.weights.forget()
+        mesh.batch.model.weights.end_batch()
         return time.perf_counter() - start
 
     with ExitStack() as undo:

@@ -20,13 +20,13 @@ import pytorch_lightning as pl, torch
 import lockstep
 from harness import QUIET
 from lockstep.distributed import group, rendezvous
-from lockstep.sharding import weights
+from lockstep.sharding import reducer
 from oracle import Net, fit
 
 accelerator, strategy, case = sys.argv[1:]
 rank = int(os.environ["NODE_RANK"])
 rendezvous.BACKEND_START = datetime.timedelta(seconds=45)
-weights.BUCKET_BYTES = weights.LEAST_BUCKET_BYTES = 64  # so that the sums overlap
+reducer.BUCKET_BYTES = reducer.LEAST_BUCKET_BYTES = 64  # so that the sums overlap
 
 class Subject(Net):
     def __init__(self):

@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import collectives, dispatch, steps, strides
+from lockstep.sharding import collectives, fallback, steps, strides
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded, from_local
 
 CPU = torch.device("cpu")
 GROUPS = 4
-run_replicated = dispatch.run_replicated
+run_replicated = fallback.run_replicated
 # Their results are uninitialised memory, or depend on where a sample lies in its storage.
 UNDEFINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
 
@@ -69,7 +69,7 @@ def check(op, samples, monkeypatch):
                     continue
                 wholes = []
                 monkeypatch.setattr(
-                    dispatch, "run_replicated", lambda *a, seen=wholes: seen.append(1) or run_replicated(*a)
+                    fallback, "run_replicated", lambda *a, seen=wholes: seen.append(1) or run_replicated(*a)
                 )
                 place = (at, axis, cuts(x.shape[axis])[kind])
                 try:

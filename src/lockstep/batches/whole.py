@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from lockstep.batches.collation import collate, host_generators_kept
 from lockstep.batches.randomness import host_state, seed_host
 from lockstep.sharding import per_shard, steps
-from lockstep.sharding.joining import Joiner, Outline, outline
+from lockstep.sharding.joining import Joiner, Outline, outline, with_aliases
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.mesh import Mesh, even
 
@@ -27,11 +27,22 @@ def joined(mesh: Mesh, rows: int, parts: list[Any], function: Callable) -> Any:
     is_default, runs = function is default_collate, even(rows, mesh.shard_count)
     tensors: dict[int, list[Tensor]] = {shard: [] for shard in mesh.local_ids}
     own = [
-        Outline(shard, runs[shard], outline(part, tensors[shard], not is_default))
+        Outline(shard, runs[shard], _outline(part, tensors[shard], is_default))
         for shard, part in zip(mesh.local_ids, parts, strict=False)
     ]
     everyones = mesh.peers.exchange("a batch", own) if mesh.peers else [own]
-    return Joiner(mesh, tensors).join([each for of_rank in everyones for each in of_rank], is_default)
+    outlines = [each for of_rank in everyones for each in of_rank]
+    if reasons := [each.value for each in outlines if isinstance(each.value, NeedsWhole)]:
+        raise reasons[0]
+    return Joiner(mesh, tensors).join(outlines, is_default)
+
+
+def _outline(part: Any, tensors: list[Tensor], is_default: bool) -> Any:
+    """Or the reason why there is none, which must reach the other ranks too."""
+    try:
+        return outline(part if is_default else with_aliases(part), tensors, not is_default)
+    except NeedsWhole as reason:
+        return reason
 
 
 def why_not_by_shard(function: Callable, samples: list) -> str | None:

@@ -16,6 +16,8 @@ ENDLESS = "{desc} step {n}, {elapsed} so far{postfix}"
 class Progress(pl.callbacks.ProgressBar):
     """Counts optimizer steps in training, and batches in a test or prediction."""
 
+    reads_batches = False  # so the ranks need not meet after its hooks. A subclass does not inherit this.
+
     def __init__(self) -> None:
         super().__init__()
         self.is_enabled = True

@@ -18,15 +18,22 @@ class Meter:
     """Measures from now on what a process and its children use, such as loader workers or a compiler."""
 
     def __init__(self, pid: int) -> None:
+        self._pid = pid
         family = []
         with suppress(psutil.Error):
             family = [(process := psutil.Process(pid)), *process.children(recursive=True)]
         self._before, self._start = _usage(family), time.monotonic()
 
-    def shows_work(self) -> bool:
-        """Whether they have computed, read or written more than a trickle."""
-        seconds, now = time.monotonic() - self._start, _usage(self._before)
-        cpu, moved = (sum(now[each][kind] - self._before[each][kind] for each in now) for kind in (0, 1))
+    def shows_work(self, may_spin: bool = False) -> bool:
+        """Whether they have computed, read or written more than a trickle. If it `may_spin`, its own CPU is no sign."""
+        seconds = time.monotonic() - self._start
+        cpu = 0.0
+        moved = 0
+        for process, (its_cpu, its_bytes) in _usage(self._before).items():
+            cpu_before, bytes_before = self._before[process]
+            moved += its_bytes - bytes_before
+            if not (may_spin and process.pid == self._pid):
+                cpu += its_cpu - cpu_before
         return cpu > max(CORE_SHARE * seconds, CLOCK_ERROR) or moved > BYTES_PER_SECOND * max(seconds, 1)
 
 

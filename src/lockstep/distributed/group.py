@@ -15,12 +15,14 @@ from torch import Tensor
 
 from lockstep.distributed import buckets, pickling
 from lockstep.messages import UsageError
+from lockstep.sharding.memory import without_repeats
 
 # The watchdog decides what a stall is. A backend that gave up first could not name the rank.
 BACKEND_TIMEOUT = timedelta(days=7)
 GRACE = 2.0  # seconds that failing ranks give each other
 FRAME = 760  # bytes of a message that an exchange carries in its first round
 SHARED_BYTES = 64 * 2**20
+STORE_BYTES = 4 * 2**20  # of one value in the store, which refuses more than 8 MB
 REQUEST = "a request"
 
 
@@ -76,6 +78,24 @@ class Group:
         """The source's value. However large it is, a rank holds it once."""
         return self.exchange(topic, value if self.rank == source else None)[source]
 
+    def deposit(self, store: dist.Store, key: str, value: object) -> None:
+        """Leave a value for another rank, without a collective. `store` is the calling thread's clone of ours."""
+        message = bytes(pickling.dumps(value, self._key))
+        starts = range(0, len(message), STORE_BYTES)
+        for number, start in enumerate(starts):
+            store.set(f"{key} {number}", message[start : start + STORE_BYTES])  # type: ignore[arg-type]
+        store.set(key, str(len(starts)))
+
+    def collect(self, key: str) -> Any:
+        """Take what `deposit` has left, or None if it is not there yet."""
+        if not self.store.check([key]):
+            return None
+        pieces = [f"{key} {number}" for number in range(int(self.store.get(key)))]
+        message = b"".join(map(self.store.get, pieces))
+        for piece in pieces:
+            self.store.delete_key(piece)
+        return pickling.loads(message, self._key)
+
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         """Start adding up a contiguous tensor over the ranks, in place. Returns the function that waits for it."""
         with self.sending(tensor.nbytes):
@@ -95,13 +115,13 @@ class Group:
             raw, carrier = total.view(-1).view(torch.uint8), self._carrier(total)
         with self.collective(total):
             if self.rank:
-                dist.recv(raw, group=carrier, group_src=self.rank - 1)
+                _transfer(dist.irecv, raw, carrier, self.rank - 1)
             else:
                 total.copy_(terms[0])
             for term in terms[self.rank == 0 :]:
                 total.add_(term)
             if self.rank < self.size - 1:
-                dist.send(raw, group=carrier, group_dst=self.rank + 1)
+                _transfer(dist.isend, raw, carrier, self.rank + 1)
             dist.broadcast(raw, group=carrier, group_src=self.size - 1)
         return total
 
@@ -114,6 +134,7 @@ class Group:
         """Overwrite tensors with rank 0's, in a few large collectives."""
         if self.size == 1:
             return
+        tensors = [without_repeats(each) for each in tensors]
         for bucket in buckets.plan(tensors, range(len(tensors)), SHARED_BYTES):
             with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
                 flat, views = bucket.pack(tensors, tensors[bucket.members[0]].device)
@@ -223,6 +244,12 @@ class Group:
                 for work in self._works[1:]:
                     work.wait()
         return messages
+
+
+def _transfer(send_or_receive: Callable, tensor: Tensor, carrier: dist.ProcessGroup, peer: int) -> None:
+    """As a batch of one. For a lone send or receive, NCCL would open a communicator for each pair of ranks."""
+    for work in dist.batch_isend_irecv([dist.P2POp(send_or_receive, tensor, group=carrier, group_peer=peer)]):
+        work.wait()
 
 
 def _parted(topics: Sequence[str], lines: Sequence[str]) -> str:

@@ -8,24 +8,32 @@ calls stay away, a rank looks at itself several times per timeout, and tells the
 - It does not while it waits for another rank, or for a GPU that never finishes, although CUDA spins in both cases.
 
 These threads need the interpreter. For a process that is stopped, or in C code that keeps the interpreter to itself,
-the launcher takes the same measurement from outside. An endless loop that computes is work, so it only gets a notice.
+the launcher takes the same measurement from outside. But a wait for a stuck GPU can keep the interpreter and spin, so
+there CPU time counts for only `HELD_TIMEOUTS`. A script has no such launcher, and a timer in the kernel ends it.
+
+An endless loop that computes is work, so it only gets a notice. But after a stop signal, a rank has only so long to
+get on: see `_patience`.
 """
 
 import ctypes
 import json
+import math
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from lockstep.distributed import activity
+from lockstep.distributed import activity, processes
+from lockstep.distributed.cpu_timer import CpuTimer
 from lockstep.distributed.group import Group
 
 TICK = 0.25
 LOOKS = 8  # in each timeout
+HELD_TIMEOUTS = 3  # after so many, a rank that has kept the interpreter to itself has stalled, whatever CPU it uses
+STOP_SECONDS = 15.0  # that a batch gets at least, after a stop signal
 ROLL_CALL = 5.0  # seconds that the other ranks get to answer
 
 
@@ -35,6 +43,7 @@ class Pulse(ctypes.Structure):
     _fields_ = (
         ("beats", ctypes.c_int64),  # rises while the worker's interpreter runs
         ("vouched", ctypes.c_int64),  # rises when the launcher sees a worker compute without beats
+        ("signal", ctypes.c_int),  # the stop signal that the launcher has passed on
         ("ended", ctypes.c_bool),  # the worker has said why it exits
         ("lost", ctypes.c_bool),  # for a reason that a new start may cure
     )
@@ -59,26 +68,45 @@ class Watchdog:
     """Threads that end the process once the run has stalled for `timeout` seconds. See Note [Stalls]."""
 
     def __init__(self, group: Group, timeout: float | None) -> None:
-        self.group, self.timeout = group, timeout
+        self.group = group
+        self.timeout = timeout
         self._doing = ""
+        self._is_batch = False
+        self._is_hurried = False  # a stop signal may end what the rank is doing
         self._quiet = 0.0  # seconds since `progress`
         self._idle = 0.0  # seconds since any sign of life on any rank
+        self._longest_batch = 0.0
         self._worked = 0  # looks that found this rank at work
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def progress(self, doing: str) -> None:
+    def progress(self, doing: str, is_batch: bool = False) -> None:
         """Note a sign of life. The first one starts the clock."""
-        self._doing, self._quiet, self._idle = doing, 0.0, 0.0
-        if self.timeout and not self._threads:
-            self._stopped, self._main = threading.Event(), threading.get_ident()
-            _running.append(self)
-            # Apart, because a GPU's driver and the store can each block.
-            jobs: list[Callable] = [self._count, self._look, *([self._tell] if self.group.size > 1 else [])]
-            arguments = (self._stopped, self.timeout)
-            self._threads = [threading.Thread(None, job, "watchdog", arguments, daemon=True) for job in jobs]
-            for thread in self._threads:
-                thread.start()
+        if self._is_batch:
+            self._longest_batch = max(self._longest_batch, self._quiet)
+        self._quiet = self._idle = 0.0
+        self._doing = doing
+        self._is_batch = is_batch
+        self._is_hurried = True
+        if not self._threads:
+            self._start()
+
+    def take_time(self) -> None:
+        """A checkpoint is being saved, which is what a stop signal asks for. It holds until the next `progress`."""
+        self._is_hurried = False
+
+    def _start(self) -> None:
+        self._stopped = threading.Event()
+        self._main = threading.get_ident()
+        _running.append(self)
+        # Apart, because a GPU's driver and the store can each block.
+        jobs: list[Callable] = [self._count]
+        if self.timeout:
+            jobs += [self._look, self._tell] if self.group.size > 1 else [self._look]
+        arguments = (self._stopped, self.timeout or math.inf)
+        self._threads = [threading.Thread(None, job, "watchdog", arguments, daemon=True) for job in jobs]
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
         if self._threads:
@@ -91,7 +119,9 @@ class Watchdog:
 
     @contextmanager
     def watching(self, doing: str) -> Iterator[None]:
+        """For all of a worker's life. Where no Trainer runs, a stop signal ends it at once or finds it saving."""
         self.progress(doing)
+        self.take_time()
         try:
             yield
         finally:
@@ -100,14 +130,35 @@ class Watchdog:
     def _count(self, stopped: threading.Event, timeout: float) -> None:
         # Ticks are counted and no clock is read, so a job that was suspended as a whole goes on afterwards.
         vouched = pulse.vouched
-        while not stopped.wait(TICK):
-            in_charge = _running[-1] is self
-            self._quiet, self._idle = (self._quiet + TICK, self._idle + TICK) if in_charge else (0.0, 0.0)
-            if _holds or pulse.vouched > vouched:
-                vouched = pulse.vouched
-                self._note_work()
-            if self._idle >= timeout:
-                self._end()
+        since_signal = 0.0
+        with ExitStack() as stack:
+            timer = None
+            if self.timeout and not processes.supervised:
+                timer = stack.enter_context(CpuTimer(self._main, HELD_TIMEOUTS * timeout))
+            while not stopped.wait(TICK):
+                if timer is not None:
+                    timer.restart()
+                if _running[-1] is not self:
+                    self._quiet = self._idle = 0.0
+                    continue
+                self._quiet += TICK
+                self._idle += TICK
+                if _holds or pulse.vouched > vouched:
+                    vouched = pulse.vouched
+                    self._note_work()
+                if self._idle >= timeout:
+                    self._end()
+                number = processes.received or pulse.signal
+                since_signal = since_signal + TICK if number and not _holds else 0.0
+                if min(since_signal, self._quiet) > self._patience() and not self.group.waiting:
+                    self._end_after_signal(number)
+
+    def _patience(self) -> float:
+        """Seconds that the rank gets, after a stop signal, to finish what it is doing."""
+        if not self._is_hurried:
+            return math.inf
+        of_batch = max(STOP_SECONDS, 3 * self._longest_batch)
+        return of_batch if self._is_batch else max(of_batch, self.timeout or math.inf)
 
     def _look(self, stopped: threading.Event, timeout: float) -> None:
         period = timeout / LOOKS
@@ -151,9 +202,22 @@ class Watchdog:
             flush=True,
         )
 
-    def _end(self) -> None:
+    def _where(self) -> str:
         stack = traceback.format_stack(sys._current_frames()[self._main], 12)
-        own = f"{self._name} is behind, at {self._doing}:\n{''.join(stack)}"
+        return f"{self._name} is behind, at {self._doing}:\n{''.join(stack)}"
+
+    def _end_after_signal(self, number: int) -> None:
+        try:
+            self.group.report_failure(
+                f"no progress for {self._patience():g} s after a stop signal.\n{self._where()}"
+                "The run ends without saving. Its last checkpoint is as it was."
+            )
+            pulse.ended = True
+        finally:
+            os._exit(128 + number)
+
+    def _end(self) -> None:
+        own = self._where()
         report = [own]
         if self.group.size > 1:
             # In a thread, because the store blocks when its host is the one that froze, and so can a GPU's driver.

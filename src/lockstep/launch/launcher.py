@@ -17,7 +17,7 @@ from typing import Any
 from lockstep.distributed import private
 from lockstep.distributed.activity import Meter
 from lockstep.distributed.processes import STOP_SIGNALS, die_with_parent, how_it_died, signal_main_thread
-from lockstep.distributed.watchdog import LOOKS, Pulse
+from lockstep.distributed.watchdog import HELD_TIMEOUTS, LOOKS, STOP_SECONDS, Pulse
 from lockstep.launch import worker
 from lockstep.launch.topology import WorkerSpec
 
@@ -34,6 +34,8 @@ class _Child:
     pulse: Pulse
     beats: int = 0
     silence: float = 0.0
+    idle: float = 0.0  # seconds of that since it was last seen to work
+    since_signal: float = 0.0  # and since a stop signal
     meter: Meter | None = None
 
 
@@ -95,6 +97,8 @@ class _Supervisor:
             raise KeyboardInterrupt
         if number == signal.SIGINT:
             _say("Stopping at the next step. Press Ctrl-C again to exit at once, without saving.")
+        for child in self.children:
+            child.pulse.signal = number  # its handler cannot run while it is in a call into C
         self._send(signal.SIGTERM)
 
     def _wait(self) -> int:
@@ -110,7 +114,7 @@ class _Supervisor:
                 deadline = deadline or time.monotonic() + WIND_DOWN
             if self._frozen():
                 self.lost = True
-                return worker.CRASHED
+                return worker.INTERRUPTED + self.signals[0] if self.signals else worker.CRASHED
         return worker.INTERRUPTED + self.signals[0] if self.signals else 0
 
     def _reap(self) -> list[int]:
@@ -126,29 +130,45 @@ class _Supervisor:
     def _frozen(self) -> bool:
         """A worker that is stopped, or stuck in code that holds the interpreter, cannot report itself."""
         for child in self.children:
-            if self.timeout and self._silence(child, max(self.timeout / LOOKS, 0.25)) > max(self.timeout, 1):
-                _say(
-                    f"Error: no progress for {self.timeout:g} s. {_name(child)} is behind and does not answer: "
-                    "it is stopped or frozen. Its stack follows, if it can be had."
-                )
-                signal_main_thread(child.pid, worker.STACK_SIGNAL)  # which then cannot move on before the dump
-                os.kill(child.pid, signal.SIGCONT)
-                time.sleep(0.5)
-                return True
+            self._listen(child)
+            if child.since_signal > STOP_SECONDS:
+                problem = f"no progress for {STOP_SECONDS:g} s after a stop signal."
+            elif self.timeout and child.idle > max(self.timeout, 1):
+                problem = f"no progress for {self.timeout:g} s."
+            else:
+                continue
+            _say(
+                f"Error: {problem} {_name(child)} is behind and does not answer: it is stopped, frozen, or waits for "
+                "a GPU that never finishes. Its stack follows, if it can be had."
+            )
+            signal_main_thread(child.pid, worker.STACK_SIGNAL)  # which then cannot move on before the dump
+            os.kill(child.pid, signal.SIGCONT)
+            time.sleep(0.5)
+            return True
         return False
 
-    def _silence(self, child: _Child, period: float) -> float:
-        """Seconds without a heartbeat and without work. See Note [Stalls]."""
-        before, child.silence = child.silence, child.silence + TICK
+    def _listen(self, child: _Child) -> None:
+        """Count one more tick of a worker's silence, unless it has a heartbeat. See Note [Stalls]."""
         if child.pulse.beats != child.beats:
-            child.beats, child.silence, child.meter = child.pulse.beats, 0.0, None
-        elif child.silence // period > before // period:
+            child.beats = child.pulse.beats
+            child.silence = child.idle = child.since_signal = 0.0
+            child.meter = None
+            return
+        child.silence += TICK
+        child.idle += TICK
+        if self.signals:
+            child.since_signal += TICK
+        if not self.timeout:
+            return
+        period = max(self.timeout / LOOKS, 0.25)
+        if child.silence // period > (child.silence - TICK) // period:
+            may_spin = child.silence > (HELD_TIMEOUTS - 1) * self.timeout
+            if child.meter and child.meter.shows_work(may_spin):
+                child.idle = 0.0
             if child.meter and child.meter.shows_work():
-                child.silence = 0.0
-                for each in self.children:
+                for each in self.children:  # so that the others leave the verdict to us, who can get its stack
                     each.pulse.vouched += 1
             child.meter = Meter(child.pid)
-        return child.silence
 
     def _send(self, number: int) -> None:
         for child in self.children:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
+
+from lockstep.sharding.mirrors import Mirrors
 
 if TYPE_CHECKING:
     from lockstep.sharding.costs import Costs
@@ -15,11 +19,14 @@ if TYPE_CHECKING:
     from lockstep.sharding.mesh import Mesh
     from lockstep.sharding.tensor import LocalShards, Sharded
 
+Name = tuple[int, int, int]  # of a tensor: its `op_hash`, its number among those with that hash, and their count
+
 
 class WeightReplicator(Protocol):
     """Gives each shard the model's weights, in a quicker way than any tensor's. See weights.py."""
 
     def replicate(self, weight: Tensor) -> LocalShards | None: ...
+    def refresh(self) -> None: ...
 
 
 @dataclass
@@ -58,9 +65,27 @@ class BatchState:
         self.in_per_shard = False  # `per_shard` is running a function on one shard
         self.call: Call | None = None  # that a rule is working on
         self.tensors: list[weakref.ref[Sharded]] = []  # in the order in which they were made
-        self.held: dict[tuple, Sharded] = {}  # those that were alive when the step ended; see lifetime.py
+        self.held: dict[Name, Sharded] = {}  # those that were alive when the step ended; see lifetime.py
         self.lent: list[Loan] = []
         self.hooks: list[ShardsHook] = []
+        self.mirrors = Mirrors()
+        self.at_end = ExitStack()  # closed when the batch is over
+        self._last_pass = -1
+
+        # For debuggers; see peeking.py
+        self.peek: Callable[[str, list[Tensor]], list[Tensor]] | None = None  # from a name and our shards to all
+        self.on_new_values: Callable[[Sharded], None] | None = None
+
+    def before_backward(self) -> None:
+        """Call whenever a gradient is about to reach the shards."""
+        task = torch._C._current_graph_task_id()
+        if task != self._last_pass:
+            self._last_pass = task
+            self.mirrors.refresh()
+            if self.model.weights is not None:
+                self.model.weights.refresh()
+        for hook in self.hooks:
+            hook.prepare()
 
 
 @dataclass

@@ -29,12 +29,19 @@ def all_reduce(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
 
 
 def replicate(mesh: Mesh, x: Tensor) -> LocalShards:
-    if x.requires_grad and torch.is_grad_enabled():
-        weights = mesh.batch.model.weights
-        return (weights and weights.replicate(x)) or LocalShards(_Replicate.apply(mesh, x))
-    if mesh.spans_devices:
-        return LocalShards([x.to(device) for device in mesh.devices_for(x.device)])
-    return LocalShards([x] * len(mesh.local_ids))
+    is_tracked = x.requires_grad and torch.is_grad_enabled()
+    if not (is_tracked or mesh.spans_devices):
+        return LocalShards([x] * len(mesh.local_ids))
+    weights = mesh.batch.model.weights
+    if weights is not None and (replicas := weights.replicate(x)) is not None:
+        return replicas
+    if is_tracked:
+        copies = LocalShards(_Replicate.apply(mesh, x))
+    else:
+        copies = LocalShards([x.to(device) for device in mesh.devices_for(x.device)])
+    if mesh.spans_devices and torch.is_grad_enabled():
+        mesh.batch.mirrors.add(x, copies)
+    return copies
 
 
 def all_gather(x: Sharded, value: Tensor | None = None) -> Tensor:
@@ -44,8 +51,13 @@ def all_gather(x: Sharded, value: Tensor | None = None) -> Tensor:
 
 def scatter(x: Tensor, dim: int, partition: Partition) -> LocalShards:
     if x.requires_grad and torch.is_grad_enabled():
-        return LocalShards(_Scatter.apply(x, dim, partition))
-    return LocalShards(partition.local_slices(x, dim))
+        shards = LocalShards(_Scatter.apply(x, dim, partition))
+    else:
+        shards = LocalShards(partition.local_slices(x, dim))
+    has_copies = partition.mesh.spans_devices or not partition.in_order
+    if has_copies and torch.is_grad_enabled():
+        partition.mesh.batch.mirrors.add_shards(x, shards, dim, partition)
+    return shards
 
 
 def gather_spec(x: Sharded) -> GatherSpec:
@@ -108,10 +120,9 @@ def refuse_batched(gradient: Tensor | None) -> None:
 
 
 def _before_shards(mesh: Mesh, gradient: Tensor | None) -> None:
-    """Every gradient reaches the shards this way, so hooks on them get ready here."""
+    """Every gradient reaches the shards this way."""
     refuse_batched(gradient)
-    for hook in mesh.batch.hooks:
-        hook.prepare()
+    mesh.batch.before_backward()
 
 
 def _gradient_shards(gradient: Tensor, dim: int, partition: Partition) -> LocalShards:

@@ -17,7 +17,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lockstep.sharding import batch_state, segments, steps, transforms, views
+from lockstep.sharding import batch_state, patches, segments, steps, transforms, views
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.segments import Segment, Trial
 from lockstep.sharding.tensor import Sharded, in_function
@@ -47,7 +47,7 @@ def take_over(undo: ExitStack) -> None:
     entries: list[Any] = [
         getattr(Sharded, name) for name in "__torch_function__ __torch_dispatch__ size dim __len__".split()
     ]
-    for function in (*entries, torch.autograd.graph._engine_run_backward):
+    for function in (*entries, patches.set_attribute, torch.autograd.graph._engine_run_backward):
         eval_frame.set_code_exec_strategy(function.__code__, never)
 
 

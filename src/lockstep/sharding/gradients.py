@@ -1,25 +1,38 @@
 """Autograd's own functions on sharded tensors: `backward`, `grad`, hooks and leaves."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
-from weakref import ref
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from lockstep.sharding import collectives, lifetime, views
-from lockstep.sharding.dispatch import RULES
-from lockstep.sharding.hooks import ShardsHook
-from lockstep.sharding.tensor import Sharded, from_gradients, in_function, natively, open_shards, placement_of
+from lockstep.messages import UsageError
+from lockstep.sharding import collectives, identity, lifetime, views
+from lockstep.sharding.dispatch import WRAPPER_RULES
+from lockstep.sharding.hooks import BatchHook, ShardsHook
+from lockstep.sharding.lines import user_line
+from lockstep.sharding.tensor import (
+    Context,
+    Sharded,
+    from_gradients,
+    in_function,
+    natively,
+    open_shards,
+    placement_of,
+    version,
+)
+
+_PROPERTIES = vars(torch._C.TensorBase)
 
 
-def _rule(*functions: Any) -> Callable:
+def _rule(*functions: Callable) -> Callable[[Callable], Callable]:
     """These rules get the wrappers as they are, since a tensor's place in the graph matters to them."""
 
-    def register(rule: Any) -> Any:
-        rule.takes_wrappers = True
-        RULES.update(dict.fromkeys(functions, rule))
+    def register(rule: Callable) -> Callable:
+        WRAPPER_RULES.update(dict.fromkeys(functions, rule))
         return rule
 
     return register
@@ -34,113 +47,148 @@ def _ready(x: Any) -> Any:
     return x
 
 
-def _routes(x: Any) -> tuple[list[Tensor], Tensor | None]:
-    """The shards and the single tensor through which the gradient of `x` flows."""
+class _Routes(NamedTuple):
+    """Where a tensor's gradient passes by. It is the sum of what reaches the shards and the single tensor."""
+
+    shards: list[Tensor]
+    single: Tensor | None
+
+    @property
+    def all(self) -> list[Tensor]:
+        return self.shards if self.single is None else [*self.shards, self.single]
+
+
+def _routes(x: Tensor) -> _Routes:
     if type(x) is not Sharded:
-        return [], x
-    if x.replicated is not None and (
-        views.version(x.replicated) != x.replicated_version or not x.local_shards[0].requires_grad
-    ):
-        return [], x.replicated
-    return ([], x) if x.opened else (x.local_shards, x.replicated if x.bypassed else None)
+        return _Routes([], x)
+    if x.leaf is not None:
+        return _Routes([], x.leaf)
+    if x.replicated is not None:
+        is_written = version(x.replicated) != x.replicated_version
+        if is_written or not x.local_shards[0].requires_grad:
+            return _Routes([], x.replicated)
+    if x.opened:
+        return _Routes([], x)
+    return _Routes(x.local_shards, x.replicated if x.bypassed else None)
+
+
+def node_of(x: Sharded) -> Node | None:
+    """The node that stands for all of a tensor's routes. It may be a `Join`, which gradients go past."""
+    shards, single = _routes(_ready(x))
+    holder = x if shards or single is None else single
+    with natively():
+        if holder is not x.leaf:
+            return holder.grad_fn
+        return x.local_shards[0].grad_fn.next_functions[0][0]  # past `Open`
+
+
+# Backward passes
 
 
 def _listed(value: Any) -> list:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _start(outputs: Any, seeds: Any) -> tuple[list, list]:
-    """A pass starts from the wrappers, whose links bring the seeds to the shards."""
-    outputs = [
-        y.replicated if type(y) is Sharded and y.replicated is not None else y for y in map(_ready, _listed(outputs))
-    ]
+def _start(outputs: Tensor | Sequence[Tensor], seeds: Any) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The plain tensors that a pass starts from, and their gradients."""
+    outputs = _listed(outputs)
     seeds = [None] * len(outputs) if seeds is None else _listed(seeds)
     starts: list[Tensor] = []
     gradients: list[Tensor | None] = []
-    for y, seed in zip(outputs, map(_ready, seeds), strict=True):
+    for y, seed in zip(map(_ready, outputs), map(_ready, seeds), strict=True):
         collectives.refuse_batched(seed)
-        if type(y) is Sharded and seed is None:
-            raise RuntimeError("grad can be implicitly created only for scalar outputs")
-        if type(y) is Sharded and y.requires_grad:
-            starts.append(collectives.all_reduce(y.partition.mesh, [_Seed.apply(*each) for each in _pairs(y, seed)]))
-            gradients.append(None)
-        else:
+        if type(y) is not Sharded or y.replicated is not None or not y.requires_grad:
             starts.append(collectives.full_tensor(y))
             gradients.append(collectives.full_tensor(seed))
+        elif seed is None:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        else:
+            own_seeds = collectives.local_shards_of(seed, y.shard_dim, y.partition)
+            terms = [_Seed.apply(shard, [own]) for shard, own in zip(y.local_shards, own_seeds, strict=True)]
+            starts.append(collectives.all_reduce(y.partition.mesh, terms))
+            gradients.append(None)
     return starts, gradients
-
-
-def _pairs(y: Sharded, seed: Tensor) -> Any:
-    return zip(
-        y.local_shards, [[each] for each in collectives.local_shards_of(seed, y.shard_dim, y.partition)], strict=True
-    )
 
 
 class _Seed(torch.autograd.Function):
     """A scalar whose backward pass gives a shard its seed."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, seed: list[Tensor]) -> Tensor:
+    def forward(ctx: Context, shard: Tensor, seed: list[Tensor]) -> Tensor:
         ctx.seed = seed[0]
         return shard.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple:
+    def backward(ctx: Context, _: Tensor) -> tuple:
         return ctx.seed, None
 
 
 @_rule(Tensor.backward)
-def _backward_method(_: Any, y: Tensor, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
-    _backward(torch.autograd.backward, y, gradient, *args, **kwargs)
+def _backward_method(_: Callable, y: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
+    _backward(torch.autograd.backward, y, gradient, **options)
 
 
 @_rule(torch.autograd.backward)
 def _backward(
-    _: Any, tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, create_graph: bool = False, **kwargs: Any
+    _: Callable,
+    tensors: Tensor | Sequence[Tensor],
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
 ) -> None:
     with torch.enable_grad():
         starts, seeds = _start(tensors, grad_tensors)
     targets = []
-    for x in [] if kwargs.get("inputs") is None else _listed(kwargs["inputs"]):
-        shards, single = _routes(_ready(x))
-        targets += shards if single is None else [*shards, single]
-        if shards:
+    for x in [] if inputs is None else _listed(inputs):
+        routes = _routes(_ready(x))
+        if type(x) is Sharded:
             x.retain_grad()
+        targets += routes.all
     _run(starts, seeds, retain_graph, create_graph, targets, accumulate=True)
 
 
 @_rule(torch.autograd.grad)
 def _grad(
-    _: Any,
-    outputs: Any,
-    inputs: Any,
+    func: Callable,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
     grad_outputs: Any = None,
-    retain_graph: Any = None,
+    retain_graph: bool | None = None,
     create_graph: bool = False,
     only_inputs: bool = True,
-    allow_unused: Any = None,
+    allow_unused: bool | None = None,
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     if is_grads_batched:  # a pass for each seed, since vmap cannot batch the collectives
         options = (True, create_graph, only_inputs, allow_unused, False, materialize_grads)
-        passes = [_grad(_, outputs, inputs, each, *options) for each in zip(*_listed(grad_outputs), strict=True)]
+        passes = [_grad(func, outputs, inputs, each, *options) for each in zip(*_listed(grad_outputs), strict=True)]
         return tuple(None if each[0] is None else torch.stack(each) for each in zip(*passes, strict=True))
     with torch.enable_grad():
         starts, seeds = _start(outputs, grad_outputs)
     routes = [_routes(_ready(x)) for x in inputs]
-    targets = [each for shards, single in routes for each in (*shards, single) if each is not None]
-    found, results = iter(_run(starts, seeds, retain_graph, create_graph, targets, accumulate=False)), []
+    targets = [target for each in routes for target in each.all]
+    found = iter(_run(starts, seeds, retain_graph, create_graph, targets, accumulate=False))
+    results: list[Tensor | None] = []
     for x, (shards, single) in zip(inputs, routes, strict=True):
-        terms: list[Any] = [from_gradients([next(found) for _ in shards], *placement_of(x))] if shards else []
-        terms = [each for each in (*terms, None if single is None else next(found)) if each is not None]
-        if not (terms or allow_unused or materialize_grads):
+        terms: list[Tensor | None] = []
+        if type(x) is Sharded and shards:
+            terms.append(from_gradients([next(found) for _ in shards], placement_of(x)))
+        if single is not None:
+            terms.append(next(found))
+        if present := [each for each in terms if each is not None]:
+            results.append(reduce(torch.add, present))
+        elif materialize_grads:
+            results.append(torch.zeros_like(x))
+        elif allow_unused:
+            results.append(None)
+        else:
             raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph.")
-        results.append(reduce(torch.add, terms) if terms else torch.zeros_like(x) if materialize_grads else None)
     return tuple(results)
 
 
-def _run(starts: list, seeds: list, retain: Any, create: bool, targets: list, accumulate: bool) -> Any:
+def _run(starts: list, seeds: list, retain: bool | None, create: bool, targets: list, accumulate: bool) -> tuple:
     """Past `__torch_function__`, but with it switched on for the hooks and custom Functions of the pass."""
     made = torch.autograd._make_grads(starts, seeds, False)
     return torch.autograd.graph._engine_run_backward(
@@ -148,52 +196,111 @@ def _run(starts: list, seeds: list, retain: Any, create: bool, targets: list, ac
     )
 
 
-@_rule(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-def _require_grad(func: Any, x: Sharded, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper is the leaf, so that torch gives it its `grad`."""
+# A tensor's place in the graph
+
+
+@_rule(Tensor.requires_grad_, _PROPERTIES["requires_grad"].__set__)
+def _require_grad(func: Callable, x: Sharded, *args: bool, **kwargs: bool) -> Sharded:
     _ready(x)
     with natively():
-        result = func(x, *args, **kwargs)
-        is_leaf, wanted = x.is_leaf, x.requires_grad
-    if is_leaf:
-        open_shards(x)
-        if x.replicated is not None and x.replicated.requires_grad != wanted:
-            with torch.enable_grad():
-                x.replicated, x.link = collectives.all_gather(x, x.replicated.detach()), None
-    return result
+        before = x.requires_grad
+        func(x if x.leaf is None else x.leaf, *args, **kwargs)
+        if x.leaf is None and x.requires_grad == before:
+            return x
+    open_shards(x)
+    if x.replicated is not None and x.replicated.requires_grad != x.local_shards[0].requires_grad:
+        x.bypassed = False
+        views.regather(x)
+    return x
 
 
-@_rule(vars(torch._C.TensorBase)["grad"].__get__)
-def _get_grad(func: Any, x: Sharded) -> Any:
+@_rule(Tensor.detach_, torch.detach_)
+def _detach(_: Callable, x: Sharded) -> Tensor:
+    if not _ready(x).requires_grad:
+        return x
+    if x.leaf is not None:
+        return x.requires_grad_(False)
+    if x.replicated is None:
+        return identity.become_view(x, x.detach())  # type: ignore[arg-type]
+    identity.leave_family(x)
+    identity.become_plain([x])
+    return x.detach_()
+
+
+@_rule(*(_PROPERTIES[name].__get__ for name in ("is_leaf", "grad_fn", "grad_dtype") if name in _PROPERTIES))
+def _ask_about_graph(func: Callable, x: Sharded) -> Any:
+    holder = x if x.replicated is None else views.refresh_link(x)
     with natively():
-        return func(x) if x.is_leaf else x.retained
+        return func(holder if x.leaf is None else x.leaf)
 
 
-@_rule(vars(torch._C.TensorBase)["grad"].__set__)
-def _set_grad(func: Any, x: Sharded, value: Any) -> None:
+@_rule(_PROPERTIES["output_nr"].__get__)
+def _output_number(_: Callable, x: Sharded) -> int:
+    """It serves to name an edge of the graph, and the gradients of a sharded tensor take several."""
+    if x.requires_grad and x.leaf is None:
+        raise UsageError(
+            f"The line at {user_line()} asks for the gradient edge of a tensor of the batch. Pass the tensor itself."
+        )
+    return 0
+
+
+@_rule(_PROPERTIES["grad"].__get__)
+def _get_grad(_: Callable, x: Sharded) -> Tensor | None:
+    return identity.gradient_of(x)
+
+
+@_rule(_PROPERTIES["grad"].__set__)
+def _set_grad(func: Callable, x: Sharded, value: Tensor | None) -> None:
+    holder = x if x.leaf is None else x.leaf
     with natively():
-        func(x, value) if x.is_leaf else setattr(x, "retained", value)
+        if holder.is_leaf:
+            func(holder, value)
+        else:
+            x.retained = value
+
+
+@_rule(*(_PROPERTIES[name].__set__ for name in ("grad_dtype",) if name in _PROPERTIES))
+def _set_grad_dtype(func: Callable, x: Sharded, value: torch.dtype | None) -> None:
+    with natively():
+        func(x if x.leaf is None else x.leaf, value)
+
+
+# Hooks
 
 
 @_rule(Tensor.retain_grad)
-def _retain_grad(_: Any, x: Sharded) -> None:
-    def retain(owner: Any, gradient: Tensor) -> None:
+def _retain_grad(_: Callable, x: Sharded) -> None:
+    def retain(owner: weakref.ref[Sharded], gradient: Tensor) -> None:
         if type(x := owner()) is Sharded:
             x.retained = gradient.clone() if x.retained is None else x.retained + gradient
 
     if not (x.requires_grad and x.is_leaf) and "retained" not in vars(x):
-        x.register_hook(partial(retain, ref(x)))
+        x.register_hook(partial(retain, weakref.ref(x)))
         x.retained = None
 
 
+@_rule(_PROPERTIES["retains_grad"].__get__)
+def _retains_grad(_: Callable, x: Sharded) -> bool:
+    return "retained" in vars(x)
+
+
 @_rule(Tensor.register_hook)
-def _register_hook(_: Any, x: Sharded, hook: Callable) -> Any:
+def _register_hook(_: Callable, x: Sharded, hook: Callable) -> Any:
     shards, single = _routes(x if in_function() else _ready(x))
-    if not shards:
+    if single is not None and not shards:
         with natively():
-            return single.register_hook(hook)  # type: ignore[union-attr]
-    handle = ShardsHook(x, hook)
-    x.hooks = [*x.hooks, handle]
+            return single.register_hook(hook if single is x.leaf else BatchHook(x, hook))
+    on_shards = ShardsHook(x, hook)
+    x.hooks = [*x.hooks, on_shards]
     if single is not None:
-        handle.watch_replicated(single)
-    return handle
+        on_shards.watch_replicated(single)
+    return on_shards
+
+
+@_rule(Tensor.register_post_accumulate_grad_hook)
+def _register_hook_on_grad(func: Callable, x: Sharded, hook: Callable) -> Any:
+    leaf = _ready(x).leaf
+    with natively():
+        if leaf is None:
+            return func(x, hook)  # which refuses it
+        return func(leaf, lambda _: hook(x))

@@ -3,13 +3,39 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from lockstep.messages import UsageError
 from lockstep.sharding import collectives, views
+from lockstep.sharding.lines import user_line
 from lockstep.sharding.tensor import Sharded, from_gradients, placement_of
+
+
+class BatchHook:
+    """The user's function, for as long as its batch lasts.
+
+    Such a function often holds the tensor, whose graph holds the function. Python's collector cannot see that cycle
+    through our nodes, so the end of the batch breaks it.
+    """
+
+    def __init__(self, x: Sharded, function: Callable) -> None:
+        self._function: Callable | None = function
+        self._line = user_line()
+        x.partition.mesh.batch.at_end.callback(setattr, self, "_function", None)
+
+    def current(self) -> Callable:
+        if self._function is None:
+            raise UsageError(
+                f"A backward pass has reached the hook from {self._line}, whose batch is over. Call detach() on what "
+                "you keep for a later batch, or register the hook on a tensor of that batch."
+            )
+        return self._function
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        return self.current()(gradient)
 
 
 class ShardsHook:
@@ -19,18 +45,27 @@ class ShardsHook:
     shard reports what it sends. Users were made later than all the shards, and so have run when the first turn comes.
     """
 
-    def __init__(self, x: Sharded, hook: Callable) -> None:
-        self.hook, self.place, self.op_hash, self.mesh = hook, placement_of(x), x.op_hash, x.partition.mesh
+    def __init__(self, x: Sharded, function: Callable) -> None:
+        self.hook = BatchHook(x, function)
+        self.placement = placement_of(x)
+        self.op_hash = x.op_hash
+        self.mesh = x.partition.mesh
         self.edges = {(shard.grad_fn, shard.output_nr): at for at, shard in enumerate(x.local_shards)}
         self.removed = False
-        self._registered, self._listening = ExitStack(), ExitStack()
-        self._task, self._seen = -1, set[Any]()
-        self._sent: list[Any] = []
-        self._results: Any = None
+        self._registered = ExitStack()  # our hooks on the shards
+        self._listening = ExitStack()  # and those on their users
+
+        # Of the backward pass under way
+        self._task = -1
+        self._seen: set[Node] = set()
+        self._sent: list[Tensor | None] = []
+        self._results: list[Tensor] | None = None
         self._from_replicated: Tensor | None = None
+
         for at, shard in enumerate(x.local_shards):
             self._registered.callback(shard.register_hook(partial(self._on_turn, at)).remove)
         self.mesh.batch.hooks.append(self)
+        self.mesh.batch.at_end.callback(self._release)
 
     def remove(self) -> None:
         self.removed = True
@@ -40,20 +75,28 @@ class ShardsHook:
     def __enter__(self) -> "ShardsHook":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.remove()
 
-    def release(self) -> None:
-        """Call after the batch. The nodes hold this hook, so it must let go of them or they are never freed."""
+    def _release(self) -> None:
+        """The nodes hold this hook, so it must let go of them or they are never freed."""
+        self.mesh.batch.hooks.remove(self)
+        self._start_pass(-1)
+        self.edges = {}
+
+    def _start_pass(self, task: int) -> None:
         self._listening.close()
-        self.edges, self._seen, self._sent, self._results = {}, set(), [], None
+        self._task = task
+        self._seen = set()
+        self._sent = [None] * len(self.edges)
+        self._results = None
 
     def watch_replicated(self, replicated: Tensor) -> None:
-        """A view that has become whole gets a second piece of its gradient, which then joins the first."""
+        """A view that has been replicated gets a second piece of its gradient, which then joins the first."""
         if not self.removed:
             self._registered.callback(replicated.register_hook(self._on_replicated).remove)
 
-    def _on_replicated(self, gradient: Tensor) -> Any:
+    def _on_replicated(self, gradient: Tensor) -> Tensor | None:
         if not any(torch._C._will_engine_execute_node(node) for node, _ in self.edges):
             return collectives.full_tensor(self.hook(gradient))
         self._from_replicated = gradient
@@ -63,19 +106,20 @@ class ShardsHook:
         """Listen to the users among the nodes that follow the running one."""
         if len(self.edges) < 2 or self.removed:
             return
-        if self._task != (task := torch._C._current_graph_task_id()):
-            self._task, self._sent, self._results, self._seen = task, [None] * len(self.edges), None, set()
-            self._listening.close()
-        nodes: list[Any] = [torch._C._current_autograd_node()]
+        task = torch._C._current_graph_task_id()
+        if self._task != task:
+            self._start_pass(task)
+        nodes: list[Node | None] = [torch._C._current_autograd_node()]
         for node in nodes:
-            if node is not None and node not in self._seen:
-                self._seen.add(node)
-                edges = node.next_functions
-                if uses := [(slot, self.edges[edge]) for slot, edge in enumerate(edges) if edge in self.edges]:
-                    # Through the base class, since a Join's node refuses the user's hooks.
-                    kind: Any = torch._C._FunctionBase if isinstance(node, torch._C._FunctionBase) else type(node)
-                    self._listening.callback(kind.register_hook(node, partial(self._on_sent, uses)).remove)
-                nodes += [following for following, _ in edges]
+            if node is None or node in self._seen:
+                continue
+            self._seen.add(node)
+            edges = node.next_functions
+            if uses := [(slot, self.edges[edge]) for slot, edge in enumerate(edges) if edge in self.edges]:
+                # Through the base class, since a Join's node refuses the user's hooks.
+                kind = torch._C._FunctionBase if isinstance(node, torch._C._FunctionBase) else type(node)
+                self._listening.callback(kind.register_hook(node, partial(self._on_sent, uses)).remove)
+            nodes += [following for following, _ in edges]
 
     def _on_sent(self, uses: list[tuple[int, int]], gradients: tuple, _: tuple) -> None:
         for slot, at in uses:
@@ -83,23 +127,27 @@ class ShardsHook:
                 self._sent[at] = gradients[slot] if self._sent[at] is None else self._sent[at] + gradients[slot]
 
     def _on_turn(self, at: int, gradient: Tensor | None) -> Tensor | None:
-        shard_dim, partition, _ = self.place
-        if len(partition.local_extents) == 1 or self._results is None:
+        function = self.hook.current()
+        is_alone = len(self.edges) == 1
+        if is_alone or self._results is None:
             self.mesh.sync.begin_op(self.op_hash)
-            whole: Any = from_gradients([gradient] if len(partition.local_extents) == 1 else self._given(), *self.place)
+            whole: Tensor | None = from_gradients([gradient] if is_alone else self._given(), self.placement)
             if whole is None:
                 return None
             if self._from_replicated is not None:
-                whole, self._from_replicated = whole + self._from_replicated, None
-            result = whole if (answer := self.hook(whole)) is None else answer
-            is_stale = type(result) is Sharded and result.link_is_stale
-            self._results = collectives.local_shards_of(
-                views.refresh_link(result) if is_stale else result, shard_dim, partition
-            )
+                whole = whole + self._from_replicated
+                self._from_replicated = None
+            result = function(whole)
+            if result is None:
+                result = whole
+            if type(result) is Sharded and result.link_is_stale:
+                result = views.refresh_link(result)
+            self._results = collectives.local_shards_of(result, self.placement.shard_dim, self.placement.partition)
+        assert self._results is not None
         return self._results[at]
 
-    def _given(self) -> list[Any]:
+    def _given(self) -> list:
         """Hooks on the same shards follow each other, so a later one starts from the earlier one's results."""
         before = self.mesh.batch.hooks[: self.mesh.batch.hooks.index(self)]
         earlier = [each for each in before if each.edges == self.edges and not each.removed]
-        return earlier[-1]._results if earlier else self._sent
+        return (earlier[-1]._results if earlier else None) or self._sent

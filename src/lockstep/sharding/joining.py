@@ -12,7 +12,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lockstep.sharding import collectives, strides
+from lockstep.sharding import aliases, collectives, strides
 from lockstep.sharding.declarations import Declared, Formula, Total
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.mesh import Mesh
@@ -32,20 +32,48 @@ class Slot:
     value: Tensor | None
 
 
+class Alias(NamedTuple):
+    """A field that is a view of a tensor with the same rows. See aliases.py."""
+
+    base: Any  # that tensor, or its Slot
+    place: aliases.RowView
+
+
 class Outline(NamedTuple):
     shard_id: int
     rows: int
     value: Any
 
 
+def with_aliases(batch: Any) -> Any:
+    """One shard's batch, with an `Alias` for each field that shares its memory with another."""
+    tensors: list[Tensor] = []
+    apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
+    found: dict[int, Alias] = {}
+    for group in aliases.sharing_memory(tensors):
+        common = aliases.common_base(group)
+        if common is None:
+            raise NeedsWhole("some of its tensors share memory across samples")
+        found |= {id(x): Alias(common[0], place) for x, place in zip(group, common[1], strict=True)}
+    return apply_to_collection(batch, Tensor, lambda x: found.get(id(x), x), allow_frozen=True) if found else batch
+
+
 def outline(value: Any, tensors: list[Tensor], with_small: bool) -> Any:
-    """Appends the value's tensors to the list."""
+    """Appends the value's tensors to the list. One that appears twice has the same Slot both times."""
+    slots: dict[int, Slot] = {}
 
     def slot(x: Tensor) -> Any:
+        if id(x) not in slots:
+            slots[id(x)] = new_slot(x)
+        return slots[id(x)]
+
+    def new_slot(x: Tensor) -> Any:
         if type(x) is Declared:
             return outline(x.recipe, tensors, False)
         if x.layout != torch.strided:
             raise NeedsWhole("it returns a sparse tensor")
+        if type(x) not in (Tensor, torch.nn.Parameter):  # a sharded tensor could not be of that class too
+            raise NeedsWhole(f"it returns a {type(x).__name__}")
         tensors.append(x)
         travels = with_small and x.is_cpu and not x.requires_grad and x.numel() <= SMALL
         order = tuple(range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride()))
@@ -58,7 +86,10 @@ class Joiner:
     """`tensors` are those of this process's shards. `tie` links a shard to the graph of the whole call."""
 
     def __init__(self, mesh: Mesh, tensors: dict[int, list[Tensor]], tie: Callable = lambda shard: shard) -> None:
-        self.mesh, self.tensors, self.tie = mesh, tensors, tie
+        self.mesh = mesh
+        self.tensors = tensors
+        self.tie = tie
+        self._joined: dict[tuple, Tensor] = {}  # so that a tensor which appears twice is one tensor again
 
     def join(self, outlines: list[Outline], lists_are_fields: bool = False, is_outermost: bool = True) -> Any:
         """The outlines are those of all shards that have rows."""
@@ -73,6 +104,10 @@ class Joiner:
             raise NeedsWhole("it returns different kinds of value for different shards")
         if type(first) is Slot:
             return self._rows(outlines) if first.shape else self._total(outlines, [each.rows for each in outlines])
+        if type(first) is Alias:
+            if any(value.place != first.place for value in values):
+                raise NeedsWhole("its rows differ between shards")
+            return first.place.of(inner([value.base for value in values]))
         if type(first) is Total:
             counts = None if first.weight is None else [value.weight for value in values]
             weights = counts if counts is None or any(counts) else [each.rows for each in outlines]
@@ -114,13 +149,17 @@ class Joiner:
         return list(map(self.tie, shards)) if tracked else shards
 
     def _cut(self, slots: dict[int, Slot], shard_dim: int) -> Tensor:
+        key = tuple((shard_id, slot.number) for shard_id, slot in slots.items())
+        if key in self._joined:
+            return self._joined[key]
         like = next(iter(slots.values()))
         runs = tuple(
             slots[shard_id].shape[shard_dim] if shard_id in slots else 0 for shard_id in range(self.mesh.shard_count)
         )
         shards = self._shards(slots, (*like.shape[:shard_dim], 0, *like.shape[shard_dim + 1 :]))
         x = from_local(shards, shard_dim, self.mesh.partition(runs), like.order)
-        return x if sum(runs) > 1 else collectives.all_gather(x)
+        self._joined[key] = x if sum(runs) > 1 else collectives.all_gather(x)
+        return self._joined[key]
 
     def _rows(self, outlines: list[Outline]) -> Tensor:
         kinds = {(each.value.shape[1:], each.value.dtype) for each in outlines}
@@ -152,7 +191,12 @@ class Joiner:
                 return self._total([Outline(shard_id, 1, slot)], None)
             return self._cut({shard_id: slot}, next((dim for dim, size in enumerate(slot.shape) if size > 1), 0))
 
-        return apply_to_collection(item, Slot, tensor, allow_frozen=True)
+        def owned(x: Slot | Alias) -> Tensor:
+            if isinstance(x, Alias):
+                raise NeedsWhole("some tensors of a sample share memory")
+            return tensor(x)
+
+        return apply_to_collection(item, (Slot, Alias), owned, allow_frozen=True)
 
 
 def _are_fields(outlines: list[Outline], lists_are_fields: bool, is_outermost: bool) -> bool:
@@ -163,10 +207,11 @@ def _are_fields(outlines: list[Outline], lists_are_fields: bool, is_outermost: b
     if lists_are_fields or hasattr(first, "_fields") or any(len(each.value) != each.rows for each in outlines):
         return True
     # As many items as samples. They are fields of a returned tuple, or if each has the rows and they are not alike.
+    items = [item.base if type(item) is Alias else item for item in first]
     sizes = {
         (item.shape[:1] if type(item) is Slot else (len(item),) if isinstance(item, list | tuple) else ())
-        for item in first
+        for item in items
     }
-    kinds = {(len(item.shape), item.dtype) if type(item) is Slot else type(item) for item in first}
+    kinds = {(len(item.shape), item.dtype) if type(item) is Slot else type(item) for item in items}
     is_pair = isinstance(first, tuple) and is_outermost
-    return is_pair or (sizes == {(len(first),)} and len(kinds) > 1)
+    return is_pair or (sizes == {(len(first),)} and (len(kinds) > 1 or Alias in map(type, first)))

@@ -51,7 +51,7 @@ class Mesh:
 
         self.partition = lru_cache(4096)(partial(Partition, self))  # so that equal ones are mostly the same object
         self.batch = BatchState()
-        self.sync = SyncCheck(peers)
+        self.sync = SyncCheck(peers, self.device)
 
     def even(self, length: int) -> "Partition":
         return self.partition(even(length, self.shard_count))
@@ -84,6 +84,7 @@ class Partition:
         self.local_extents = [self.extents[shard_id] for shard_id in mesh.local_ids]
         self.in_order = len(runs) == mesh.shard_count  # the shards, end to end, are the whole
         self.fewest = min(self.extents)
+        self.plans: dict[tuple, object] = {}  # how views and reshapes run on tensors with this partition
         self._positions: dict[torch.device, Tensor] = {}
 
     def positions(self, device: torch.device) -> Tensor:
@@ -107,13 +108,15 @@ class Partition:
         """Where each local shard begins among all shards."""
         return [sum(self.extents[:shard_id]) for shard_id in self.mesh.local_ids]
 
-    def local_slices(self, whole: Tensor, dim: int) -> list[Tensor]:
-        """The local shards of a replicated tensor, as views where that is possible."""
-        stretches = zip(self.starts, self.local_extents, strict=True)
+    def local_slice(self, whole: Tensor, dim: int, at: int) -> Tensor:
+        """The rows of a replicated tensor that belong to local shard number `at`, as a view where that is possible."""
         if self.in_order:
-            shards = [whole.narrow(dim, *each) for each in stretches]
-        else:
-            shards = [whole.index_select(dim, self.positions(whole.device).narrow(0, *each)) for each in stretches]
+            return whole.narrow(dim, self.starts[at], self.local_extents[at])
+        return whole.index_select(dim, self.positions(whole.device).narrow(0, self.starts[at], self.local_extents[at]))
+
+    def local_slices(self, whole: Tensor, dim: int) -> list[Tensor]:
+        """The same for all local shards, each on its device."""
+        shards = [self.local_slice(whole, dim, at) for at in range(len(self.local_extents))]
         if self.mesh.spans_devices:
             return list(map(Tensor.to, shards, self.mesh.devices_for(whole.device)))
         return shards

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from lockstep.messages import UsageError, notice
-from lockstep.sharding import batch_state, boundary, collectives, steps, transforms, views
+from lockstep.sharding import batch_state, boundary, collectives, steps, transforms
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.lines import user_line
+from lockstep.sharding.memory import without_repeats
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded
+from lockstep.sharding.tensor import Sharded, version
 
 
 class PerShard:
@@ -100,12 +101,12 @@ def rehearse(mesh: Mesh, function: Callable, arguments: Any) -> None:
         return steps.split(stage, x.view(rows, -1, *x.shape[1:])).flatten(0, 1) if is_longer else x
 
     tensors = [x for x in tree_leaves(sample) if isinstance(x, Tensor)] + list(mesh.batch.model.module.buffers())
-    versions = list(map(views.version, tensors))
+    versions = list(map(version, tensors))
     try:
         with _without_effects(mesh, rows), steps.stepping(Mesh(1, [mesh.device])):
             batch_state.current = None
             want = function(*sample[0], **sample[1])
-            if versions != list(map(views.version, tensors)):
+            if versions != list(map(version, tensors)):
                 raise NeedsWhole("it changes an argument or a buffer, as BatchNorm does when it trains")
         with _without_effects(mesh, rows), steps.stepping(stage):
             args = [halved(*each) for each in zip(arguments[0], sample[0], strict=True)]
@@ -119,7 +120,10 @@ def rehearse(mesh: Mesh, function: Callable, arguments: Any) -> None:
 
 @contextmanager
 def _without_effects(mesh: Mesh, rows: int) -> Iterator[None]:
-    samples, buffers = batch_state.samples, [(buffer, buffer.clone()) for buffer in mesh.batch.model.module.buffers()]
+    samples, buffers = (
+        batch_state.samples,
+        [(each, each.clone()) for each in map(without_repeats, mesh.batch.model.module.buffers())],
+    )
     batch_state.samples = samples and replace(samples, indices=samples.indices[:rows])
     try:
         with torch.random.fork_rng([mesh.device] if mesh.device.type == "cuda" else []):

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from lockstep.sharding import collectives, views
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded, wrap
-from lockstep.sharding.weights import BUCKET_BYTES
+from lockstep.sharding.reducer import BUCKET_BYTES
+from lockstep.sharding.tensor import Sharded, version, wrap
 
 _CONSTANTS = (int, float, bool, torch.Size, type(None))
 
@@ -87,7 +87,7 @@ class Trial:
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         if any(x.requires_grad or (type(x) is Sharded and not x.partition.fewest) for x in results):
             return False
-        return not any(map(views.version, _plain([self.values[each] for each in (*self.inputs, *new)])))
+        return not any(map(version, _plain([self.values[each] for each in (*self.inputs, *new)])))
 
     def stuck(self, outputs: Sequence[fx.Node], trained: set[fx.Node]) -> set[fx.Node]:
         """The outputs that must be made eagerly: views, whose writes have to reach their source, and replicated tensors

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lockstep.messages import UsageError
-from lockstep.sharding import batch_state, collectives, lifetime, strides, transforms
+from lockstep.sharding import aliases, batch_state, collectives, lifetime, strides, transforms, views
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded, from_local, in_function
 
@@ -25,7 +25,9 @@ def stepping(mesh: Mesh) -> Iterator[None]:
     if mesh.batch.in_step:
         yield
         return
-    outer, batch_state.current, mesh.batch.in_step = batch_state.current, mesh, True
+    outer = batch_state.current
+    batch_state.current = mesh
+    mesh.batch.in_step = True
     try:
         with (
             torch.autograd.set_multithreading_enabled(False),  # threads would reorder the collectives
@@ -35,9 +37,12 @@ def stepping(mesh: Mesh) -> Iterator[None]:
         ):
             yield
     finally:
-        batch_state.current, mesh.batch.in_step, mesh.batch.in_per_shard = outer, False, False
+        batch_state.current = outer
+        mesh.batch.in_step = False
+        mesh.batch.in_per_shard = False
     mesh.batch.held = lifetime.alive(mesh) if mesh.peers else {}
-    lent, mesh.batch.lent = mesh.batch.lent, []
+    lent = mesh.batch.lent
+    mesh.batch.lent = []
     for now, before, line in lent:
         if not torch.equal(now.nan_to_num(), before.nan_to_num()):
             raise UsageError(
@@ -45,8 +50,11 @@ def stepping(mesh: Mesh) -> Iterator[None]:
             )
 
 
-def split(mesh: Mesh, x: Tensor, number: int = 0) -> Tensor:
-    """A copy that is cut along its first dimension. That changes where work is done, and never its result."""
+def split(mesh: Mesh, x: Tensor, number: int = 0, is_mirrored: bool = True) -> Tensor:
+    """A copy that is sharded along its first dimension. That changes where work is done, and never its result.
+
+    number: tells the copies of one call apart. is_mirrored: the caller goes on using `x`, and may write to it.
+    """
     if type(x) is Sharded and x.replicated is not None:
         x = x.replicated
     if type(x) not in (Tensor, FakeTensor) or x.layout != torch.strided or x.is_nested or not x.ndim or len(x) < 2:
@@ -56,7 +64,30 @@ def split(mesh: Mesh, x: Tensor, number: int = 0) -> Tensor:
     partition = mesh.even(len(x))
     order = range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride())
     mesh.sync.begin_op(number, *x.shape)
-    return from_local([shard.clone() for shard in collectives.scatter(x, 0, partition)], 0, partition, order)
+    result = from_local([shard.clone() for shard in collectives.scatter(x, 0, partition)], 0, partition, order)
+    if is_mirrored and torch.is_grad_enabled():
+        mesh.batch.mirrors.release_unshared()
+        mesh.batch.mirrors.add_shards(x, result.local_shards, 0, partition)
+    return result
+
+
+def split_batch(mesh: Mesh, data: Any) -> Any:
+    """Split the tensors that have a row for each sample. Any others are split at their first layer."""
+    tensors: list[Tensor] = []
+    map_tensors(lambda x: tensors.append(x) or x, data)  # type: ignore[func-returns-value]
+    done: dict[int, Tensor] = {}
+    for group in aliases.sharing_memory(tensors):
+        found = aliases.common_base(group) if group[0].shape[:1] == (mesh.batch.rows,) else None
+        if found is None:
+            done |= {id(x): x for x in group}
+        else:
+            base = split(mesh, found[0], len(done), is_mirrored=False)
+            done |= {id(x): place.of(base) for x, place in zip(group, found[1], strict=True)}
+    for x in tensors:
+        is_whole = type(x) is not Sharded or x.replicated is not None
+        if id(x) not in done and is_whole and x.shape[:1] == (mesh.batch.rows,):
+            done[id(x)] = split(mesh, x, len(done), is_mirrored=False)
+    return map_tensors(lambda x: done.get(id(x), x), data)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
@@ -97,16 +128,14 @@ def cutting_at(layers: list[nn.Module]) -> Iterator[None]:
 
 def _cut_input(layer: Any, args: tuple) -> tuple | None:
     mesh = batch_state.current
-    if (
-        mesh is None
-        or not args
-        or (type(x := args[0]) is Sharded and x.replicated is None)
-        or not isinstance(x, Tensor)
-    ):
+    x = args[0] if args else None
+    if mesh is None or not isinstance(x, Tensor) or (type(x) is Sharded and x.replicated is None):
         return None
     width = getattr(layer, "out_features", getattr(layer, "out_channels", 0))
     least = 1 if isinstance(layer, nn.Embedding) else len(getattr(layer, "kernel_size", ())) + 2
-    return None if mesh.batch.in_per_shard or x.ndim < least else (cut_if_worth(x, width), *args[1:])
+    if mesh.batch.in_per_shard or x.ndim < least or x.is_nested:
+        return None
+    return cut_if_worth(x, width), *args[1:]
 
 
 @torch.compiler.allow_in_graph
@@ -114,6 +143,8 @@ def cut_if_worth(x: Tensor, width: int) -> Tensor:
     """`width` is the layer's, and 0 for an embedding."""
     mesh = batch_state.current
     if mesh is None or mesh.batch.in_per_shard or transforms.are_active(mesh) or in_function():
+        return x
+    if type(x) is Sharded and (x.replicated is None or views.stays_split(x)):
         return x
     if isinstance(x, FakeTensor) and not mesh.sync.is_sealed:  # Dynamo only wants the result's shape
         return x

@@ -30,6 +30,11 @@ def dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last. It must have some."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
 def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The tensor, or a copy of it, with its dimensions in this order in memory."""
     permuted = tensor.permute(tuple(order))

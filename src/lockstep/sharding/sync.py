@@ -5,7 +5,7 @@ each, the ranks compare three hashes:
 
     op_hash               the calls, numbers and weights that led to the tensor
     backward_order_hash   the order in which collectives were set up for the backward pass
-    (the third)           the state of torch's generator
+    (the third)           the states of torch's generators, the CPU's and the GPU's
 """
 
 import zlib
@@ -37,8 +37,9 @@ class Peers(Protocol):
 class SyncCheck:
     """Keeps the hashes of Note [Handshakes]. Others may read `op_hash`, and change nothing but through the methods."""
 
-    def __init__(self, peers: Peers | None) -> None:
+    def __init__(self, peers: Peers | None, device: torch.device) -> None:
         self._peers = peers
+        self._device = device
         self.is_sealed = False  # a segment is being recorded, in which no value may pass between shards
         self.reset()
 
@@ -99,5 +100,12 @@ class SyncCheck:
         if self._peers is None:
             return [value]
         self.exchanges += 1
-        digest = hash((self.op_hash, self._backward_order_hash, zlib.crc32(torch.get_rng_state().numpy().data)))
+        digest = hash((self.op_hash, self._backward_order_hash, *self._generator_states()))
         return self._peers.exchange(f"{digest:x}", value, line or user_line())
+
+    def _generator_states(self) -> list[int]:
+        states = [zlib.crc32(torch.get_rng_state().numpy().data)]
+        if self._device.type == "cuda":
+            generator = torch.cuda.default_generators[self._device.index]
+            states += [generator.initial_seed(), generator.get_offset()]
+        return states

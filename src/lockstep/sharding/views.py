@@ -3,7 +3,7 @@
 Note [Views and writes]: a view with a rule is made of views of the shards, so torch carries a write from one to the
 others. Only the wrappers' links to the graph go out of date, and `written` renews them. A view or a write without a
 rule needs the whole tensor. Then the tensor that owns the memory is gathered, each of its views is made again from the
-result, and from then on each wrapper stands for its replicated twin, `replicated`.
+result, and from then on each wrapper stands for its `replicated` tensor.
 """
 
 import weakref
@@ -16,32 +16,38 @@ from torch import Tensor
 from lockstep.messages import UsageError
 from lockstep.sharding.collectives import all_gather
 from lockstep.sharding.lines import user_line
-from lockstep.sharding.tensor import Rejoin, Sharded, in_function, natively, open_shards
+from lockstep.sharding.tensor import Join, Rejoin, Sharded, Source, in_function, natively, open_shards, version
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 
 
-def note_view(view: Sharded, source: Sharded, replay: Callable[[Tensor], Tensor]) -> Sharded:
-    view.source = source, replay
-    if source.views:
-        source.views.append(weakref.ref(view))  # type: ignore[attr-defined]
+def note_view(view: Sharded, source: Source) -> Sharded:
+    base = source.base
+    view.source = source
+    if base.views:
+        base.views.append(weakref.ref(view))  # type: ignore[attr-defined]
     else:
-        source.views = [weakref.ref(view)]
+        base.views = [weakref.ref(view)]
+    if base.replicated is not None:  # see `stays_split`
+        _replicate_view(view, source)
     return view
 
 
 def root_of(x: Sharded) -> Sharded:
+    """The tensor that owns the memory."""
     while x.source is not None:
-        x = x.source[0]
+        x = x.source.base
     return x
 
 
-def family(x: Sharded) -> Iterator[Sharded]:
-    """The tensor and its views that are alive, each after its source."""
+def family(x: Sharded, stop_at: Callable | None = None) -> Iterator[Sharded]:
+    """The tensor and its views that are alive, each after its base. Views that `stop_at` made are left out."""
     yield x
     for reference in x.views:
-        if (view := reference()) is not None:
-            yield from family(view)
+        view = reference()
+        if view is not None and view.source is not None and view.source.func != stop_at:
+            yield from family(view, stop_at)
 
 
 def make_replicated(x: Sharded, value: Tensor | None = None) -> Tensor:
@@ -49,94 +55,159 @@ def make_replicated(x: Sharded, value: Tensor | None = None) -> Tensor:
     if x.replicated is None:
         root = root_of(x)
         root.partition.mesh.sync.extend_op(root.op_hash)
-        inference = root.local_shards[0].is_inference()
-        with torch.inference_mode(inference), torch.set_grad_enabled(not inference):
+        is_inference = root.local_shards[0].is_inference()
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(not is_inference):
+            if value is not None and value.is_inference() != is_inference:
+                value = value.clone()
             for member in list(family(root)):
-                _replicate(member, value)
+                if member.link_is_stale:
+                    open_shards(member)
+                if member.source is None:
+                    stand_for(member, all_gather(member, value))
+                    mirror_shards(member)
+                else:
+                    _replicate_view(member, member.source)
     return refresh_link(x)
 
 
-def _replicate(x: Sharded, value: Tensor | None) -> None:
-    if x.link_is_stale:
-        open_shards(x)
-    if x.source is None:
-        replicated = all_gather(
-            x, value if value is None or value.is_inference() == x.local_shards[0].is_inference() else value.clone()
-        )
-    else:
-        source, replay = x.source
-        with natively():
-            tracked = x.requires_grad
-        with torch.set_grad_enabled(tracked and not x.opened):
-            replicated = replay(source.replicated if tracked and not x.opened else source.replicated.detach())  # type: ignore[arg-type,union-attr]
-        x.bypassed = replicated.requires_grad
-        if tracked and not x.bypassed:
-            replicated = all_gather(x, replicated)
-    for hook in x.hooks if x.bypassed else ():
-        hook.watch_replicated(replicated)
-    x.replicated, x.link_is_stale = replicated, True
+def _replicate_view(view: Sharded, source: Source) -> None:
+    base = source.base.replicated
+    assert base is not None
+    with natively():
+        is_tracked = view.requires_grad
+    follows_base = is_tracked and not view.opened
+    with torch.set_grad_enabled(follows_base):
+        replicated = source.replay(base if follows_base else base.detach())
+    view.bypassed = follows_base and replicated.requires_grad
+    if is_tracked and not view.bypassed:
+        with torch.enable_grad():
+            replicated = all_gather(view, replicated)
+    stand_for(view, replicated)
+    if view.bypassed:
+        for hook in view.hooks:
+            hook.watch_replicated(replicated)
+        if isinstance(view.link, Join._backward_cls):
+            view.link.bypass = replicated.grad_fn  # see `_will_execute` in patches.py
+
+
+def stand_for(x: Sharded, replicated: Tensor) -> None:
+    x.replicated = replicated
+    x.link_is_stale = True
     x.replicated_version = x.linked_version = version(replicated)
     with natively():
         x.link = x.grad_fn
 
 
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def mirror_shards(root: Sharded) -> None:
+    """Autograd may have saved the shards, and on one device it would see later writes to the whole."""
+    assert root.replicated is not None
+    mirrors = root.partition.mesh.batch.mirrors
+    mirrors.release_unshared()
+    mirrors.add_shards(root.replicated, root.local_shards, root.shard_dim, root.partition)
+
+
+def stays_split(x: Sharded) -> bool:
+    """Whether a call should use the shards of a tensor that has been replicated. If so, they are brought up to date.
+
+    Activation checkpointing runs a function twice, and both runs must save tensors of the same shapes. So under hooks
+    on saved tensors, which it works by, it makes no difference whether the tensor was replicated in between.
+    """
+    root = root_of(x)
+    if x.replicated is None or root.replicated is None or x.replicated.is_inference():
+        return False
+    if not x.partition.mesh.batch.in_step or torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return False
+    if version(x.replicated) != x.replicated_version or in_function():
+        return False
+    for at, shard in enumerate(root.local_shards):
+        shard.data.copy_(root.partition.local_slice(root.replicated.detach(), root.shard_dim, at))
+    return True
 
 
 def refresh_link(x: Sharded) -> Tensor:
-    """What a function should get in place of a tensor that is `link_is_stale`."""
+    """What a function should get in place of a tensor whose link is stale: itself, or its replicated tensor."""
     replicated = x.replicated
+    if replicated is None:
+        if not in_function():
+            x.link_is_stale = False
+            open_shards(x)
+        return x
+    is_written = version(replicated) != x.linked_version
     if in_function():
-        if replicated is not None and replicated.requires_grad and version(replicated) != x.linked_version:
+        if replicated.requires_grad and is_written and x.leaf is None:
             raise UsageError(
                 f"The custom Function at {user_line()} got a tensor that was changed through a view of some of its "
                 "rows. Pass it lockstep.gather_rows(tensor)."
             )
-        return x if replicated is None else replicated
-    if replicated is None:
-        x.link_is_stale = False
-        open_shards(x)
-        return x
+        return replicated
     with natively():
-        tracked, node = x.requires_grad, x.grad_fn
-    if tracked and (node is not x.link or not replicated.requires_grad):  # a custom Function has made or changed it
+        is_tracked = x.requires_grad
+        node = x.grad_fn
+    if is_tracked and (node is not x.link or not replicated.requires_grad):  # a custom Function has made or changed it
         open_shards(x)
-        with torch.enable_grad():
-            x.replicated = all_gather(x, replicated.detach())
-        x.replicated_version = x.linked_version = version(replicated)
-    elif version(replicated) != x.linked_version:
+        return regather(x)
+    if is_written:
         _relink(x, [replicated])
         x.linked_version = version(replicated)
-    return x.replicated  # type: ignore[return-value]
+    return replicated
+
+
+def regather(x: Sharded) -> Tensor:
+    """Put a replicated tensor's values where its shards now are in the graph. Nothing travels."""
+    assert x.replicated is not None
+    with torch.enable_grad():
+        replicated = all_gather(x, x.replicated.detach())
+    stand_for(x, replicated)
+    return replicated
 
 
 def written(x: Sharded) -> None:
-    """Call after a write to a tensor's shards, or to its twin."""
+    """Call after a write to a tensor's shards, or to its replicated tensor."""
+    if x.leaf is not None and torch.is_grad_enabled():
+        raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+    mesh = x.partition.mesh
+    members = list(family(root_of(x))) if x.source is not None or x.views else [x]
+    for member in members if x.replicated is None else ():
+        member.op_hash = hash((member.op_hash, mesh.sync.op_hash))
+        if mesh.batch.on_new_values is not None:
+            mesh.batch.on_new_values(member)
     if in_function():
         written_outside(x)
-    elif x.replicated is not None:
-        for member in family(root_of(x)):
-            refresh_link(member)
-    elif torch.is_grad_enabled() and x.local_shards[0].requires_grad:
-        for member in family(root_of(x)):
+    elif x.replicated is None and torch.is_grad_enabled() and x.local_shards[0].requires_grad:
+        for member in members:
             _relink(member, member.local_shards)
+    else:
+        _raise_versions(x)
+        if x.replicated is not None:
+            for member in members:
+                refresh_link(member)
+
+
+def _raise_versions(x: Sharded) -> None:
+    """A custom Function saves the wrapper, so autograd looks for later writes there. `.data` counts its own."""
+    while x.source is not None and x.source.func != GET_DATA:
+        x = x.source.base
+    torch.autograd.graph.increment_version(list(family(x, stop_at=GET_DATA)))
 
 
 def _relink(x: Sharded, shards: list[Tensor]) -> None:
     with natively(), torch.enable_grad():
-        if shards[0].requires_grad and not (x.requires_grad and x.is_leaf):
+        is_leaf = x.leaf is not None or (x.requires_grad and x.is_leaf)
+        if shards[0].requires_grad and not is_leaf:
             with suppress(RuntimeError):  # torch refuses some views once their base has changed, and will again
                 Rejoin.apply(x, *shards)
-                x.opened, x.link = False, x.grad_fn
+                x.opened = False
+                x.link = x.grad_fn
 
 
 def written_outside(x: Sharded) -> None:
-    """The Function may mark the tensor dirty, which autograd records on its wrapper alone."""
+    """For a write inside a custom Function. That may mark the tensor dirty, which autograd records on its wrapper."""
+    members = list(family(root_of(x)))
     with natively():
-        tracked = [member for member in family(root_of(x)) if member.grad_fn is not None]
-        for member in family(root_of(x)):
-            member.link_is_stale, member.link = True, member.grad_fn
+        tracked = [member for member in members if member.grad_fn is not None and member.leaf is None]
+        for member in members:
+            member.link_is_stale = True
+            member.link = member.grad_fn
             member.linked_version = 0 if member.replicated is None else version(member.replicated)
     if len(tracked) > 1:
         raise UsageError(

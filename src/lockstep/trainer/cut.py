@@ -15,19 +15,23 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.batches.collation import Batch
 from lockstep.batches.randomness import host_state
-from lockstep.distributed.copies import check_round_trip
-from lockstep.sharding import compiling, lifetime, steps, transport
+from lockstep.distributed import debugger
+from lockstep.distributed.gpus import check_round_trip, unlike_gpus
+from lockstep.distributed.watchdog import Watchdog
+from lockstep.lightning_api import pl
+from lockstep.messages import UsageError
+from lockstep.sharding import compiling, lifetime, patches, steps, transport
 from lockstep.sharding.accumulation import Unsummed
+from lockstep.sharding.batch_state import ModelState
 from lockstep.sharding.costs import Costs
 from lockstep.sharding.lines import call_step
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.rules.layers import add_torchvision
-from lockstep.sharding.tensor import Sharded
 from lockstep.sharding.weights import Weights
 from lockstep.trainer import hooks, internals
 from lockstep.trainer.drift import Drift
 from lockstep.trainer.effects import Effects
-from lockstep.trainer.runner import Runner
+from lockstep.trainer.runner import Layout, Runner
 
 
 class CutRunner(Runner):
@@ -36,41 +40,50 @@ class CutRunner(Runner):
     mesh: Mesh
     _is_arriving = False  # between the opening of a batch and its transfer
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        layout, strategy = self.layout, self.trainer.strategy
+    def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
+        super().__init__(trainer, layout, watchdog, skip_nonfinite)
         assert layout.mesh is not None
         self.mesh = mesh = layout.mesh
-        peers = mesh.peers
-        mesh.batch.model.module, mesh.batch.model.costs = self.module, Costs()
-        mesh.batch.model.weights = self._weights = Weights(mesh, self._weights_by_optimizer())
-        self._accumulation = self._weights.accumulation
+        self._weights = Weights(mesh, self.module.parameters())
+        self._accumulation = self._weights.reducer.accumulation
+        self._layers = steps.layers_of(self.module)
+        mesh.batch.model = ModelState(self.module, self._weights, per_shard_norms=self._local_norms(), costs=Costs())
+        self.undo.callback(self._let_go)
+
         # Adding up in shard order, and taking back a batch that is skipped, need each batch's own gradient.
-        self._defers = (
-            bool(peers) and self.trainer.accumulate_grad_batches > 1 and not (mesh.ordered or self.skip_nonfinite)
-        )
-        if not strategy.sync_batchnorm:  # type: ignore[attr-defined]
-            norms = [each for each in self.module.modules() if isinstance(each, _BatchNorm)]
-            own = [each for each in norms if not isinstance(each, nn.SyncBatchNorm)]
-            mesh.batch.model.per_shard_norms = {
-                id(x) for each in own for x in (each.weight, each.running_mean) if x is not None
-            }
-        self._drift: Drift | None = Drift(self.trainer, mesh, self.group) if peers else None
-        self._effects = Effects(self.trainer, mesh, self.undo)
+        needs_each_sum = mesh.ordered or skip_nonfinite
+        self._defers = mesh.peers is not None and trainer.accumulate_grad_batches > 1 and not needs_each_sum
+        self._drift: Drift | None = Drift(trainer, mesh, self.group) if mesh.peers else None
+        self._effects = Effects(trainer, mesh, self.undo)
         self.group.servers["rows"] = partial(lifetime.serve, mesh)
         self.group.servers["gradients"] = self._accumulation.all_reduce
         self.undo.callback(self.group.servers.clear)
+        if mesh.peers:
+            debugger.attach(mesh, self.group, self._accumulation, self.undo)
+
         check_round_trip(layout.devices)
-        self._layers = steps.layers_of(self.module)
+        self._unlike_gpus = unlike_gpus(self.group, self.device)
         compiling.take_over(self.undo)
+        patches.install(self.undo)
         add_torchvision()
 
-    def _weights_by_optimizer(self) -> list[list[Tensor]]:
-        """In the model's order, which is roughly that of their use."""
-        optimizers = self.trainer.optimizers
-        owners = {id(p): at for at, each in enumerate(optimizers) for g in each.param_groups for p in g["params"]}
-        weights = list(self.module.parameters())
-        return [[p for p in weights if owners.get(id(p), -1) == at] for at in range(-1, len(optimizers))]
+    def _local_norms(self) -> set[int]:
+        """See `ModelState.per_shard_norms`."""
+        if self.trainer.strategy.sync_batchnorm:  # type: ignore[attr-defined]
+            return set()
+        norms = [each for each in self.module.modules() if isinstance(each, _BatchNorm)]
+        norms = [each for each in norms if not isinstance(each, nn.SyncBatchNorm)]
+        return {id(x) for each in norms for x in (each.weight, each.running_mean) if x is not None}
+
+    def _let_go(self) -> None:
+        """Tensors and compiled code can outlive the run, and they lead to the mesh. That must not lead to the model."""
+        self._before_hooks.close()
+        self._weights.close()
+        batch = self.mesh.batch
+        batch.at_end.close()
+        batch.mirrors.clear()
+        batch.held = {}
+        batch.model = ModelState()
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -84,7 +97,8 @@ class CutRunner(Runner):
         mesh = self.mesh
         mesh.batch.rows = batch.rows
         mesh.sync.reset()
-        self._started, self._is_arriving = time.perf_counter(), True
+        self._started = time.perf_counter()
+        self._is_arriving = True
         self.reseed(self._key)  # a loader may have left each rank's generators elsewhere
         self._before_hooks.enter_context(self._stepping())  # so that Lightning's transfer moves the shards
         return super()._begin(batch)
@@ -92,25 +106,13 @@ class CutRunner(Runner):
     def transferred(self, data: Any) -> Any:
         if not self._is_arriving:  # the user's own call of `batch_to_device`
             return data
-        data, self._is_arriving, hook = self._cut(data), False, "on_train_batch_start"
+        data = steps.split_batch(self.mesh, data)
+        self._is_arriving = False
+        hook = "on_train_batch_start"
         self._before_hooks.close()
         if self.mesh.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
             internals.replace_method(self.module, hook, hooks.SkipTogether(self.module, self.group), self._before_hooks)
         return data
-
-    def _cut(self, data: Any) -> Any:
-        """Cut the tensors that have a row for each sample. Any others are split at their first layer."""
-        done: dict[int, Tensor] = {}
-
-        def is_wanted(x: Tensor) -> bool:
-            return (type(x) is not Sharded or x.replicated is not None) and x.shape[:1] == (self.mesh.batch.rows,)
-
-        def split(x: Tensor) -> Tensor:
-            if id(x) not in done:
-                done[id(x)] = steps.split(self.mesh, x, len(done)) if is_wanted(x) else x
-            return done[id(x)]
-
-        return steps.map_tensors(split, data)
 
     def after_start_hooks(self, hook: str) -> None:
         self._before_hooks.close()
@@ -132,7 +134,13 @@ class CutRunner(Runner):
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
         with self._stepping(), self._effects.watching_logs():
-            return call_step(step, *arguments)
+            output = call_step(step, *arguments)
+        if self._unlike_gpus and torch.cuda.default_generators[self.device.index].get_offset():
+            raise UsageError(
+                f"A step draws random numbers on the GPU, as dropout does, and the ranks' GPUs differ "
+                f"({self._unlike_gpus}), so they would draw different ones. Use GPUs of one kind, or strategy=dp."
+            )
+        return output
 
     def _backward(self, backward: Callable[[], None]) -> None:
         with self._stepping(), ExitStack() as stack:
@@ -163,11 +171,10 @@ class CutRunner(Runner):
         mesh = self.mesh
         if self.readers[hook]:
             self.group.exchange(hook)  # what a hook on another rank reads must be at hand until then
-        while mesh.batch.hooks:
-            mesh.batch.hooks.pop().release()
+        mesh.batch.at_end.close()
         mesh.batch.held = {}
         mesh.batch.model.agreed.clear()
-        self._weights.forget()
+        self._weights.end_batch()
         survivors = mesh.batch.held = lifetime.alive(mesh)
         drift = self._drift if self.trainer.training else None
         report = (list(survivors), self._effects.report(), drift and drift.report())

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from lockstep.distributed.group import Group
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.views import version
+from lockstep.sharding.tensor import version
 
 CHECK_EVERY = 100  # batches, since reading the weights' sum waits for the GPU
 

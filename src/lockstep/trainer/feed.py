@@ -82,6 +82,7 @@ class Feed:
                 return  # nothing is new
             elif fetcher.length is None:
                 fetcher.fetched -= 1  # it was fetching ahead, and is about to drop the batch in its hand
+            trainer.strategy.watchdog.take_time()
             for keeper in keepers:
                 keeper.keep(trainer)
 

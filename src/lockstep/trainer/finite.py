@@ -47,13 +47,16 @@ def _can_be_nan(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided and not x.is_meta
 
 
-def probe(loss: Tensor, grads: list[Tensor]) -> Tensor:
+def probe(loss: Tensor, grads: list[Tensor], device: torch.device) -> Tensor:
     """The loss, and for each gradient a number that is finite if and only if that is, short of overflow."""
     grads = [grad._values() if grad.is_sparse else grad for grad in grads]
     grads = [grad.detach() if grad.requires_grad else grad for grad in grads]
     # On a CPU a sum is several times faster than a norm. On a GPU one kernel takes all the norms.
     sums = torch._foreach_norm(grads) if grads and not grads[0].is_cpu else [grad.sum() for grad in grads]
-    values = torch.stack([loss.sum() if loss.ndim else loss, *sums])
+    numbers = [loss.sum() if loss.ndim else loss, *sums]
+    if device.type != "cpu":  # a loss may have been computed on the host, and a weight may be kept there
+        numbers = [each if each.device == device else each.to(device) for each in numbers]
+    values = torch.stack(numbers)
     return values.abs() if values.is_complex() else values
 
 

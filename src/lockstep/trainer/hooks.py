@@ -56,7 +56,7 @@ class Readers(dict[str, bool]):
 
 
 def _is_harmless(owner: Any, hook: str) -> bool:
-    if isinstance(owner, pl.callbacks.ProgressBar) or vars(type(owner)).get("reads_batches") is False:
+    if vars(type(owner)).get("reads_batches") is False:
         return True
     return is_lightnings(owner, hook) and not isinstance(owner, pl.callbacks.BasePredictionWriter)
 

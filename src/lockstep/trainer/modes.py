@@ -1,32 +1,177 @@
-"""Train and eval mode."""
+"""Train and eval mode.
+
+A loaded network arrives in eval mode and must train in train mode. A teacher arrives in eval mode and must stay so.
+What tells them apart is their use: a network is switched when a training step calls it with gradients on, and only if
+an optimizer has its weights.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from lockstep.messages import notice
+from lockstep.sharding.tensor import in_function
+from lockstep.trainer.internals import replace_method
+
+_HOOK_KEY = -2  # torch counts its own from 0, and sharding/steps.py has -1
+_watching: "Modes | None" = None  # during a training step
 
 
-def start_training(module: nn.Module) -> None:
-    """A network that arrives in eval mode, as a loaded one does, trains in train mode. What is frozen on purpose stays.
+class Modes:
+    """The modes of a module's parts during one `fit`."""
 
-    That is a part whose parameters are all frozen, and a layer in eval mode inside a parent that trains.
-    """
-    asleep = [part for part in module.modules() if not part.training]
-    frozen = [part for part in asleep if (flags := [p.requires_grad for p in part.parameters()]) and not any(flags)]
-    frozen += [
-        layer
-        for parent in module.modules()
-        if parent.training
-        for layer in parent.children()
-        if not layer.training and _is_layer(layer)
-    ]
-    module.train()
-    for part in frozen:
-        part.eval()
-    if any(part.training for part in asleep):
-        notice(
-            "The model arrived in eval mode and trains in train mode. Freeze a part's parameters to keep it in eval."
-        )
+    def __init__(self, module: nn.Module, optimizers: Iterable[torch.optim.Optimizer], undo: ExitStack) -> None:
+        self.module = module
+        self._parents = {child: parent for parent in module.modules() for child in parent.children()}
+        self._waiting: set[nn.Module] = set()  # parts that arrived in eval mode, and may yet turn out to be trained
+        self._switched: set[nn.Module] = set()
+        self._held: set[nn.Module] = set()  # those on which the user has called `eval()` since
+        self._resting: set[nn.Module] = set()  # those that this step has called without gradients
+        self._is_first_step = True
+        self._depth = 0
+        self._start({id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]})
+        if self._waiting:
+            self._listen_to_eval(undo)
+
+    def _start(self, optimized: set[int]) -> None:
+        in_eval = {part for part in self.module.modules() if not part.training}
+        self.module.train()  # some parts override this, to keep their own layers in eval mode
+        awake = {self.module}  # of `in_eval`, those that train from the start
+        for part, parent in self._parents.items():
+            if part not in in_eval or not part.training:
+                continue
+            weights = list(part.parameters())
+            if parent not in in_eval and _is_layer(part):  # on purpose, as BatchNorm is during fine-tuning
+                continue
+            is_optimized = any(weight.requires_grad and id(weight) in optimized for weight in weights)
+            if is_optimized or (not weights and parent in self._waiting):  # dropout goes with its parent
+                self._waiting.add(part)
+            elif not weights and parent in awake:
+                awake.add(part)
+        self._set(in_eval - awake, False)
+
+    def _listen_to_eval(self, undo: ExitStack) -> None:
+        """Note the user's own calls of `eval` and `train`. One that finds a part in eval mode leaves no other trace."""
+        stock_eval = nn.Module.eval
+        stock_train = nn.Module.train
+
+        def eval(part: nn.Module) -> nn.Module:
+            result = stock_eval(part)
+            if part in self._waiting and not self._depth:
+                self._held.add(part)
+            return result
+
+        def train(part: nn.Module, mode: bool = True) -> nn.Module:
+            if not self._depth and mode:
+                self._waiting -= set(part.modules())
+            elif not self._depth:
+                self._held.discard(part)  # `train(was_training)` ends an `eval()` that was meant for a moment
+            with self._inner_calls():
+                return stock_train(part, mode)
+
+        replace_method(nn.Module, "eval", eval, undo)
+        replace_method(nn.Module, "train", train, undo)
+
+    @contextmanager
+    def _inner_calls(self) -> Iterator[None]:
+        """Meanwhile a call of `train` is torch's or ours, and says nothing of what the user wants."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def _set(self, parts: set[nn.Module], mode: bool) -> None:
+        """Give these parts this mode, by their own `train`. The others stay as they are, and so do those held."""
+        parts = parts.difference(*(each.modules() for each in self._held))
+        wanted = {part: mode if part in parts else part.training for part in self.module.modules()}
+        with self._inner_calls():
+            for part, its_mode in wanted.items():  # parents come first, and their children then correct them
+                if part.training != its_mode:
+                    part.train(its_mode)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps a training step."""
+        global _watching
+        if not self._waiting:
+            yield
+            return
+        tables = [part._forward_pre_hooks for part in self._waiting]
+        for hooks in tables:
+            hooks[_HOOK_KEY] = _on_call
+        _watching = self
+        try:
+            # A compiled graph cannot switch modes, and `fullgraph=True` would refuse the break.
+            with torch.compiler.set_stance("force_eager") if self._is_first_step else nullcontext():
+                yield
+        finally:
+            _watching = None
+            for hooks in tables:
+                hooks.pop(_HOOK_KEY, None)
+        self._end_step()
+
+    @torch.compiler.disable
+    def note_call(self, part: nn.Module) -> None:
+        if part not in self._waiting:
+            return
+        lineage = self._lineage(part)
+        if self._held.intersection(lineage):
+            return
+        # A reentrant checkpoint runs its first pass without gradients, inside a custom Function.
+        if torch.is_grad_enabled() or (in_function() and not self._resting.intersection(lineage)):
+            self._switch(lineage)
+        elif not in_function():
+            self._resting.add(part)
+            if part.training and not _is_layer(part):  # it was switched along with its parent
+                self._set(self._waiting.intersection(part.modules()), False)
+
+    def _lineage(self, part: nn.Module) -> list[nn.Module]:
+        """The part, its parent and so on up."""
+        return [part, *self._lineage(self._parents[part])] if part in self._parents else []
+
+    def _switch(self, lineage: list[nn.Module]) -> None:
+        """All of the outermost network at once, since code may read a part's mode before it calls the part."""
+        asleep = [part for part in lineage if part in self._waiting and not part.training]
+        if asleep:
+            self._set(self._waiting.intersection(asleep[-1].modules()), True)
+            notice("A network that arrived in eval mode is being trained, so it is now in train mode.", once=True)
+        self._switched |= self._waiting.intersection(lineage)
+        self._waiting -= self._switched
+
+    def _end_step(self) -> None:
+        """Layers stay with the network that they were switched with. Networks that the step did not call go back."""
+        along = {part for part in self._waiting if part.training}
+        for part, parent in self._parents.items():
+            if part in along and parent in self._switched and (_is_layer(part) or _hides_calls(parent)):
+                self._switched.add(part)
+        self._waiting -= self._switched
+        if uncalled := along - self._switched:
+            self._set(uncalled, False)
+        self._resting.clear()
+        self._is_first_step = False
+
+    def switched(self) -> list[str]:
+        """For a checkpoint. A step may call a network without gradients before it trains it, as a GAN's does."""
+        return [name for name, part in self.module.named_modules() if part in self._switched]
+
+    def resume(self, switched: list[str]) -> None:
+        parts = dict(self.module.named_modules())
+        self._switched |= self._waiting.intersection(map(parts.get, switched))
+        self._set(self._waiting & self._switched, True)
+        self._waiting -= self._switched
+        self._is_first_step = False
+
+
+def _on_call(part: nn.Module, _: tuple) -> None:
+    """A plain function, so that a step can copy or pickle the model."""
+    if _watching is None:
+        return
+    if torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        return  # a teacher's compiled graph needs no break
+    _watching.note_call(part)
 
 
 def _is_layer(part: nn.Module) -> bool:
@@ -34,19 +179,6 @@ def _is_layer(part: nn.Module) -> bool:
     return not any(True for child in part.children() for _ in child.parameters())
 
 
-class Statistics:
-    """A copy of BatchNorm's statistics. Evaluation must leave them alone, even if its step turns train mode on."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        layers = [layer for layer in module.modules() if hasattr(layer, "track_running_stats")]
-        buffers = [buffer for layer in layers for buffer in layer.buffers(False) if not nn.parameter.is_lazy(buffer)]
-        self._buffers = [buffer for buffer in buffers if not buffer.is_inference()]
-        self._copies = [buffer.clone() for buffer in self._buffers]
-        self._versions = [buffer._version for buffer in self._buffers]
-
-    def changed(self) -> bool:
-        return self._versions != [buffer._version for buffer in self._buffers]
-
-    def restore(self) -> None:
-        for buffer, values in zip(self._buffers, self._copies, strict=True):
-            buffer.copy_(values)
+def _hides_calls(part: nn.Module) -> bool:
+    """TorchScript runs no hooks of a module's parts."""
+    return isinstance(part, torch.jit.ScriptModule)

@@ -1,8 +1,9 @@
 """What a run carries from batch to batch outside its state dict: metric states, lists and running totals."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -11,11 +12,21 @@ from torchmetrics import Metric
 
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
+from lockstep.sharding.tensor import version
 
 Carried = dict[str, Any]
 
 _BUILT_IN = {*vars(pl.LightningModule()), "_hparams", "_hparams_initial"}
 LARGEST_WATCHED_DICT = 256  # a larger one that no step has changed yet is taken for a table to look things up in
+
+
+class Snapshot(NamedTuple):
+    """The module as it was before something that will be undone."""
+
+    metrics: dict[str, dict]
+    attributes: dict[str, object]  # the objects themselves
+    contents: list[tuple]  # each of those that can change in place, with a copy
+    buffers: dict[str, Tensor | None]
 
 
 class ResumeState:
@@ -52,26 +63,40 @@ class ResumeState:
         return [name for name, length in self._lengths().items() if length != self._at_first.get(name, 0)]
 
     def capture(self, everything: bool = False) -> Carried:
-        """With `everything`, also what no step has changed so far."""
-        states = {
+        """What steps have gathered so far. With `everything`, also what no step has changed."""
+        state = vars(self.module)
+        names = state.keys() - _BUILT_IN if everything else self.totals
+        totals = {name: _copy(value) for name, value in state.items() if name in names and _is_total(value)}
+        lists = {name: _copy(state[name]) for name in (self._lengths() if everything else self.filled())}
+        return {"metrics": self._metric_states(), "lists": lists, "totals": totals}
+
+    def _metric_states(self) -> dict[str, dict]:
+        return {
             name: _copy(part.metric_state) | {"_update_count": part.update_count}
             for name, part in self.module.named_modules()
             if isinstance(part, Metric)
         }
-        names = self._lengths() if everything else self.filled()
-        totals = {
-            name: _copy(value)
-            for name, value in vars(self.module).items()
-            if (name in self.totals or (everything and name not in _BUILT_IN)) and _is_total(value)
-        }
-        lists = {name: _copy(getattr(self.module, name)) for name in names}
-        return {"metrics": states, "lists": lists, "totals": totals}
 
-    def undo(self, earlier: Carried) -> None:
-        """Back to a capture of everything."""
-        lists = {name: earlier["lists"].get(name, []) for name in self.filled()}
-        totals = {name: earlier["totals"].get(name, getattr(type(self.module), name, None)) for name in self.totals}
-        self._put(earlier["metrics"], lists | {name: value for name, value in totals.items() if _is_total(value)})
+    def snapshot(self) -> Snapshot:
+        """For `undo`."""
+        attributes = {name: value for name, value in vars(self.module).items() if name not in _BUILT_IN}
+        contents: dict[int, tuple] = {}
+        for value in attributes.values():
+            _note_contents(value, contents)
+        return Snapshot(self._metric_states(), attributes, list(contents.values()), dict(self.module._buffers))
+
+    def undo(self, earlier: Snapshot) -> None:
+        """Give the module's metrics and attributes the values that they had, and remove attributes that are new."""
+        state = vars(self.module)
+        for name in state.keys() - _BUILT_IN - earlier.attributes.keys():
+            del state[name]
+        # A name may have been given a layer or a parameter meanwhile, which torch keeps elsewhere.
+        registered = self.module._modules.keys() | self.module._parameters.keys() | self.module._buffers.keys()
+        state.update({name: value for name, value in earlier.attributes.items() if name not in registered})
+        self.module._buffers.update(earlier.buffers)
+        for holder, contents in earlier.contents:
+            _put_contents(holder, contents)
+        self._put(earlier.metrics, {})
 
     def for_checkpoint(self, carried: Carried) -> Carried:
         """Without what would keep the checkpoint from loading with `weights_only=True`."""
@@ -104,6 +129,39 @@ class ResumeState:
             vars(self.module.get_submodule(name)).update(state, _computed=None)
         for name, value in lists.items():
             setattr(self.module, name, _filled(getattr(self.module, name, None), value))
+
+
+def _note_contents(value: object, found: dict[int, tuple]) -> None:
+    """Of a tensor or a container, and of the containers in it. A list's tensors are appended and then left alone."""
+    if id(value) in found:
+        return
+    if type(value) is Tensor:
+        found[id(value)] = value, (version(value), value.detach().clone())
+    elif isinstance(value, dict):
+        found[id(value)] = value, dict(value)
+        for item in value.values():
+            _note_contents(item, found)
+    elif isinstance(value, list | deque | set):
+        found[id(value)] = value, list(value)
+        for item in value:
+            if not isinstance(item, Tensor):
+                _note_contents(item, found)
+
+
+def _put_contents(holder: Any, contents: Any) -> None:
+    if type(holder) is Tensor:
+        known_version, values = contents
+        if holder.is_inference() or version(holder) != known_version:
+            holder.data = values
+        return
+    holder.clear()
+    if isinstance(holder, dict):
+        for key, item in contents.items():  # not by `update`, with which a Counter adds
+            holder[key] = item
+    elif isinstance(holder, set):
+        holder.update(contents)
+    else:
+        holder.extend(contents)
 
 
 def _filled(target: Any, value: Any) -> Any:

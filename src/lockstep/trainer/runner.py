@@ -19,9 +19,11 @@ from lockstep.lightning_api import pl
 from lockstep.messages import notice
 from lockstep.sharding import batch_state
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import finite, hooks, internals, latch, modes
+from lockstep.trainer import finite, hooks, internals, latch
+from lockstep.trainer.modes import Modes
 from lockstep.trainer.offload import offloading
 from lockstep.trainer.resume_state import ResumeState
+from lockstep.trainer.statistics import Statistics
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Runner:
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self.latch = latch.Latch()
         self.undo = ExitStack()
+        self.modes = Modes(self.module, trainer.optimizers, self.undo) if trainer.state.fn == "fit" else None
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         plugin = trainer.precision_plugin
         self._plugin_backward, self._plugin_convert_input = plugin.backward, plugin.convert_input
@@ -60,7 +63,7 @@ class Runner:
         hooks.pass_over_empty(trainer, self.undo)
         self._before_hooks = ExitStack()  # what holds while a batch arrives
         self._before_step: tuple | None = None  # what a skipped step is taken back to
-        self._statistics: modes.Statistics | None = None
+        self._statistics: Statistics | None = None
         self._origins: finite.Origins | None = None
 
     def reseed(self, *key: object) -> int:
@@ -105,9 +108,10 @@ class Runner:
         self._statistics = None
         if self.skip_nonfinite and self._before_step is None:
             buffers = [(name, buffer.clone()) for name, buffer in self.module.named_buffers()]
-            self._before_step = internals.results(self.trainer).copy(), self.carry.capture(everything=True), buffers
+            self._before_step = internals.results(self.trainer).copy(), self.carry.snapshot(), buffers
         self._origins = finite.Origins() if torch.is_anomaly_enabled() else None
-        with offloading(self.module) if self.layout.offloads else nullcontext():
+        assert self.modes is not None
+        with self.modes.watching(), offloading() if self.layout.offloads else nullcontext():
             output = self._step("training_step", arguments, self._seed)
         if not self.module.automatic_optimization:
             self.end_step()
@@ -116,7 +120,7 @@ class Runner:
     def evaluate(self, hook: str, arguments: tuple) -> Any:
         self.after_start_hooks(f"on_{hook.removesuffix('_step')}_batch_start")
         if self._statistics is None or self._statistics.changed():
-            self._statistics = modes.Statistics(self.module)
+            self._statistics = Statistics(self.module)
         output = self._step(hook, arguments, derive(self.layout.seed, self._loader))
         if self._statistics.changed():
             self._statistics.restore()
@@ -196,7 +200,7 @@ class Runner:
     # Losses and gradients that are not finite
 
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
-        return finite.probe(loss, grads)
+        return finite.probe(loss, grads, self.device)
 
     def can_latch(self) -> bool:
         """Whether a training step can leave its check for later. See Note [Finite without waiting]."""

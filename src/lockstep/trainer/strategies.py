@@ -16,7 +16,7 @@ from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.messages import UsageError
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import checks, internals, loops, metrics, modes, notebook, process
+from lockstep.trainer import checks, internals, loops, metrics, notebook, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.collectives import Collectives
 from lockstep.trainer.cut import CutRunner
@@ -28,7 +28,7 @@ class ShardedStrategy(Collectives):
     """Cuts each batch into shards, and has a `Runner` run them on this process's devices.
 
     shards: how many parts each batch is cut into. The default is the data module's `shards`, or one per device.
-        With "auto", or more shards than GPUs, activations that would not fit go to host memory.
+        With "auto", activations that would not fit go to host memory.
     timeout: seconds in which no rank works, after which the run is ended. None waits for ever.
     nonfinite: "stop" or "skip", for a batch whose loss or gradient is NaN or infinite.
     seed: for the order of samples and the steps' random numbers. The default is torch's seed at the start.
@@ -144,6 +144,10 @@ class ShardedStrategy(Collectives):
         if self.trainer.state.fn == "fit":
             self.seed = loops.stored_state(checkpoint).get("seed", self.seed)
 
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self.watchdog.take_time()
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
     def model_to_device(self) -> None:
         module = self.trainer.lightning_module
         module.to(self.root_device)
@@ -151,13 +155,11 @@ class ShardedStrategy(Collectives):
         self.group.share([each for each in tensors if not nn.parameter.is_lazy(each)])
 
     def setup(self, trainer: pl.Trainer) -> None:
-        module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
+        module = trainer.lightning_module
         checks.check_module(module)
         ordered = torch.are_deterministic_algorithms_enabled()
         prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
         process.set_up(self._undo, len(self.parallel_devices), ordered)
-        if fitting and any(not part.training or type(part).train is not nn.Module.train for part in module.modules()):
-            modes.start_training(module)
         metrics.prepare(module, trainer.precision == "64-true", self._undo)
         super().setup(trainer)
         for optimizer in self.optimizers:
@@ -166,9 +168,7 @@ class ShardedStrategy(Collectives):
         if self.nonfinite == "skip":
             internals.clip_only_gradients_that_exist(self.precision_plugin, self._undo)
         is_auto = (self.shards or getattr(trainer.datamodule, "shards", None)) == "auto"  # type: ignore[attr-defined]
-        offloads = self.root_device.type == "cuda" and (
-            is_auto or self.shard_count > len(self.devices) * self.group.size
-        )
+        offloads = is_auto and self.root_device.type == "cuda"
         layout = Layout(self.group, self.devices, self.mesh, self.seed or 0, prediction_seed, offloads)
         kind = self.cut_runner_class if self.mesh else Runner
         self.runner = kind(trainer, layout, self.watchdog, self.nonfinite == "skip")

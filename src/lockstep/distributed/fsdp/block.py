@@ -125,7 +125,7 @@ class Block:
 
     def _leaving(self, output: Tensor) -> Tensor:
         # A view's hooks are lost if the next layer changes it in place, and the view may be of a weight.
-        is_view = output._base is not None or getattr(output, "source", None) is not None
+        is_view = output._base is not None
         output = output.clone() if is_view or isinstance(output, nn.Parameter) else output
         if output.requires_grad:
             output.register_hook(self._entering_backward)

@@ -222,6 +222,9 @@ class AveragedWeights:
         self.mesh = mesh
         self._sliced = {id(weight.whole): weight.number for weight in model.weights if weight.is_sliced}
 
+    def refresh(self) -> None:
+        """A step cannot change the weights here."""
+
     def replicate(self, weight: Tensor) -> LocalShards | None:
         if id(weight) not in self._sliced:
             return None

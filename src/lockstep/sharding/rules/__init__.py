@@ -3,9 +3,11 @@
 from lockstep.sharding.rules import (  # noqa: F401
     attention,
     draws,
+    in_place,
     indexing,
     layers,
     losses,
+    metadata,
     norms,
     pointwise,
     products,

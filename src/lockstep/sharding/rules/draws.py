@@ -1,5 +1,6 @@
 """Random numbers. Every rank makes the draw that one device would make, and each shard keeps its rows of it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +11,21 @@ from lockstep.sharding.collectives import scatter
 from lockstep.sharding.rules.table import first_sharded, rule
 from lockstep.sharding.tensor import Sharded, from_local
 
+ALIGNMENT = 16  # bytes. A GPU's dropout takes so many at once, if they start at such an address.
 
-def _blank(x: Sharded, make: Any = torch.empty) -> Tensor:
-    """A replicated tensor with the same strides, since a draw fills a tensor in the order of its memory."""
+
+def _blank(x: Sharded, make: Callable = torch.empty) -> Tensor:
+    """A replicated tensor that lies in memory as `x` would, since that decides which number goes where."""
     steps = x.strides or strides.dense(x.shape, range(x.ndim))
-    extent = 1 + sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True))
-    return make(extent if x.numel() else 0, dtype=x.dtype, device=x.device).as_strided(x.shape, steps)
+    start = 0 if x.is_cpu else int(_as_meta(x).storage_offset()) % (ALIGNMENT // x.itemsize)
+    size = start + strides.extent(x.shape, steps) if x.numel() else 0
+    return make(size, dtype=x.dtype, device=x.device).as_strided(x.shape, steps, start)
+
+
+def _as_meta(x: Sharded) -> Tensor:
+    if x.source is not None:
+        return x.source.replay(_as_meta(x.source.base))
+    return torch.empty_strided(x.shape, x.strides or strides.dense(x.shape, range(x.ndim)), device="meta")
 
 
 def _own(drawn: Tensor, x: Sharded) -> Sharded:
@@ -28,6 +38,10 @@ def _own(drawn: Tensor, x: Sharded) -> Sharded:
 def dropout(func: Any, input: Sharded, p: float, train: bool) -> Any:
     if not train or p == 0:
         return input
+    if func.__name__ == "dropout" and input.is_cuda and 0 < p < 1 and input.numel():
+        # The fused kernel scales in float32, where a mask in half precision would round the factor.
+        _, keeps = torch.native_dropout(_blank(input), p, True)
+        return (input * _own(keeps, input)).mul_(1 / (1 - p))
     if func.__name__.startswith("dropout") and input.is_cpu and 0 < p < 1:  # torch's own steps, less those on the whole
         mask = _own(torch.empty_like(_blank(input)).bernoulli_(1 - p), input).div_(1 - p)
     else:

@@ -28,9 +28,8 @@ def _all_but_first(x: Tensor, *_: Any, **__: Any) -> int:
     return x.ndim - 1
 
 
-by_sample("linear", 1)
 by_sample("tril triu tril_ triu_", 2)
-by_sample("pixel_shuffle pixel_unshuffle", 3)
+by_sample("pixel_shuffle pixel_unshuffle", 3, needs_rows=True)
 by_sample("layer_norm rms_norm", lambda _, normalized_shape, *__, **___: len(normalized_shape))
 by_sample(
     "pad constant_pad_nd", lambda x, pad, mode="constant", *_, **__: len(pad) // 2 + (mode not in ("constant", 0))
@@ -45,6 +44,15 @@ for _n in (1, 2, 3):
     by_sample(f"upsample_nearest{_n}d _upsample_nearest_exact{_n}d", _n + 1)
 by_sample("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", _all_but_first)
 by_sample("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", _all_but_first)
+
+
+@rule("linear")
+def linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if type(input) is not Sharded or input.shard_dim == input.ndim - 1:
+        return NotImplemented
+    if bias is not None and bias.ndim >= weight.ndim:  # it broadcasts, and may have a row for each sample
+        return NotImplemented
+    return on_local_shards(func, input, weight, bias)
 
 
 @rule("", functional.embedding)

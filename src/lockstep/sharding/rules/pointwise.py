@@ -1,4 +1,4 @@
-"""Functions of each element alone, conversions, and questions about a tensor."""
+"""Functions of each element alone, and conversions."""
 
 from typing import Any
 
@@ -6,17 +6,9 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding.collectives import for_each_shard
-from lockstep.sharding.dispatch import NATIVE, OPERATOR_RULES
-from lockstep.sharding.rules.table import broadcast, first_sharded, functions, on_local_shards, rule, wrapped
+from lockstep.sharding.dispatch import OPERATOR_RULES
+from lockstep.sharding.rules.table import broadcast, existing, first_sharded, on_local_shards, rule, wrapped
 from lockstep.sharding.tensor import Sharded, from_local
-
-_ATTRIBUTES = """requires_grad grad_fn is_leaf layout is_cuda is_cpu is_meta is_mps is_xpu is_xla is_nested is_sparse
-    is_sparse_csr is_quantized is_mkldnn itemsize nbytes output_nr _version _base"""
-NATIVE.update(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split())
-NATIVE.update(
-    functions("""numel nelement ndimension stride is_contiguous is_floating_point is_complex is_signed is_conj is_neg
-    is_inference element_size get_device is_pinned _is_view _is_zerotensor result_type is_same_size""")
-)
 
 
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,17 +44,24 @@ def _tagged() -> list[Any]:
 
 _OPERATORS = _tagged()
 OPERATOR_RULES.update({each: pointwise for each in _OPERATORS if not each._schema.is_mutable})
+_UNTAGGED = """fill fill_ zero_ floor_divide hardswish log_sigmoid absolute negative multiply divide subtract
+    greater less greater_equal less_equal not_equal arccos arcsin arctan arctan2 arccosh arcsinh arctanh fix isclose
+    isreal heaviside masked_fill special_expit special_logit special_erf special_erfc special_erfinv special_ndtr
+    special_log1p special_expm1 special_gammaln special_digamma special_xlogy gelu elu leaky_relu hardtanh complex
+    polar"""
 _NAMES = {each._opname.rstrip("_") for each in _OPERATORS if not each._opname.startswith("__")}
-_NAMES.update(
-    """copy fill zero floor_divide hardswish log_sigmoid absolute negative multiply divide subtract greater less
-    greater_equal less_equal not_equal arccos arcsin arctan arctan2 arccosh arcsinh arctanh fix isclose isreal
-    heaviside masked_fill special_expit special_logit special_erf special_erfc special_erfinv special_ndtr special_log1p
-    special_expm1 special_gammaln special_digamma special_xlogy gelu elu leaky_relu hardtanh complex polar""".split()
-)
 _ARITHMETIC = "add sub mul truediv floordiv div mod pow and or xor lshift rshift".split()
-rule(" ".join(f"{name} {name}_" for name in _NAMES))(pointwise)
-rule(" ".join(f"__{name}__ __r{name}__ __i{name}__" for name in _ARITHMETIC))(pointwise)
+rule(_UNTAGGED)(pointwise)
+# Not every operator is a function too, or has a form in place.
+rule(existing(f"{name}{ending}" for name in (*_NAMES, *_UNTAGGED.split()) for ending in ("", "_")))(pointwise)
+rule(existing(f"__{kind}{name}__" for name in _ARITHMETIC for kind in ("", "r", "i")))(pointwise)
 rule("__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __neg__ __abs__")(pointwise)
+
+
+@rule("copy_")
+def copy(func: Any, input: Sharded, other: Any, non_blocking: bool = False) -> Any:
+    """See `_wait_for_host_copies`."""
+    return pointwise(func, input, other, non_blocking and not input.is_cpu)
 
 
 @rule("where")
@@ -76,6 +75,7 @@ def same_shape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     wanted = kwargs.pop("requires_grad", False)
     result = on_local_shards(func, input, *args, **kwargs)
+    _wait_for_host_copies(input, result.device)
     return result.requires_grad_() if wanted else result
 
 
@@ -101,7 +101,15 @@ def convert(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     others = [
         shard.to(home, first.dtype, quick, True) for shard, home in zip(input.local_shards[1:], homes[1:], strict=True)
     ]
+    _wait_for_host_copies(input, first.device)
     return from_local([first, *others], input.shard_dim, input.partition)
+
+
+def _wait_for_host_copies(source: Sharded, target: torch.device) -> None:
+    """A non-blocking copy to the host holds nothing yet. We may gather it before the user waits for it."""
+    if target.type == "cpu" and source.device.type == "cuda":
+        for shard in source.local_shards:
+            torch.cuda.current_stream(shard.device).synchronize()
 
 
 @rule("new_zeros new_ones new_full new_empty new_tensor new_empty_strided")

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding.collectives import all_gather, all_reduce, for_each_shard
-from lockstep.sharding.dispatch import RULES
 from lockstep.sharding.rules.pointwise import pointwise
-from lockstep.sharding.rules.table import dims_of, first_sharded, functions, rule, wrapped
+from lockstep.sharding.rules.table import dims_of, first_sharded, rule, wrapped
 from lockstep.sharding.tensor import Sharded, from_local
 
 
@@ -172,6 +171,7 @@ def bincount(func: Any, input: Any, weights: Any = None, minlength: int = 0) -> 
     return all_reduce(mesh, [torch.nn.functional.pad(each, (0, length - len(each))) for each in counts])
 
 
+@rule("", torch.unique, Tensor.unique)
 def unique(
     _: Any, input: Any, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
 ) -> Any:
@@ -179,6 +179,3 @@ def unique(
         return NotImplemented
     own = torch.cat([shard.unique().to(input.device) for shard in input.local_shards])
     return torch.cat([each.to(input.device) for each in input.partition.mesh.sync.all_gather_object(own)]).unique()
-
-
-RULES.update(dict.fromkeys((torch.unique, Tensor.unique, *functions("unique")), unique))

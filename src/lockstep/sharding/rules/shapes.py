@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,21 +13,22 @@ from lockstep.sharding.collectives import for_each_shard, local_shards_of
 from lockstep.sharding.dispatch import OPERATOR_RULES
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.rules.table import dims_of, first_sharded, on_local_shards, rule
-from lockstep.sharding.tensor import LocalShards, Sharded, from_local, wrap
+from lockstep.sharding.tensor import LocalShards, Sharded, Source, from_local, wrap
 from lockstep.sharding.views import note_view
 
-_plans: dict[tuple, Any] = {}
+MOST_PLANS = 10_000  # for one partition
 
 
 def _planned(plan: Callable, func: Any, x: Sharded, args: tuple, kwargs: dict) -> Any:
-    key = (func, x.shape, x.strides, x.shard_dim, x.partition, repr(args), repr(kwargs) if kwargs else "")
+    plans = x.partition.plans
+    key = (func, x.shape, x.strides, x.shard_dim, repr(args), repr(kwargs) if kwargs else "")
     try:
-        return _plans[key]
+        return plans[key]
     except KeyError:
-        if len(_plans) > 50_000:
-            _plans.clear()
+        if len(plans) > MOST_PLANS:
+            plans.clear()
     with torch.inference_mode(False):
-        return _plans.setdefault(key, plan(func, x, args, kwargs))
+        return plans.setdefault(key, plan(func, x, args, kwargs))
 
 
 def _meta(x: Sharded) -> Tensor:
@@ -37,11 +37,6 @@ def _meta(x: Sharded) -> Tensor:
 
 def _layout(view: Tensor) -> tuple:
     return view.shape, None if view.stride() == strides.dense(view.shape, range(view.ndim)) else view.stride()
-
-
-def _replay(func: Any, args: tuple, kwargs: dict, at: int | None, whole: Tensor) -> Tensor:
-    result = func(whole, *args, **kwargs)
-    return result if at is None else result[at]
 
 
 def _has_tensors(values: Any) -> bool:
@@ -81,11 +76,9 @@ def view(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         return _stretches(func, x, args, kwargs, plans)
     results = [func(shard, *args, **kwargs) for shard in x.local_shards]
     if isinstance(results[0], Tensor):
-        return note_view(
-            wrap(results, shard_dim, x.partition, shape, steps), x, partial(_replay, func, args, kwargs, None)
-        )
+        return note_view(wrap(results, shard_dim, x.partition, shape, steps), Source(x, func, args, kwargs))
     return tuple(
-        note_view(wrap(list(shards), shard_dim, x.partition, shape, steps), x, partial(_replay, func, args, kwargs, at))
+        note_view(wrap(list(shards), shard_dim, x.partition, shape, steps), Source(x, func, args, kwargs, at))
         for at, ((shard_dim, _, shape, steps), *shards) in enumerate(zip(plans, *results, strict=True))
     )
 
@@ -113,8 +106,8 @@ def _stretches(func: Any, x: Sharded, args: tuple, kwargs: dict, plans: list[tup
             shard.narrow(shard_dim, *each)
             for shard, *each in zip(x.local_shards, skipped, partition.local_extents, strict=True)
         ]
-        replay = partial(_replay, func, args, kwargs, None if is_single else at)
-        results.append(note_view(wrap(shards, shard_dim, partition, shape, steps), x, replay))
+        source = Source(x, func, args, kwargs, None if is_single else at)
+        results.append(note_view(wrap(shards, shard_dim, partition, shape, steps), source))
     return results[0] if is_single else tuple(results)
 
 
@@ -187,9 +180,7 @@ def reshape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     shard_dim, partition, shapes, is_view, shape, steps = plan
     if is_view:
         shards = list(map(Tensor.reshape, x.local_shards, shapes))
-        return note_view(
-            wrap(shards, shard_dim, partition, shape, steps), x, partial(_replay, func, args, kwargs, None)
-        )
+        return note_view(wrap(shards, shard_dim, partition, shape, steps), Source(x, func, args, kwargs))
     copies = [shard.clone(memory_format=torch.contiguous_format) for shard in x.local_shards]
     return wrap(list(map(Tensor.view, copies, shapes)), shard_dim, partition, shape, steps)
 

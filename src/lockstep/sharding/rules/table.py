@@ -4,7 +4,7 @@ A rule takes the function and then its arguments, under torch's names for them. 
 signature runs whole, and so does one for which the rule returns NotImplemented.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -19,11 +19,23 @@ from lockstep.sharding.tensor import Sharded, from_local
 _HOMES = (*(getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")), Tensor)
 
 
-def functions(names: str) -> list[Any]:
+def functions(names: str) -> list[Callable]:
     """torch's built-in functions and methods of these names. Its Python functions end up calling those."""
-    found = [getattr(home, name, None) for name in names.split() for home in (*_HOMES, torch)]
-    operators = [getattr(Tensor, name, None) for name in names.split() if name.startswith("__")]
-    return [each for each in found if callable(each) and (type(each) is not FunctionType or each in operators)]
+    missing = [name for name in names.split() if not _named(name)]
+    if missing:  # or a slip of the pen would only make a function slow, and nobody would notice
+        raise LookupError(f"A rule names {', '.join(missing)}, and torch has no such built-in function or method.")
+    return [each for name in names.split() for each in _named(name)]
+
+
+def existing(names: Iterable[str]) -> str:
+    """Those that `functions` accepts, of names that a pattern has made."""
+    return " ".join(name for name in names if _named(name))
+
+
+def _named(name: str) -> list[Callable]:
+    found: list[Any] = [getattr(home, name, None) for home in (*_HOMES, torch)]
+    is_operator = name.startswith("__")  # some of those are written in Python
+    return [each for each in found if callable(each) and (is_operator or type(each) is not FunctionType)]
 
 
 def rule(names: str = "", *more: Any) -> Callable:

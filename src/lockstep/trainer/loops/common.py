@@ -34,6 +34,7 @@ def publish_to_progress_bar(trainer: Any, results: Results) -> None:
 
 def keep(trainer: pl.Trainer) -> None:
     for keeper in keepers_of(trainer):
+        runner_of(trainer).watchdog.take_time()
         keeper.keep(trainer)
 
 

@@ -48,7 +48,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             self._skip_next_val = self.phase == "validated"
             return
         trainer, runner, connector = self.trainer, runner_of(self.trainer), self.trainer._logger_connector
-        runner.watchdog.progress(f"step {self.global_step} (epoch {trainer.current_epoch})")
+        runner.watchdog.progress(f"step {self.global_step} (epoch {trainer.current_epoch})", is_batch=True)
         try:
             with runner.expect(("train", trainer.current_epoch, self.batch_idx + 1), 0, data_fetcher):
                 super().advance(data_fetcher)
@@ -128,6 +128,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             "logs": self._results.state(),
             "values": dict(self.trainer._logger_connector._callback_metrics),
             "seed": runner.layout.seed,
+            "switched": runner.modes.switched(),
             "feed": fit_loop.feed.state(fetcher) if fetcher is not None else {},
         }
         return state

@@ -45,7 +45,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
         trainer, runner = self.trainer, runner_of(self.trainer)
         self.samples, self.values = 0, {}
         if trainer.sanity_checking:
-            untouched = runner.carry.capture(everything=True)
+            untouched = runner.carry.snapshot()
             outputs = super().run()
             runner.carry.undo(untouched)
             return outputs
@@ -63,7 +63,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, runner = self.trainer, runner_of(self.trainer)
         stage = "test" if trainer.testing else "validation"
-        runner.watchdog.progress(f"{stage} batch {batch_idx}")
+        runner.watchdog.progress(f"{stage} batch {batch_idx}", is_batch=True)
         with runner.expect(("evaluate", dataloader_idx, batch_idx), dataloader_idx, self._data_fetcher):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         self.samples += runner.batch.rows

@@ -82,7 +82,10 @@ class FitLoop(pl.loops._FitLoop):
         runner.agree_on_stop_and_save("the start of an epoch")
 
     def _restore(self, loaded: dict) -> None:
-        runner_of(self.trainer).carry.load(loaded)
+        runner = runner_of(self.trainer)
+        runner.carry.load(loaded)
+        if runner.modes is not None and "switched" in loaded:  # else the first step finds out
+            runner.modes.resume(loaded["switched"])
         self.epoch_loop._results.restore(loaded["logs"])
 
     def on_run_start(self) -> None:

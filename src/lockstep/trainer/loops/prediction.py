@@ -35,7 +35,7 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
 
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         runner = runner_of(self.trainer)
-        runner.watchdog.progress(f"prediction batch {batch_idx}")
+        runner.watchdog.progress(f"prediction batch {batch_idx}", is_batch=True)
         key = (runner.layout.prediction_seed, dataloader_idx, batch_idx)
         with runner.expect(key, dataloader_idx, self._data_fetcher):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)

@@ -3,7 +3,7 @@ import torch
 from harness import CPU
 from torch.overrides import TorchFunctionMode
 
-from lockstep.distributed import copies
+from lockstep.distributed import gpus
 from lockstep.messages import UsageError
 
 OTHER = torch.device("cpu", 1)  # torch really copies to it
@@ -24,6 +24,6 @@ class Link(TorchFunctionMode):
 
 def test_a_link_that_loses_values_is_refused():
     with Link():
-        copies.check_round_trip([CPU, OTHER, CPU])
+        gpus.check_round_trip([CPU, OTHER, CPU])
     with Link(broken=True), pytest.raises(UsageError, match="IOMMU"):
-        copies.check_round_trip([CPU, OTHER])
+        gpus.check_round_trip([CPU, OTHER])

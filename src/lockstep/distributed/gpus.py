@@ -1,10 +1,11 @@
-"""Checks the copies between the devices of one process, for dp."""
+"""Checks of a run's GPUs, at its start."""
 
 from collections.abc import Sequence
 from itertools import permutations
 
 import torch
 
+from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 
 TRIAL_LENGTH = 2**18
@@ -20,3 +21,16 @@ def check_round_trip(devices: Sequence[torch.device]) -> None:
                 f"A copy from {source} to {target} arrived with other values, so dp would compute nonsense. Turn off "
                 "the machine's IOMMU or PCIe ACS, or use strategy=ddp with NCCL_P2P_DISABLE=1."
             )
+
+
+def unlike_gpus(group: Group, device: torch.device) -> str:
+    """Names the ranks' GPUs if they draw different numbers from the same state. All ranks call this together.
+
+    A large draw gives each of the GPU's threads a sequence of its own, so it depends on how many there are.
+    """
+    if device.type != "cuda" or group.size == 1:
+        return ""
+    gpu = torch.cuda.get_device_properties(device)
+    threads = gpu.multi_processor_count * gpu.max_threads_per_multi_processor
+    kinds = dict(group.exchange("the kinds of GPU", (threads, f"{gpu.name} with {gpu.multi_processor_count} SMs")))
+    return " and ".join(kinds.values()) if len(kinds) > 1 else ""

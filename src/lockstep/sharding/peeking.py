@@ -1,0 +1,41 @@
+"""Looks at sharded tensors without changing anything, while a debugger has stopped this rank.
+
+The other ranks have gone on, so no collective can be used, and no tensor may become replicated here alone. A call gets
+whole copies instead, which `BatchState.peek` fetches. See distributed/debugger.py.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lockstep.messages import UsageError
+from lockstep.sharding import collectives, transport
+from lockstep.sharding.tensor import Sharded
+
+
+def name_of(x: Sharded) -> str:
+    """The same on every rank, and another once the tensor has been written to."""
+    return f"tensor {x.serial} {x.op_hash}"
+
+
+def whole_copy(x: Sharded) -> Tensor:
+    if x.replicated is not None:
+        return x.replicated.detach()
+    peek = x.partition.mesh.batch.peek
+    assert peek is not None
+    return transport.assemble(
+        peek(name_of(x), [shard.detach() for shard in x.local_shards]), collectives.gather_spec(x)
+    )
+
+
+def call(func: Callable, args: tuple, kwargs: dict, writes: bool) -> Any:
+    if writes and type(args[0]) is Sharded:
+        raise refusal()
+    args, kwargs = tree_map_only(Sharded, whole_copy, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def refusal() -> UsageError:
+    return UsageError("At a breakpoint, the batch's tensors can be read but not changed. Work on tensor.clone().")

@@ -1,0 +1,31 @@
+"""Questions about a tensor that need none of its values."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from lockstep.sharding import views
+from lockstep.sharding.dispatch import NATIVE, WRAPPER_RULES
+from lockstep.sharding.rules.table import functions
+from lockstep.sharding.tensor import Sharded
+
+_ATTRIBUTES = """requires_grad layout is_cuda is_cpu is_meta is_mps is_xpu is_xla is_nested is_sparse is_sparse_csr
+    is_quantized is_mkldnn itemsize nbytes _version"""
+_METHODS = """numel nelement ndimension stride is_contiguous is_floating_point is_complex is_signed is_conj is_neg
+    is_inference element_size get_device is_pinned _is_zerotensor result_type is_same_size"""
+NATIVE.update(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split())
+NATIVE.update(functions(_METHODS))
+
+
+def base_of(_: Callable, x: Sharded) -> Sharded | None:
+    """The tensor that autograd takes this one for a view of."""
+    base = x
+    while base.source is not None and getattr(base.source.func, "__name__", "") != "detach":
+        if base.source.func == views.GET_DATA:
+            break
+        base = base.source.base
+    return None if base is x else base
+
+
+WRAPPER_RULES[Tensor._base.__get__] = base_of  # type: ignore[union-attr]
+WRAPPER_RULES[Tensor._is_view] = lambda func, x: base_of(func, x) is not None
