@@ -4,8 +4,10 @@ import random
 
 import pytest
 import torch
+from engine import one_batch
 from harness import CPU, on
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from lockstep.distributed import group
 from lockstep.sharding import collectives, steps
@@ -47,7 +49,15 @@ def assign_by_mask(x, pick):
     x[x > 0.3] = -1
 
 
+def checkpointed(x, pick):
+    """Its input may be replicated by a later step, and so before it is run again. Some read a row themselves."""
+    function = pick.choice([lambda y: y * y.sin(), lambda y: (y * y).flatten().sin() * y[0].sum(), torch.tanh])
+    return checkpoint(function, x, use_reentrant=pick.random() < 0.3 and x.requires_grad)
+
+
 STEPS = [
+    checkpointed,
+    checkpointed,
     lambda x, pick: x.tanh(),
     lambda x, pick: x + x.mean(dim(x, pick), True),
     lambda x, pick: x * torch.rand(x.shape[dim(x, pick) :], dtype=x.dtype),
@@ -77,6 +87,12 @@ STEPS = [
     lambda x, pick: x.mul_(0.5),
     lambda x, pick: x.sub_(x.sum(dim(x, pick), True) / 9),
     lambda x, pick: x.index_fill_(0, torch.tensor([0]), 2.0),
+    lambda x, pick: x.data.mul_(0.5),
+    lambda x, pick: x.data.index_fill_(0, torch.tensor([0]), 2.0),
+    lambda x, pick: (x * 1).unsqueeze_(dim(x, pick)) if x.ndim < 4 else x,
+    lambda x, pick: x.transpose_(dim(x, pick), dim(x, pick)),
+    lambda x, pick: (x * 1).detach_(),
+    lambda x, pick: x.detach().requires_grad_(),
     assign,
     assign_by_mask,
 ]
@@ -93,17 +109,18 @@ def chain(seed, mesh=None):
         result = pick.choice(STEPS)(pick.choice(tensors[-3:]), pick)
         tensors += [] if result is None else [result]
     loss = sum((each * (at + 1)).sin().sum() for at, each in enumerate(tensors))
-    return [collectives.full_tensor(each).detach() for each in tensors], torch.autograd.grad(loss, (x, weight))
+    loss.backward()
+    return [collectives.full_tensor(each).detach() for each in tensors], x.grad, weight.grad
 
 
-def check(seeds, make_world):
+def check(seeds, make_mesh):
     compared = 0
     for seed in seeds:
         try:
             wanted = chain(seed)
         except RuntimeError:  # it wrote to a tensor that the backward pass needs
             continue
-        with steps.stepping(mesh := make_world(seed)):
+        with one_batch(mesh := make_mesh(seed)):
             found = chain(seed, mesh)
         torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-9, msg=lambda text, s=seed: f"seed {s}: {text}")
         compared += 1

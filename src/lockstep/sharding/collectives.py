@@ -19,7 +19,9 @@ from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from lockstep.messages import UsageError
 from lockstep.sharding import strides, transport
 from lockstep.sharding.lines import user_line
+from lockstep.sharding.memory import has_plain_memory
 from lockstep.sharding.mesh import Mesh, Partition
+from lockstep.sharding.mirrors import Copy
 from lockstep.sharding.tensor import Context, Join, LocalShards, Sharded, in_function, open_shards
 from lockstep.sharding.transport import GatherSpec
 
@@ -40,7 +42,7 @@ def replicate(mesh: Mesh, x: Tensor) -> LocalShards:
     else:
         copies = LocalShards([x.to(device) for device in mesh.devices_for(x.device)])
     if mesh.spans_devices and torch.is_grad_enabled():
-        mesh.batch.mirrors.add(x, copies)
+        mesh.batch.mirrors.add_replicas(x, copies)
     return copies
 
 
@@ -73,7 +75,19 @@ def full_tensor(x: Any) -> Any:
     if x.replicated is not None:
         return x.replicated
     x.partition.mesh.sync.extend_op(x.op_hash)
-    return all_gather(x)
+    whole = all_gather(x)
+    if torch.is_grad_enabled() and has_plain_memory(whole):
+        _note_gathered(x, whole)
+    return whole
+
+
+def _note_gathered(x: Sharded, whole: Tensor) -> None:
+    """Autograd may save the copy. See Note [Writes without a version]."""
+    steps: list[Callable] = []
+    while x.source is not None:
+        steps.insert(0, x.source._replace(base=None).replay)  # type: ignore[arg-type]  # or the root would hold itself
+        x = x.source.base
+    x.gathered = [*(each for each in x.gathered if each.storage() is not None), Copy.of(whole, *steps)]
 
 
 def local_shards_of(x: Any, dim: int | None, partition: Partition) -> Any:

@@ -55,7 +55,7 @@ def call(func: Callable, args: tuple, kwargs: dict) -> Any:
 
     mesh.sync.begin_op(*marks)
     rule = RULES.get(func) if is_split and "out" not in kwargs else None
-    if rule is not None and not (facts.writes and type(own_args[0]) is not Sharded):
+    if rule is not None and (not facts.writes or _writes_to_shards(own_args[0])):
         result = _by_rule(rule, mesh, func, own_args, own_kwargs)
         if result is not NotImplemented:
             if facts.writes:
@@ -64,6 +64,10 @@ def call(func: Callable, args: tuple, kwargs: dict) -> Any:
     if is_split and type(func) is FunctionType and (body := _body(func)) is not None:
         return body(*args, **kwargs)  # the functions that it calls may have rules
     return fallback.run_replicated(func, args, kwargs)
+
+
+def _writes_to_shards(target: object) -> bool:
+    return type(target) is Sharded and not views.misses_copies(target)
 
 
 def _survey(values: Sequence, marks: list[int], found: list[Sharded]) -> bool:

@@ -21,6 +21,7 @@ _IN_PLACE = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod po
 _IN_PLACE |= {"__setitem__", "__set__"}
 _SHOW_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "untyped_storage", "storage"}
 _SHOW_MEMORY |= {"__cuda_array_interface__", "as_strided", "as_subclass", "storage_offset", "is_set_to"}
+_SHOW_MEMORY |= {"__reduce_ex__"}  # `copy.copy` makes a second tensor on the same memory with it
 
 
 class Facts(NamedTuple):
@@ -29,6 +30,7 @@ class Facts(NamedTuple):
     number: int  # the same on every rank
     writes: bool  # to its first argument
     shows_memory: bool  # its result depends on where the first argument lies, or lets the caller write there
+    shares_memory: bool  # the first argument may take over another's memory
 
 
 @lru_cache(4096)
@@ -38,7 +40,7 @@ def facts_of(func: Any) -> Facts:
         name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
     name = name.partition(".")[0]
     writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-    return Facts(zlib.crc32(name.encode()), writes, name in _SHOW_MEMORY)
+    return Facts(zlib.crc32(name.encode()), writes, name in _SHOW_MEMORY, name in ("set_", "__set__"))
 
 
 def run_replicated(func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -57,6 +59,8 @@ def run_replicated(func: Callable, args: tuple, kwargs: dict) -> Any:
     # A target is replicated for good. Of any other argument, a passing copy will do.
     changes_first = facts.writes or facts.shows_memory or kwargs.get("inplace")
     targets = [x for x in tree_leaves(kwargs.get("out", args[:1] if changes_first else ())) if type(x) is Sharded]
+    if facts.shares_memory:
+        targets = list(wrappers.values())
     gathers = any(x.replicated is None for x in wrappers.values())
     with batch.model.costs.timing() if batch.model.costs and gathers else nullcontext():
         for x in targets:
@@ -71,18 +75,20 @@ def run_replicated(func: Callable, args: tuple, kwargs: dict) -> Any:
     for key, x in wrappers.items():
         if x.replicated is not None:
             continue
-        if version(copies[key]) != versions[key]:  # a write that the function's name did not announce
+        is_written = version(copies[key]) != versions[key]  # although the function's name did not announce it
+        if is_written:
             x.copy_(copies[key])
-        elif any(views.is_alias(each, copies[key]) for each in results):
+        if result is not copies[key] and any(views.is_alias(each, copies[key]) for each in results):
             # The result must be a view of x itself, and not of a passing copy.
             views.make_replicated(x, copies[key].detach() if x.source is None else None)
-            return run_replicated(func, args, kwargs)
+            if not is_written:
+                return run_replicated(func, args, kwargs)
     for x, place in zip(targets, places, strict=True):
         if _place(copies[id(x)]) != place:
             identity.follow_replicated(x)
         elif version(copies[id(x)]) != versions[id(x)] or in_function():
             views.written(x)
-    return next((x for x in targets if result is copies[id(x)] and not facts.shows_memory), result)
+    return next((x for key, x in wrappers.items() if result is copies[key]), result)
 
 
 def _whole(x: Sharded) -> Tensor:

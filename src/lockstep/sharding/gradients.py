@@ -1,5 +1,6 @@
 """Autograd's own functions on sharded tensors: `backward`, `grad`, hooks and leaves."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from lockstep.messages import UsageError
-from lockstep.sharding import collectives, identity, lifetime, views
+from lockstep.sharding import collectives, fallback, identity, lifetime, views
 from lockstep.sharding.dispatch import WRAPPER_RULES
 from lockstep.sharding.hooks import BatchHook, ShardsHook
 from lockstep.sharding.lines import user_line
@@ -225,6 +226,16 @@ def _detach(_: Callable, x: Sharded) -> Tensor:
     identity.leave_family(x)
     identity.become_plain([x])
     return x.detach_()
+
+
+@_rule(Tensor.__deepcopy__)
+def _deep_copy(func: Callable, x: Sharded, memo: dict) -> Tensor:
+    """torch copies only leaves, and a gathered leaf is none."""
+    if x.leaf is None:
+        return fallback.run_replicated(func, (x, memo), {})
+    result = x.detach().clone().requires_grad_()
+    result.grad = copy.deepcopy(x.grad, memo)
+    return result
 
 
 @_rule(*(_PROPERTIES[name].__get__ for name in ("is_leaf", "grad_fn", "grad_dtype") if name in _PROPERTIES))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -38,6 +39,16 @@ class BatchHook:
         return self.current()(gradient)
 
 
+@dataclass
+class _Pass:
+    """What a hook knows of one backward pass. A reentrant checkpoint runs one pass inside another."""
+
+    sent: list[Tensor | None]  # to each shard, by its users so far
+    seen: set[Node] = field(default_factory=set)
+    results: list[Tensor] | None = None  # of the hook, for each shard
+    from_replicated: Tensor | None = None
+
+
 class ShardsHook:
     """Calls a hook with the whole gradient. It is also the handle that removes the hook.
 
@@ -54,14 +65,7 @@ class ShardsHook:
         self.removed = False
         self._registered = ExitStack()  # our hooks on the shards
         self._listening = ExitStack()  # and those on their users
-
-        # Of the backward pass under way
-        self._task = -1
-        self._seen: set[Node] = set()
-        self._sent: list[Tensor | None] = []
-        self._results: list[Tensor] | None = None
-        self._from_replicated: Tensor | None = None
-
+        self._passes: dict[int, _Pass] = {}
         for at, shard in enumerate(x.local_shards):
             self._registered.callback(shard.register_hook(partial(self._on_turn, at)).remove)
         self.mesh.batch.hooks.append(self)
@@ -81,15 +85,12 @@ class ShardsHook:
     def _release(self) -> None:
         """The nodes hold this hook, so it must let go of them or they are never freed."""
         self.mesh.batch.hooks.remove(self)
-        self._start_pass(-1)
+        self._listening.close()
+        self._passes.clear()
         self.edges = {}
 
-    def _start_pass(self, task: int) -> None:
-        self._listening.close()
-        self._task = task
-        self._seen = set()
-        self._sent = [None] * len(self.edges)
-        self._results = None
+    def _pass(self) -> _Pass:
+        return self._passes.setdefault(torch._C._current_graph_task_id(), _Pass([None] * len(self.edges)))
 
     def watch_replicated(self, replicated: Tensor) -> None:
         """A view that has been replicated gets a second piece of its gradient, which then joins the first."""
@@ -99,55 +100,54 @@ class ShardsHook:
     def _on_replicated(self, gradient: Tensor) -> Tensor | None:
         if not any(torch._C._will_engine_execute_node(node) for node, _ in self.edges):
             return collectives.full_tensor(self.hook(gradient))
-        self._from_replicated = gradient
+        self._pass().from_replicated = gradient
         return torch.zeros_like(gradient)
 
     def prepare(self) -> None:
         """Listen to the users among the nodes that follow the running one."""
         if len(self.edges) < 2 or self.removed:
             return
-        task = torch._C._current_graph_task_id()
-        if self._task != task:
-            self._start_pass(task)
+        this = self._pass()
         nodes: list[Node | None] = [torch._C._current_autograd_node()]
         for node in nodes:
-            if node is None or node in self._seen:
+            if node is None or node in this.seen:
                 continue
-            self._seen.add(node)
+            this.seen.add(node)
             edges = node.next_functions
             if uses := [(slot, self.edges[edge]) for slot, edge in enumerate(edges) if edge in self.edges]:
                 # Through the base class, since a Join's node refuses the user's hooks.
                 kind = torch._C._FunctionBase if isinstance(node, torch._C._FunctionBase) else type(node)
-                self._listening.callback(kind.register_hook(node, partial(self._on_sent, uses)).remove)
+                self._listening.callback(kind.register_hook(node, partial(self._on_sent, this, uses)).remove)
             nodes += [following for following, _ in edges]
 
-    def _on_sent(self, uses: list[tuple[int, int]], gradients: tuple, _: tuple) -> None:
+    def _on_sent(self, this: _Pass, uses: list[tuple[int, int]], gradients: tuple, _: tuple) -> None:
+        if this is not self._pass():  # the graph was retained, and the new pass listens by itself
+            return
         for slot, at in uses:
             if gradients[slot] is not None:
-                self._sent[at] = gradients[slot] if self._sent[at] is None else self._sent[at] + gradients[slot]
+                this.sent[at] = gradients[slot] if this.sent[at] is None else this.sent[at] + gradients[slot]
 
     def _on_turn(self, at: int, gradient: Tensor | None) -> Tensor | None:
         function = self.hook.current()
-        is_alone = len(self.edges) == 1
-        if is_alone or self._results is None:
+        this = self._pass()
+        if this.results is None:
             self.mesh.sync.begin_op(self.op_hash)
-            whole: Tensor | None = from_gradients([gradient] if is_alone else self._given(), self.placement)
+            whole: Tensor | None = from_gradients([gradient] if len(self.edges) == 1 else self._given(), self.placement)
             if whole is None:
                 return None
-            if self._from_replicated is not None:
-                whole = whole + self._from_replicated
-                self._from_replicated = None
+            if this.from_replicated is not None:
+                whole = whole + this.from_replicated
             result = function(whole)
             if result is None:
                 result = whole
             if type(result) is Sharded and result.link_is_stale:
                 result = views.refresh_link(result)
-            self._results = collectives.local_shards_of(result, self.placement.shard_dim, self.placement.partition)
-        assert self._results is not None
-        return self._results[at]
+            this.results = collectives.local_shards_of(result, self.placement.shard_dim, self.placement.partition)
+        assert this.results is not None
+        return this.results[at]
 
     def _given(self) -> list:
         """Hooks on the same shards follow each other, so a later one starts from the earlier one's results."""
         before = self.mesh.batch.hooks[: self.mesh.batch.hooks.index(self)]
         earlier = [each for each in before if each.edges == self.edges and not each.removed]
-        return (earlier[-1]._results if earlier else None) or self._sent
+        return (earlier[-1]._pass().results if earlier else None) or self._pass().sent

@@ -36,6 +36,8 @@ def become_view(x: Sharded, view: Sharded) -> Sharded:
             member.source = member.source._replace(base=swapped.get(id(member.source.base), member.source.base))
         alive = [each for reference in member.views if (each := reference()) is not None]
         member.views = [weakref.ref(swapped.get(id(each), each)) for each in alive]
+    assert x.source is not None
+    x.source = x.source._replace(is_former_self=True)
     return x
 
 
@@ -54,7 +56,8 @@ def follow_replicated(x: Sharded) -> None:
     assert replicated is not None
     leave_family(x)
     if (replicated.shape, replicated.dtype, replicated.device) != (x.shape, x.dtype, x.device):
-        return become_plain([x])
+        # As a view, so that autograd carries a later write to the replicated tensor's other views.
+        return become_plain([x], as_view=True)
     # Autograd may have saved the shards themselves, and on one device it would see the new values.
     for at, shard in enumerate(x.local_shards):
         values = x.partition.local_slice(replicated.detach(), x.shard_dim, at)
@@ -62,13 +65,13 @@ def follow_replicated(x: Sharded) -> None:
     views.mirror_shards(x)
 
 
-def become_plain(roots: list[Sharded]) -> None:
+def become_plain(roots: list[Sharded], as_view: bool = False) -> None:
     """Turn replicated tensors and their views into plain tensors, with their gradients."""
     members = [member for root in roots for member in views.family(root)]
     gradients = [gradient_of(x) for x in members]
     plain: dict[int, Tensor] = {}
     for x in members:
-        plain[id(x)] = _plain_form(x, plain)
+        plain[id(x)] = _plain_form(x, plain, as_view)
     for x in members:
         _let_go(x)
         _swap(x, plain[id(x)])
@@ -83,7 +86,7 @@ def gradient_of(x: Sharded) -> Tensor | None:
         return holder.grad if holder.is_leaf else x.retained
 
 
-def _plain_form(x: Sharded, bases: dict[int, Tensor]) -> Tensor:
+def _plain_form(x: Sharded, bases: dict[int, Tensor], as_view: bool) -> Tensor:
     """A new object for the replicated tensor, since the user may hold that one too."""
     replicated = views.refresh_link(x)
     with torch.inference_mode(replicated.is_inference()), torch.set_grad_enabled(replicated.requires_grad):
@@ -91,14 +94,16 @@ def _plain_form(x: Sharded, bases: dict[int, Tensor]) -> Tensor:
             return _new_leaf(replicated, x.leaf)
         if not replicated.requires_grad:
             return replicated.detach()
-        if x.bypassed and x.source is not None:
+        if x.bypassed and x.source is not None and not x.source.is_former_self:
             return x.source.replay(bases[id(x.source.base)])
-        return _Alias.apply(replicated)
+        return replicated.view_as(replicated) if as_view else _Alias.apply(replicated)
 
 
 def _new_leaf(values: Tensor, old: Sharded) -> Tensor:
     leaf = values.detach().requires_grad_()
     with natively():
+        if hasattr(leaf, "grad_dtype"):
+            leaf.grad_dtype = old.grad_dtype
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if hooks := getattr(old, name):
                 setattr(leaf, name, hooks)  # the same dict, so the user's handles still remove them

@@ -2,8 +2,8 @@
 
 Note [Writes without a version]: autograd saves tensors by reference, and a write through `.data`, NumPy or a custom
 kernel raises no version. So on one device the backward pass sees such a write, and some programs count on that. Here
-autograd may have saved a copy: a shard of a tensor that has since been replicated, or a copy on another GPU. Those are
-brought up to date before each backward pass. After an ordinary write, one device refuses the pass, so nothing is done.
+autograd may have saved a copy: a shard, a gathered tensor, or a copy on another GPU. Those are brought up to date
+before each backward pass. After an ordinary write, one device refuses the pass, so nothing is done.
 """
 
 from __future__ import annotations
@@ -21,17 +21,32 @@ if TYPE_CHECKING:
     from lockstep.sharding.mesh import Partition
 
 
+class Copy(NamedTuple):
+    """A copy of a part of a tensor. It is not kept alive, so it lasts only if autograd or a wrapper holds it."""
+
+    storage: weakref.ref[UntypedStorage]
+    geometry: Geometry
+    steps: Sequence[Callable[[Tensor], Tensor]]  # that lead from the original to that part
+
+    @classmethod
+    def of(cls, copy: Tensor, *steps: Callable[[Tensor], Tensor]) -> Copy:
+        return cls(weakref.ref(copy.untyped_storage()), Geometry.of(copy), steps)
+
+
 class _Mirror(NamedTuple):
     original: Tensor
     version: int
-    select: Callable[[Tensor], Tensor] | None  # the part of the original that was copied
-    storage: weakref.ref[UntypedStorage]  # of the copy, which lives on only if autograd or a wrapper holds it
-    geometry: Geometry
+    copy: Copy
+    on_release: weakref.ref[UntypedStorage]  # drops the mirror when the copy is freed
 
     def refresh(self) -> None:
-        storage = self.storage()
-        if storage is not None and self.original._version == self.version:
-            self.geometry.within(storage).copy_(self.select(self.original) if self.select else self.original)
+        storage = self.copy.storage()
+        if storage is None or self.original._version != self.version:
+            return
+        values = self.original
+        for step in self.copy.steps:
+            values = step(values)
+        self.copy.geometry.within(storage).copy_(values)
 
 
 class Mirrors:
@@ -41,23 +56,29 @@ class Mirrors:
         self._mirrors: dict[int, _Mirror] = {}  # in the order of their making, so a copy of a copy comes later
         self._count = 0
 
-    def add(self, original: Tensor, copies: Sequence[Tensor]) -> None:
-        """Note copies of a whole tensor."""
-        self._add(original, copies, [None] * len(copies))
+    def add_replicas(self, original: Tensor, replicas: Sequence[Tensor]) -> None:
+        self.add(original, [Copy.of(each) for each in replicas if has_plain_memory(each)])
 
-    def add_shards(self, whole: Tensor, shards: Sequence[Tensor], dim: int, partition: Partition) -> None:
-        """Note copies of a tensor's local shards."""
-        self._add(whole, shards, [partial(partition.local_slice, dim=dim, at=at) for at in range(len(shards))])
+    def add_shards(
+        self, whole: Tensor, shards: Sequence[Tensor], dim: int, partition: Partition, more: Sequence[Copy] = ()
+    ) -> None:
+        copies = [
+            Copy.of(shard, partial(partition.local_slice, dim=dim, at=at))
+            for at, shard in enumerate(shards)
+            if has_plain_memory(shard)
+        ]
+        self.add(whole, [*copies, *more])
 
-    def _add(self, original: Tensor, copies: Sequence[Tensor], selectors: Sequence[Callable | None]) -> None:
+    def add(self, original: Tensor, copies: Sequence[Copy]) -> None:
         if not has_plain_memory(original) or original.is_inference():
             return
         original = original.detach()
-        for copy, select in zip(copies, selectors, strict=True):
-            if has_plain_memory(copy) and copy.untyped_storage() is not original.untyped_storage():
+        for copy in copies:
+            storage = copy.storage()
+            if storage is not None and storage is not original.untyped_storage():
                 self._count += 1
-                storage = weakref.ref(copy.untyped_storage(), partial(self._mirrors.pop, self._count))
-                self._mirrors[self._count] = _Mirror(original, original._version, select, storage, Geometry.of(copy))
+                on_release = weakref.ref(storage, partial(self._mirrors.pop, self._count))
+                self._mirrors[self._count] = _Mirror(original, original._version, copy, on_release)
 
     def refresh(self) -> None:
         for mirror in list(self._mirrors.values()):

@@ -21,6 +21,7 @@ def install(undo: ExitStack) -> None:
     """Until `undo` is closed."""
     graph = torch.autograd.graph
     _patch(Tensor, "__setattr__", set_attribute, undo)
+    _patch(Tensor, "set_", _set_memory, undo)
     _patch(nn.TransformerEncoder, "__call__", _call_encoder, undo)
     _patch(graph, "_get_grad_fn_or_grad_acc", partial(_node_of, graph._get_grad_fn_or_grad_acc), undo)
     _patch(torch._C, "_will_engine_execute_node", partial(_will_execute, torch._C._will_engine_execute_node), undo)
@@ -39,6 +40,13 @@ def set_attribute(tensor: Tensor, name: str, value: object) -> None:
     if type(value) is Sharded and name in _SETTERS:
         value = lifetime.to_replicated(value)
     object.__setattr__(tensor, name, value)
+
+
+def _set_memory(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`buffer.set_(x)` would share its memory with a passing copy."""
+    if any(type(each) is Sharded for each in (*args, *kwargs.values())):
+        args, kwargs = lifetime.to_replicated((args, kwargs))
+    return torch._C.TensorBase.set_(tensor, *args, **kwargs)
 
 
 def _call_encoder(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Tensor:

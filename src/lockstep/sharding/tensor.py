@@ -19,6 +19,7 @@ from lockstep.messages import UsageError
 from lockstep.sharding import strides
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Partition
+from lockstep.sharding.mirrors import Copy
 
 if TYPE_CHECKING:
     from lockstep.sharding.hooks import ShardsHook
@@ -40,6 +41,7 @@ class Source(NamedTuple):
     args: tuple
     kwargs: dict
     position: int | None = None  # among the results, if the call has several
+    is_former_self: bool = False  # the base is what this tensor was before `squeeze_` or its like
 
     def replay(self, base: Tensor) -> Tensor:
         """The same view of another tensor."""
@@ -74,6 +76,7 @@ class Sharded(Tensor):
     replicated: Tensor | None = None  # the whole tensor that has taken its place
     replicated_version: int = 0  # at which gradients of `replicated` were last the same as those of the shards
     linked_version: int = 0  # of `replicated`, when the wrapper was last linked to it
+    gathered: Sequence[Copy] = ()  # passing copies of this tensor and of its views
     bypassed: bool = False  # gradients of `replicated` do not pass through `local_shards`
 
     # See Note [Two graphs]
@@ -107,6 +110,10 @@ class Sharded(Tensor):
     def as_subclass(self, cls: Any) -> Any:
         """torch's does not ask `__torch_function__`. torchvision's `Image` and `BoundingBoxes` are made with it."""
         return self.call(Tensor.as_subclass, (self, cls), {})
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Nor does this. See also patches.py."""
+        return self.call(torch._C.TensorBase.set_, (self, *args), kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:

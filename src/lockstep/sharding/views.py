@@ -8,7 +8,7 @@ result, and from then on each wrapper stands for its `replicated` tensor.
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -99,11 +99,24 @@ def stand_for(x: Sharded, replicated: Tensor) -> None:
 
 
 def mirror_shards(root: Sharded) -> None:
-    """Autograd may have saved the shards, and on one device it would see later writes to the whole."""
+    """Autograd may have saved the shards or a passing copy. See Note [Writes without a version]."""
     assert root.replicated is not None
     mirrors = root.partition.mesh.batch.mirrors
     mirrors.release_unshared()
-    mirrors.add_shards(root.replicated, root.local_shards, root.shard_dim, root.partition)
+    mirrors.add_shards(root.replicated, root.local_shards, root.shard_dim, root.partition, root.gathered)
+    root.gathered = ()
+
+
+def misses_copies(x: Sharded) -> bool:
+    """Whether a write to these shards would raise no version, and leave behind a passing copy that autograd saved."""
+    return x.source is not None and bool(root_of(x).gathered) and _version_owner(x).source is not None
+
+
+def _version_owner(x: Sharded) -> Sharded:
+    """The tensor whose version a write to this one raises: the root, unless it is reached through `.data`."""
+    while x.source is not None and x.source.func != GET_DATA:
+        x = x.source.base
+    return x
 
 
 def stays_split(x: Sharded) -> bool:
@@ -147,9 +160,15 @@ def refresh_link(x: Sharded) -> Tensor:
         open_shards(x)
         return regather(x)
     if is_written:
-        _relink(x, [replicated])
+        # The write is not new, so whoever has saved the wrapper since must not take it for one.
+        with natively(), _version_kept(x):
+            _relink(x, [replicated])
         x.linked_version = version(replicated)
     return replicated
+
+
+def _version_kept(x: Sharded) -> AbstractContextManager:
+    return nullcontext() if x.is_inference() else torch.autograd._unsafe_preserve_version_counter(x)
 
 
 def regather(x: Sharded) -> Tensor:
@@ -163,7 +182,7 @@ def regather(x: Sharded) -> Tensor:
 
 def written(x: Sharded) -> None:
     """Call after a write to a tensor's shards, or to its replicated tensor."""
-    if x.leaf is not None and torch.is_grad_enabled():
+    if x.leaf is not None and x.link is not None and x.local_shards[0].grad_fn is not x.link.next_functions[0][0]:
         raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
     mesh = x.partition.mesh
     members = list(family(root_of(x))) if x.source is not None or x.views else [x]
@@ -177,17 +196,13 @@ def written(x: Sharded) -> None:
         for member in members:
             _relink(member, member.local_shards)
     else:
-        _raise_versions(x)
+        # A custom Function saves the wrapper, so autograd looks for later writes there.
+        torch.autograd.graph.increment_version(list(family(_version_owner(x), stop_at=GET_DATA)))
         if x.replicated is not None:
             for member in members:
                 refresh_link(member)
-
-
-def _raise_versions(x: Sharded) -> None:
-    """A custom Function saves the wrapper, so autograd looks for later writes there. `.data` counts its own."""
-    while x.source is not None and x.source.func != GET_DATA:
-        x = x.source.base
-    torch.autograd.graph.increment_version(list(family(x, stop_at=GET_DATA)))
+            if _version_owner(x).source is not None:  # a passing copy may be used before any gradient reaches a shard
+                mesh.batch.mirrors.refresh()
 
 
 def _relink(x: Sharded, shards: list[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from lockstep.sharding import views
@@ -19,12 +20,16 @@ NATIVE.update(functions(_METHODS))
 
 def base_of(_: Callable, x: Sharded) -> Sharded | None:
     """The tensor that autograd takes this one for a view of."""
-    base = x
-    while base.source is not None and getattr(base.source.func, "__name__", "") != "detach":
-        if base.source.func == views.GET_DATA:
-            break
-        base = base.source.base
-    return None if base is x else base
+    base = None
+    while x.source is not None and not _detaches(x.source.func):
+        if not x.source.is_former_self:
+            base = x.source.base
+        x = x.source.base
+    return base
+
+
+def _detaches(func: Callable) -> bool:
+    return func in (Tensor.detach, torch.detach, torch.ops.aten.detach.default, views.GET_DATA)
 
 
 WRAPPER_RULES[Tensor._base.__get__] = base_of  # type: ignore[union-attr]

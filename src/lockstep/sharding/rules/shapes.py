@@ -123,8 +123,9 @@ def _stretch(partition: Partition, start: int, stop: int) -> tuple[Partition, li
 
 
 @rule("squeeze")
-def squeeze(func: Any, input: Any, dim: Any = None) -> Any:
+def squeeze(func: Any, input: Any, dim: Any = None, *more: int) -> Any:
     """A shard of one row must keep its shard dimension."""
+    dim = [dim, *more] if more else dim
     dims = dims_of(input, list(range(input.ndim)) if dim is None else dim)
     return NotImplemented if dims is None else view(func, input, [each for each in dims if input.shape[each] == 1])
 
@@ -155,6 +156,8 @@ def _plan_reshape(func: Any, x: Sharded, args: tuple, kwargs: dict) -> tuple | N
     """A shard's rows lie in stretches of the flat tensor. The new shard dimension is the first that keeps those."""
     meta, partition = _meta(x), x.partition
     result = func(meta, *args, **kwargs)
+    if result is meta:
+        return ()
     shape, period = result.shape, partition.runs[: partition.mesh.shard_count]
     period = period if period * (len(partition.runs) // len(period)) == partition.runs else partition.runs
     repeats, inner = (
@@ -166,7 +169,7 @@ def _plan_reshape(func: Any, x: Sharded, args: tuple, kwargs: dict) -> tuple | N
         if shape[shard_dim] > 1 and repeats % before == 0 and not any(run * inner % after for run in period):
             new = partition.mesh.partition(tuple(run * inner // after for run in period) * (repeats // before))
             shapes = [(*shape[:shard_dim], extent, *shape[shard_dim + 1 :]) for extent in new.local_extents]
-            return shard_dim, new, shapes, result is meta or result._base is meta, *_layout(result)
+            return shard_dim, new, shapes, result._base is meta, *_layout(result)
     return None
 
 
@@ -177,6 +180,8 @@ def reshape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if (plan := _planned(_plan_reshape, func, x, args, kwargs)) is None:
         return NotImplemented
+    if not plan:  # torch returns the tensor itself
+        return x
     shard_dim, partition, shapes, is_view, shape, steps = plan
     if is_view:
         shards = list(map(Tensor.reshape, x.local_shards, shapes))
