@@ -24,13 +24,13 @@ train: .venv/runnable ## Train; pass options as ARGS="experiment=vae trainer.gpu
 	$(BIN)/python train.py $(ARGS)
 
 test: setup ## Run the quick tests
-	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow and not gpu" $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup -m "not slow and not gpu" $(ARGS)
 
 test-slow: setup ## Run the slow tests
-	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup -m slow $(ARGS)
 
 test-gpu: setup ## Run the GPU tests, on simulated GPUs if there are no real ones
-	PYTHONPATH=tests $(BIN)/python -m simulated_gpu --unless-real -m pytest -n $(WORKERS) -m gpu tests/gpu $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m simulated_gpu --unless-real -m pytest -n $(WORKERS) --dist loadgroup -m gpu tests/gpu $(ARGS)
 
 lint: setup ## Check style, the direction of imports, and types
 	$(BIN)/ruff check .

@@ -29,6 +29,8 @@ from lockstep.run import cli
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
+GPUS = (torch.device("cuda", 0), torch.device("cuda", 1))
+VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}  # other jobs see no GPU
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"])
@@ -199,18 +201,18 @@ def _trainer_for(spec):
 
 
 def _ranks(arguments):
-    folder, count, launcher.TICK = Path(arguments[0]), *arguments[1:]
+    folder, devices, launcher.TICK = Path(arguments[0]), *arguments[1:]
 
     def work(spec):
         result = pickle.loads((folder / "function").read_bytes())(_trainer_for(spec))
         (folder / str(spec.rank)).write_bytes(pickle.dumps(result))
 
-    return launcher.launch(work, WorkerSpec("ddp", (CPU,) * count), timeout=60)
+    return launcher.launch(work, WorkerSpec("ddp", devices), timeout=60)
 
 
-def start_ranks(count, function, folder, tick=launcher.TICK, **environment):
+def start_ranks(count, function, folder, tick=launcher.TICK, devices=None, **environment):
     Path(folder, "function").write_bytes(_pickled(function))
-    return Job(_ranks, str(folder), count, tick, **environment)
+    return Job(_ranks, str(folder), devices or (CPU,) * count, tick, **(VISIBLE if devices else {}) | environment)
 
 
 def on(layout, function, devices=None, **environment):
@@ -219,5 +221,5 @@ def on(layout, function, devices=None, **environment):
     if strategy != "ddp":
         return [function(_trainer_for(WorkerSpec(strategy, devices or (CPU,) * count)))]
     with tempfile.TemporaryDirectory() as folder:
-        start_ranks(count, function, folder, **environment).succeeds()
+        start_ranks(count, function, folder, devices=devices, **environment).succeeds()
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]

@@ -47,6 +47,17 @@ def fault(place, step=None):
         time.sleep(0.01)
     if what == "hold":  # C code that keeps the interpreter to itself
         ctypes.PyDLL(None).sleep(600)
+    if what == "spin":  # and uses a whole core, as a wait for a GPU does
+        lock, library = ctypes.c_int(), ctypes.PyDLL(None)
+        library.pthread_spin_init(ctypes.byref(lock), 0)
+        for _ in range(2):
+            library.pthread_spin_lock(ctypes.byref(lock))
+    if what == "stuck-gpu":
+        from simulated_gpu.memory import hang
+
+        values, index = torch.ones(3, device="cuda"), torch.ones((), dtype=torch.long, device="cuda")
+        hang()
+        values[index]
     if what.startswith("sleep"):
         time.sleep(float(what.removeprefix("sleep")))
     if what.startswith("compute"):

@@ -10,7 +10,7 @@ import torch
 from harness import ROOT, Job, assert_same
 from oracle import plain_loop
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(real=True)
 
 ACCELERATOR = "cuda"
 # A script of its own, since NCCL warns of a process group left open only when the interpreter ends.
@@ -74,7 +74,7 @@ def nodes(tmp_path):
             **dict.fromkeys(("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"), "1"),
             **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"},
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"),
-            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "src")]),
+            "PYTHONPATH": os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT / "tests"), str(ROOT / "src")]),
         }
         return [
             Job(_script, ACCELERATOR, strategy, case, cwd=tmp_path, **common, **own)

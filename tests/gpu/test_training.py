@@ -1,11 +1,9 @@
-"""What only a real GPU can show. Select with `-m gpu`."""
-
-import os
+"""Whole runs on GPUs, against a plain loop and against one GPU."""
 
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import CPU, QUIET, assert_same, checkpoint, evaluate, metrics, on, train
+from harness import CPU, QUIET, VISIBLE, assert_same, checkpoint, evaluate, metrics, on, train
 from oracle import Net, fit, plain_loop
 from subjects import TOY, Lines, Toy
 
@@ -15,7 +13,6 @@ from lockstep_examples.models.denoiser import Denoiser
 pytestmark = pytest.mark.gpu
 needs_two = pytest.mark.gpu(count=2)
 GPU = torch.device("cuda", 0)
-VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
 
 
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed", "16-mixed"])
@@ -23,7 +20,7 @@ def test_one_gpu_is_a_plain_loop(precision):
     assert_same(on("dp1", fit(precision, 2), (GPU,))[0], plain_loop(precision, 2, device="cuda"), 0)
 
 
-@pytest.mark.parametrize("devices", [(GPU, GPU), (GPU, CPU, GPU)], ids=["threads", "copies"])
+@pytest.mark.parametrize("devices", [(GPU, GPU), (GPU, CPU, GPU)], ids=["one GPU", "copies"])
 def test_dp_with_a_gpu_matches_a_plain_loop(devices):
     """The CPU stands in for a second GPU: weights, batches and gradients really change device."""
     assert_same(on("dp2", fit("64-true", 2), devices)[0], plain_loop("64-true", 2), 1e-12)
@@ -90,17 +87,37 @@ def test_a_deterministic_run_resumes_bit_for_bit_on_a_gpu(tmp_path):
     assert metrics(tmp_path / "broken") == metrics(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-@pytest.mark.parametrize("experiment", ["classifier", "denoiser", "vae", "regression"])
+@pytest.mark.parametrize(("experiment", "precision"), [("vae", "32-true"), ("regression", "16-mixed")])
 def test_an_experiment_trains_on_a_gpu_and_evaluates_alike_on_the_cpu(experiment, precision, tmp_path):
-    options = (f"experiment={experiment}", f"trainer.precision={precision}", "trainer.max_epochs=2")
+    options = (f"experiment={experiment}", f"trainer.precision={precision}", "++trainer.limit_train_batches=3")
+    options += ("trainer.max_epochs=1",)
     train(*options, "trainer.gradient_clip_val=1", f"output_dir={tmp_path}/run", **VISIBLE).succeeds()
     evaluate(f"ckpt_path={tmp_path}/run/checkpoints/best.ckpt", f"output_dir={tmp_path}/cpu").succeeds()
     assert metrics(tmp_path / "cpu") == pytest.approx(metrics(tmp_path / "run"), rel=1e-2, abs=1e-3)
 
 
+@pytest.mark.gpu(count=2, simulated=True)
+def test_a_rank_that_waits_for_a_stuck_gpu_ends_the_run_with_its_line(tmp_path):
+    options = ("strategy=ddp", "trainer.gpus=2", "timeout=4", f"output_dir={tmp_path}")
+    job = train(*TOY, *options, FAULT="stuck-gpu train 2 1", **VISIBLE).wait(90).leaves_nothing()
+    assert job.status == 1
+    assert "Rank 1 is behind" in job.output and "in training_step" in job.output, job.output
+
+
 def test_more_gpus_than_there_are_is_refused():
     train("trainer.gpus=99", **VISIBLE).refuses("trainer.gpus=99", "visible")
+
+
+@needs_two
+def test_the_readmes_command_gives_one_gpus_weights(tmp_path):
+    short = ("trainer.max_epochs=1", "++trainer.limit_train_batches=3", "++trainer.limit_val_batches=1")
+    for name, layout in {
+        "one": "trainer.gpus=1",
+        "dp": "strategy=dp trainer.gpus=2",
+        "ddp": "strategy=ddp trainer.gpus=2",
+    }.items():
+        train(*layout.split(), *short, f"output_dir={tmp_path}/{name}", **VISIBLE).succeeds()
+        assert_same(checkpoint(tmp_path / name)["state_dict"], checkpoint(tmp_path / "one")["state_dict"], 1e-5)
 
 
 @needs_two

@@ -16,7 +16,7 @@ from PIL import Image
 from subjects import TOY, Lines, Toy, layout
 
 import lockstep
-from lockstep.distributed import group
+from lockstep.distributed import group, watchdog
 from lockstep.run import cli
 
 ENDLESS = ("trainer.max_epochs=100000", "scheduler=none")
@@ -97,6 +97,7 @@ def test_a_worker_that_dies_is_named(ends, fault, words):
         ("ddp2", "SIGSTOP train 2 1", (), "Rank 1 is behind", "in training_step"),
         ("ddp2", "SIGSTOP train 2 0", (), "Rank 0 is behind", "in training_step"),
         ("ddp2", "hold train 2 1", (), "Rank 1 is behind", "in training_step"),
+        ("ddp2", "spin train 2 1", ("timeout=3",), "Rank 1 is behind", "in training_step"),
         ("dp3", "loop train 2 0", (), "The run is behind", "in training_step"),
         ("single1", "SIGSTOP train 2 0", (), "The run is behind", "in training_step"),
         ("single1", "loop test * 0", (), "The run is behind", "in evaluation_step"),
@@ -298,6 +299,49 @@ def test_a_run_that_stopped_after_its_last_step_gets_its_curves_when_it_resumes(
     assert not (tmp_path / "curves.png").exists()
     train(*command, f"output_dir={tmp_path}", "resume=true").succeeds()
     assert Image.open(tmp_path / "curves.png").convert("L").getextrema() == (0, 255)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fault", "options", "who"),
+    [
+        ("ddp2", "loop train 6 1", (), "Rank 1 is behind"),
+        ("single1", "compute999 train 6 0", ("timeout=null",), "The run is behind"),
+        ("ddp2", "spin train 6 1", (), "Rank 1 is behind"),
+    ],
+)
+def test_a_step_that_never_ends_is_named_and_ended_soon_after_a_signal(name, fault, options, who, tmp_path):
+    mark = tmp_path / "mark"
+    job = train(*TOY, *layout(name), *options, f"output_dir={tmp_path}/run", FAULT=fault, FAULT_MARK=str(mark))
+    until(mark.exists)
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait(45).leaves_nothing().status == 143, job.output
+    assert job.output.count("is behind") == 1, job.output
+    assert all(words in job.output for words in (who, "after a stop signal", "in training_step")), job.output
+    assert checkpoint(tmp_path / "run")["global_step"] == 4
+
+
+def test_a_slow_step_may_finish_after_a_signal_if_earlier_ones_were_slow_too(tmp_path):
+    def impatient(arguments):
+        watchdog.STOP_SECONDS = 0.5
+        return cli.train(arguments)
+
+    mark = tmp_path / "mark"
+    job = Job(impatient, *TOY, f"output_dir={tmp_path}/run", FAULT="sleep1.5 train * 0", FAULT_MARK=str(mark))
+    until(mark.exists)
+    time.sleep(1.7)
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait(30).status == 143 and "Error" not in job.output, job.output
+    assert checkpoint(tmp_path / "run")["global_step"] >= 1
+
+
+@pytest.mark.slow
+def test_a_script_that_spins_and_keeps_the_interpreter_ends_with_its_stack():
+    def script(_arguments):
+        pl.Trainer(strategy=lockstep.DPStrategy(timeout=1), accelerator="cpu", **QUIET).fit(Toy(), Lines(batch_size=7))
+
+    job = Job(script, FAULT="spin train 2 0").wait(60)
+    assert job.status == -signal.SIGVTALRM and "in training_step" in job.output, job.output
 
 
 def test_a_second_ctrl_c_exits_at_once(tmp_path):

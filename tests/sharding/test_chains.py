@@ -101,7 +101,7 @@ STEPS = [
 def chain(seed, mesh=None):
     """Every tensor of the chain as it is at the end, and the gradients of the input and of a weight."""
     pick = random.Random(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     x = torch.randn(pick.randint(2, 7), 3, 2, dtype=torch.float64, requires_grad=True)
     weight = torch.randn(2, dtype=torch.float64, requires_grad=True)
     tensors = [(x if mesh is None else steps.split(mesh, x)) * weight]

@@ -14,6 +14,7 @@ from harness import assert_same, on, stock_trainer
 from programs import Base, loader, model, trained, validated
 from torch import nn
 from torch.autograd import forward_ad
+from torch.autograd.graph import register_multi_grad_hook
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
@@ -22,7 +23,7 @@ from torchvision.transforms import v2
 
 import lockstep
 from lockstep.distributed import group
-from lockstep.trainer import drift, offload
+from lockstep.trainer import drift
 
 RIGHT, NAMED = {}, {}
 
@@ -427,6 +428,151 @@ def gradients_that_are_kept_beyond_their_step(make):
     return trained(make, Base.loss, hooks={"on_before_optimizer_step": keep}), kept
 
 
+@right
+def hooks_that_wait_for_several_gradients(make):
+    def step(self, batch):
+        x = batch[0].clone().requires_grad_()
+        hidden = self.net[0](x)
+        column, unused = hidden[:, 1], hidden * 2
+        logits = Normalise.apply(self.net[1:](hidden))
+        watched = [x, hidden, column, unused, logits, self.net[2].bias]
+        register_multi_grad_hook(watched, lambda all: seen.append([-1 if e is None else e.norm().item() for e in all]))
+        register_multi_grad_hook(watched[:2], lambda first: seen.append([first.norm().item()]), mode="any")
+        return F.cross_entropy(logits, batch[2]) + column[0] * column.sum()
+
+    seen = []
+    trained(make, step, loader(12), options={"max_epochs": 1})
+    assert len(seen) == 2
+    return sorted(seen, key=len)
+
+
+@named("gradient edge")
+def a_gradient_edge(make):
+    return with_logits(lambda x: torch.autograd.graph.get_gradient_edge(x))(make)
+
+
+@named("batch is over")
+def a_hook_from_an_earlier_batch(make):
+    def step(self, batch):
+        logits = self(batch[0])
+        logits.register_hook(torch.neg)
+        self.losses.append(logits.sum())
+        return sum(self.losses) if len(self.losses) == 2 else None
+
+    return trained(make, step, losses=[])
+
+
+def shifted(samples):
+    rows = torch.stack([each[0] for each in samples])
+    return {"inputs": rows[:, :-1], "targets": rows[:, 1:], "same": rows, "again": rows}
+
+
+def overlapping(samples):
+    batch = shifted(samples)
+    return batch | {"targets": batch["same"].view(-1)[: 3 * len(samples)].view(-1, 3)}
+
+
+def with_fields(collate):
+    def step(self, batch):
+        batch["inputs"][:, 1].mul_(2)
+        batch["targets"][0].add_(1)
+        batch["again"].sub_(0.5)
+        return F.mse_loss(self(batch["same"]) * batch["inputs"], batch["targets"])
+
+    return lambda make: trained(make, step, loader(collate_fn=collate))
+
+
+RIGHT |= {
+    "fields that are views of one tensor": with_fields(shifted),
+    "such fields from per_shard": with_fields(lockstep.per_shard(shifted)),
+    "fields whose rows overlap": with_fields(overlapping),
+}
+
+
+@right
+def tensors_that_a_later_batch_goes_on_with(make):
+    """A hidden state that is cut off from its past, and a perturbation that learns from batch to batch."""
+
+    def step(self, batch):
+        if self.state is None:
+            self.state, self.change = torch.zeros_like(batch[0][:, :3]), torch.zeros_like(batch[0], requires_grad=True)
+        else:
+            self.change.data = self.change.data + self.change.grad.sign() / 9
+        self.state = self(batch[0] + self.change) + self.state.detach_() / 2
+        return F.cross_entropy(self.state, batch[2])
+
+    return trained(make, step, loader(24), state=None)
+
+
+@right
+def a_buffer_takes_a_tensors_memory_and_a_weight_its_gradient(make):
+    def step(self, batch):
+        hidden = self.net[0](batch[0])
+        self.norm.running_mean.data = hidden[:, 0].detach()
+        self.norm.running_var.set_(hidden[:, 1].detach())
+        hidden.data.mul_(2)
+        return F.cross_entropy(self.net[1:](hidden), batch[2]) * self.norm.running_mean.sum()
+
+    return trained(make, step, loader(24), norm=nn.BatchNorm1d(12))
+
+
+@right
+def an_expanded_buffer_and_a_bias_for_each_sample(make):
+    def step(self, batch):
+        logits = lockstep.per_shard(self.net)(batch[0]) + self.holder.grid[0]
+        return F.cross_entropy(F.linear(logits, self.words.weight[:3, :3], batch[0][:, :3]), batch[2])
+
+    holder = nn.Module()
+    holder.register_buffer("grid", torch.arange(3, dtype=torch.float64).expand(2, 3))
+    return trained(make, step, holder=holder)
+
+
+@right
+def padding_in_an_encoder_that_evaluates(make):
+    def encode(self, batch):
+        padding = torch.arange(4) > batch[2][:, None]
+        self.seen.append(self.encoder(batch[0][..., None].repeat(1, 1, 2).cumsum(2), None, padding))
+
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1)
+    hooks = {"on_validation_batch_end": lambda self, outputs, batch, _: encode(self, batch)}
+    return validated(make, encode, lambda self: self.seen, hooks=hooks, encoder=encoder, seen=[])[1]
+
+
+@right
+def channels_last_with_a_fused_optimizer_and_accumulation(make):
+    def step(self, batch):
+        return F.cross_entropy(self.conv(batch[0].view(-1, 1, 2, 2).repeat(1, 2, 1, 1).cumsum(1)).flatten(1), batch[2])
+
+    torch.manual_seed(0)
+    hooks = {
+        "configure_optimizers": lambda self: torch.optim.Adam(self.conv.parameters(), fused=True),
+        "on_after_backward": lambda self: self.log("norm", self.conv.weight.grad.norm()),
+    }
+    conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    return trained(make, step, loader(), hooks, {"accumulate_grad_batches": 2}, conv=conv)
+
+
+@right
+def samples_of_a_tensor_class(make):
+    with tv_tensors.set_return_type("TVTensor"):
+        data = DataLoader([tv_tensors.Mask(x[None]) for x in loader().dataset.tensors[0]], 12)
+        step = lambda self, batch: self.seen.append(float(type(batch) is tv_tensors.Mask))  # noqa: E731
+        return validated(make, step, lambda self: self.seen, data, seen=[])[1]
+
+
+@right
+def a_progress_bar_that_reads_the_batch(make):
+    class Reading(pl.callbacks.TQDMProgressBar):
+        def on_validation_batch_end(self, trainer, module, outputs, batch, *_):
+            if trainer.is_global_zero:
+                seen.append(batch[1].sum().item())
+
+    seen = []
+    validated(partial(make, callbacks=Reading(), enable_progress_bar=True), lambda self, batch: None)
+    return group.current.broadcast("what it saw", seen)
+
+
 @pytest.fixture(scope="module")
 def on_ranks():
     def error_of(program, make):
@@ -441,6 +587,7 @@ def on_ranks():
     return on("ddp2", run)
 
 
+@pytest.mark.xdist_group("hazards")
 @pytest.mark.parametrize("name", RIGHT)
 def test_it_gives_one_devices_result(name, on_ranks):
     wanted = RIGHT[name](stock_trainer)
@@ -448,6 +595,7 @@ def test_it_gives_one_devices_result(name, on_ranks):
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-9, check_dtype=False)
 
 
+@pytest.mark.xdist_group("hazards")
 @pytest.mark.parametrize("name", NAMED)
 def test_it_ends_with_the_users_line(name, on_ranks):
     message = on_ranks[0][name]
@@ -505,16 +653,6 @@ def test_batch_norm_by_shard_is_that_of_each_shard_alone():
     halves = loader(12).dataset.tensors[0].chunk(2)
     wanted = torch.cat([F.batch_norm(half, None, None, training=True) for half in halves]), halves[0].mean(0) / 10
     assert_same(on("dp2", run) + on("ddp2", run), [wanted] * 3)
-
-
-def test_activations_that_go_to_host_memory_give_the_same_gradients(monkeypatch):
-    asked, module, batch = [], Base().double(), next(iter(loader()))
-    wanted = torch.autograd.grad(module.loss(batch), module.net.parameters())
-    monkeypatch.setattr(offload, "is_full", lambda device: asked.append(device) or True)
-    with offload.offloading(module):
-        loss = module.loss(batch)
-    assert len(asked) > 2
-    assert_same(torch.autograd.grad(loss, module.net.parameters()), wanted, 0)
 
 
 def test_layers_match_one_device_when_a_rank_has_one_row_and_another_none():

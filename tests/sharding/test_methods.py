@@ -95,7 +95,7 @@ def outcome(name, call, kind, sides):
     start, weight = (torch.rand(4, 1, 3, dtype=torch.float64, generator=generator).requires_grad_() for _ in range(2))
     mesh = Mesh(2, [CPU])
     with one_batch(mesh) if sides else nullcontext():
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         x = start * 1 if kind == "result" else start.detach().clone()
         others = {OTHER: start.detach().flip(0), SMALLER: start.detach()[1:, 0] * 2, FLAGS: start.detach() > 0.5}
         others[INDEX] = (start.detach() * 3).long()

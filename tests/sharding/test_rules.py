@@ -1,101 +1,88 @@
-"""Each rule against the whole, on torch's own samples for its operators."""
+"""Each rule against the whole, on torch's own samples for its operators and its modules."""
 
+import copy
 import warnings
 from itertools import islice, product
 
 import pytest
 import torch
+from engine import one_batch, sharded, weighted_sum
+from harness import CPU
+from operators import check_all, partitions, seed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import collectives, fallback, steps, strides
+from lockstep.sharding.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded, from_local
+from lockstep.sharding.rules.table import rule
 
-CPU = torch.device("cpu")
 GROUPS = 4
-run_replicated = fallback.run_replicated
-# Their results are uninitialised memory, or depend on where a sample lies in its storage.
-UNDEFINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
-
-
-def cuts(length):
-    """Uneven parts; a part of one row and one of none; and parts that take turns."""
-    return [(length - length // 2, length // 2), (1, 0, length - 1), (1, length // 2, length - length // 2 - 1, 0)]
-
-
-def scatter(x, axis, runs):
-    mesh = Mesh(3 if len(runs) == 3 else 2, [CPU])
-    cut = mesh.partition(runs)
-    order = strides.order_of(x.stride())
-    return mesh, from_local([part.clone() for part in collectives.scatter(x, axis, cut)], axis, cut, order)
-
-
-def outcome(op, arguments, place=None):
-    """The results, and the gradients of a weighted sum of them. `place` says which argument is cut, and how."""
-    leaves = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments)
-    inputs = [x for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
-    mesh, target, replacement = Mesh(2, [CPU]), None, None
-    if place:
-        target = inputs[place[0]]
-        mesh, replacement = scatter(target, *place[1:])
-    first, args, kwargs = tree_map_only(torch.Tensor, lambda x: replacement if x is target else x.clone(), leaves)
-    torch.manual_seed(0)
-    with steps.stepping(mesh):
-        results = op(first, *args, **kwargs)
-        results = tree_map_only(Sharded, collectives.full_tensor, results)
-        tracked = [y for y in tree_leaves(results) if isinstance(y, torch.Tensor) and y.requires_grad]
-        tracked = [y for y in tracked if y.layout == torch.strided and y.is_floating_point()]
-        wanted = [x for x in inputs if x.requires_grad]
-        loss = sum((y * torch.arange(y.numel()).cos().view(y.shape)).sum() for y in tracked)
-        gradients = torch.autograd.grad(loss, wanted, materialize_grads=True) if tracked else ()
-    return results, gradients
-
-
-def check(op, samples, monkeypatch):
-    """Returns how many calls ran by rules alone, and the faults."""
-    by_rule, faults = 0, []
-    for sample in samples:
-        arguments = (sample.input, sample.args, sample.kwargs)
-        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
-        if any(x.layout != torch.strided for x in tensors):
-            continue
-        try:
-            want = outcome(op, arguments)
-        except (RuntimeError, NotImplementedError):
-            continue  # torch has no gradient for it
-        for at, x in enumerate(tensors[:3]):
-            for axis, kind in product(range(x.ndim), range(3)):
-                if x.shape[axis] < 2:
-                    continue
-                wholes = []
-                monkeypatch.setattr(
-                    fallback, "run_replicated", lambda *a, seen=wholes: seen.append(1) or run_replicated(*a)
-                )
-                place = (at, axis, cuts(x.shape[axis])[kind])
-                try:
-                    torch.testing.assert_close(outcome(op, arguments, place), want, equal_nan=True)
-                except Exception as error:
-                    faults.append(f"{op.name} {place} {sample.summary()[:300]}: {error!r:.200}")
-                by_rule += not wholes
-    return by_rule, faults
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", range(GROUPS))
-def test_every_operator_gives_the_values_and_gradients_of_the_whole(group, monkeypatch):
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    warnings.simplefilter("ignore")
-    by_rule, faults = 0, []
-    for op in op_db[group::GROUPS]:
-        kinds = op.supported_dtypes("cpu")
-        kind = torch.float64 if torch.float64 in kinds else torch.int64
-        if kind not in kinds or op.name.startswith(UNDEFINED):
-            continue
-        tracked = op.supports_autograd and kind.is_floating_point
-        samples = list(islice(op.sample_inputs("cpu", kind, requires_grad=tracked), 24))
-        has_rule = any(check(op, [each], monkeypatch)[0] for each in samples[:: max(1, len(samples) // 3)])
-        count, found = check(op, samples if has_rule else samples[:2], monkeypatch)
-        by_rule, faults = by_rule + count, faults + found[:1]
+def test_every_operator_gives_the_values_and_gradients_of_the_whole(group):
+    by_rule, faults = check_all(group, GROUPS, [CPU])
     assert not faults, "\n".join(faults)
     assert by_rule > 1000
+
+
+def test_a_name_that_matches_no_function_is_refused_where_the_rule_is_declared():
+    with pytest.raises(LookupError, match="names sofmax,"):
+        rule("softmax sofmax")(print)
+
+
+def module_outcome(module, arguments, has_gradients, place=None):
+    """`place` is a dimension, a length and a partition. Every argument that is so long there is sharded."""
+    module = copy.deepcopy(module)
+    leaves = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments)
+    mesh = Mesh(3 if place and len(place[2]) == 3 else 2, [CPU])
+
+    def given(x):
+        return sharded(x, mesh, place[0], place[2]) if place and x.shape[place[0] :][:1] == (place[1],) else x.clone()
+
+    seed(CPU)
+    with one_batch(mesh), torch.set_grad_enabled(has_gradients):
+        args, kwargs = tree_map_only(torch.Tensor, given, leaves)
+        results = [full_tensor(y) for y in tree_leaves(module(*args, **kwargs)) if isinstance(y, torch.Tensor)]
+        if tracked := [y for y in results if y.requires_grad]:
+            sum(map(weighted_sum, tracked)).backward()
+    inputs = [x for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
+    return results, [x.grad for x in (*inputs, *module.parameters())], module.state_dict()
+
+
+def module_samples(info, training):
+    samples = info.module_inputs_func(info, device="cpu", dtype=torch.float64, requires_grad=True, training=training)
+    samples = [each for each in samples if each.forward_input is not None]
+    for sample in islice(samples, 0, None, max(1, len(samples) // 8)):
+        module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+        yield module.double().train(training), (sample.forward_input.args, sample.forward_input.kwargs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [True, False])
+def test_every_module_gives_the_values_gradients_and_buffers_of_the_whole(training):
+    """In eval mode without gradients, since torch's modules then take quicker paths, and only for plain tensors."""
+    from torch.testing._internal.common_modules import module_db
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    compared, faults = 0, {}
+    for info in module_db:
+        for module, arguments in module_samples(info, training):
+            first = next((x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)), torch.zeros(()))
+            try:
+                want = module_outcome(module, arguments, training)
+            except RuntimeError:
+                continue  # torch itself cannot, in float64 or with these gradients
+            for dim, kind in product(range(min(first.ndim, 2)), range(3)):
+                if (length := first.shape[dim]) < 2:
+                    continue
+                place = (dim, length, partitions(length)[kind])
+                compared += 1
+                try:
+                    found = module_outcome(module, arguments, training, place)
+                    torch.testing.assert_close(found, want, equal_nan=True)
+                except Exception as error:
+                    faults[info.name] = f"{module!s:.100} {first.shape} {place}: {error!r:.200}"
+    assert not faults, "\n".join(faults.values())
+    assert compared > 1500

@@ -1,12 +1,12 @@
 """What steps gather on the module survives a resume, and holds nothing of the sanity check."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from fitting import EveryBoundary
-from harness import assert_same, on
+from harness import assert_same, on, stock_trainer
 from oracle import Net, batches
 from torchmetrics import MeanSquaredError
 
@@ -51,3 +51,38 @@ def test_a_checkpoint_from_the_end_of_a_validation_does_not_add_that_validation_
         return unbroken.callback_metrics["mse"], resumed.callback_metrics["mse"]
 
     assert_same(*on("dp1", run)[0], 0)
+
+
+class Remembers(Net):
+    first_of_the_class = None
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.best, self.stage, self.is_new = None, None, "none", True
+        self.recent, self.lengths, self.nested = deque(maxlen=99), set(), {"rows": [], "first": None}
+        self.register_buffer("rows", torch.zeros(0))
+
+    def validation_step(self, batch, batch_idx):
+        for name in ("first", "first_of_the_class", "first_without_a_default"):
+            if getattr(self, name, None) is None:
+                setattr(self, name, [self.current_epoch, self.trainer.sanity_checking])
+        self.best = max(self.best or 0.0, float(self.trainer.sanity_checking))
+        self.stage += str(self.is_new)
+        self.is_new = False
+        self.recent.append(batch_idx)
+        self.lengths.add(self.trainer.sanity_checking)
+        self.nested["rows"].append(len(batch[0]))
+        self.nested["first"] = self.nested["first"] or self.trainer.global_step + 1
+        self.rows = torch.cat([self.rows, batch[1][:, 0]])
+
+    def remembered(self):
+        names = "first first_of_the_class first_without_a_default best stage recent lengths nested"
+        return [getattr(self, name) for name in names.split()], self.rows.tolist()
+
+
+@pytest.mark.parametrize("layout", ["dp1", "dp2"])
+def test_after_the_sanity_check_every_attribute_is_as_if_there_had_been_none(layout):
+    stock_trainer(num_sanity_val_steps=0).fit(wanted := Remembers(), batches(), batches())
+    found = Remembers()
+    on(layout, lambda make: make(num_sanity_val_steps=2).fit(found, batches(), batches()))
+    assert found.remembered() == wanted.remembered()

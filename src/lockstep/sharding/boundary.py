@@ -87,7 +87,7 @@ class _Inputs:
     def arguments_for(self, at: int, shard_id: int) -> Arguments:
         def own(x: object) -> object:
             if type(x) is _Items:
-                return apply_to_collection(x[self.rows_of(shard_id)], _Column, own)
+                return apply_to_collection(x[self.rows_of(shard_id)], _Column, lambda column: column.shards[at])
             return x.shards[at] if type(x) is _Column else x
 
         return tree_map(own, self._template)
@@ -238,12 +238,15 @@ def _on_device(mesh: Mesh, device: torch.device) -> Iterator[None]:
             if vars(layer).get("_device") == mesh.device:
                 undo.callback(vars(layer).update, _device=mesh.device)
                 vars(layer).update(_device=device)
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+            # A checkpoint would run its layers again in the backward pass, with the first device's weights.
+            undo.enter_context(torch.autograd.graph.disable_saved_tensors_hooks("it uses activation checkpointing"))
         try:
             yield
         except RuntimeError as error:
             # It has run on the first device. If it is a bug after all, the whole batch will meet it again.
             said = str(error).partition("\n")[0]
-            raise NeedsWhole(f"it fails on {device}, perhaps for a tensor that is no argument ({said})") from error
+            raise NeedsWhole(f"it fails on {device}, where only its arguments and weights are ({said})") from error
 
 
 def _take_sequence_number() -> int:
@@ -299,10 +302,11 @@ class _Leave(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, token: Tensor, shard: Tensor) -> Tensor:
-        ctx.mesh = token.grad_fn.mesh  # type: ignore[union-attr]
+        ctx.tie = token.grad_fn
         return shard.detach()
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple:
-        ctx.mesh.batch.in_per_shard = True  # a checkpoint may run its layers again, and they must not split their input
+        # Until `_Tie` has run, a checkpoint may run the function's layers again, and they must not split their input.
+        ctx.tie.mesh.batch.in_per_shard = torch._C._will_engine_execute_node(ctx.tie)
         return None, gradient

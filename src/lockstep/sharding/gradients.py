@@ -200,7 +200,12 @@ def _run(starts: list, seeds: list, retain: bool | None, create: bool, targets: 
 # A tensor's place in the graph
 
 
-@_rule(Tensor.requires_grad_, _PROPERTIES["requires_grad"].__set__)
+@_rule(_PROPERTIES["requires_grad"].__set__)
+def _set_requires_grad(func: Callable, x: Sharded, value: bool) -> None:
+    _require_grad(func, x, value)  # torch never frees what a setter returns
+
+
+@_rule(Tensor.requires_grad_)
 def _require_grad(func: Callable, x: Sharded, *args: bool, **kwargs: bool) -> Sharded:
     _ready(x)
     with natively():

@@ -1,0 +1,107 @@
+"""Runs torch's own samples for its operators with one argument sharded, and compares them with the whole."""
+
+import warnings
+from itertools import islice, product
+from unittest import mock
+
+import torch
+from engine import sharded, weighted_sum
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lockstep.sharding import collectives, fallback, steps
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.tensor import Sharded
+
+# Their results are uninitialised memory, or depend on where a sample lies in its storage.
+UNDEFINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
+
+
+def partitions(length):
+    """Uneven shards; a shard of one row and one of none; and shards that take turns."""
+    return [(length - length // 2, length // 2), (1, 0, length - 1), (1, length // 2, length - length // 2 - 1, 0)]
+
+
+def seed(device):
+    """`torch.manual_seed` takes a millisecond, to note its stack for GPUs that may start later."""
+    (torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]).manual_seed(0)
+
+
+def with_rows(x):
+    """Many samples are batches of one, which nothing would shard."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.ndim < 3 or len(x) != 1:
+        return x
+    return torch.cat([x, x.flip(-1), x.flip(-2)]).detach().requires_grad_(x.requires_grad)
+
+
+def outcome(op, arguments, devices, place=None):
+    """The results, and the gradients of a weighted sum of them. `place` says which argument is sharded, and how."""
+    leaves = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments)
+    inputs = [x for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
+    mesh = Mesh(3 if place and len(place[2]) == 3 else 2, devices)
+    target = inputs[place[0]] if place else None
+    replacement = sharded(target, mesh, *place[1:]) if place else None
+    first, args, kwargs = tree_map_only(torch.Tensor, lambda x: replacement if x is target else x.clone(), leaves)
+    seed(devices[0])
+    with steps.stepping(mesh):
+        results = tree_map_only(Sharded, collectives.full_tensor, op(first, *args, **kwargs))
+        tracked = [y for y in tree_leaves(results) if isinstance(y, torch.Tensor) and y.requires_grad]
+        tracked = [y for y in tracked if y.layout == torch.strided and y.is_floating_point()]
+        wanted = [x for x in inputs if x.requires_grad]
+        loss = sum(map(weighted_sum, tracked))
+        gradients = torch.autograd.grad(loss, wanted, materialize_grads=True) if tracked else ()
+    return results, gradients
+
+
+def check(op, samples, devices, every):
+    """Returns how many calls ran by rules alone, and the faults. Of the ways to shard a sample, takes `every` nth."""
+    by_rule, faults = 0, []
+    for number, sample in enumerate(samples):
+        arguments = (with_rows(sample.input), sample.args, sample.kwargs)
+        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        if any(x.layout != torch.strided for x in tensors):
+            continue
+        places = [
+            (at, dim, partitions(x.shape[dim])[kind])
+            for at, x in enumerate(tensors[:3])
+            for dim, kind in product(range(x.ndim), range(3))
+            if x.shape[dim] > 1
+        ]
+        if not places:
+            continue
+        try:
+            want = outcome(op, arguments, devices)
+        except (RuntimeError, NotImplementedError, ValueError, IndexError):
+            continue  # torch has no gradient for it, or cannot take more rows, or the simulator has no kernel
+        for place in places[number % every :: every] or places[:1]:
+            with mock.patch.object(fallback, "run_replicated", wraps=fallback.run_replicated) as whole:
+                try:
+                    torch.testing.assert_close(outcome(op, arguments, devices, place), want, equal_nan=True)
+                except Exception as error:
+                    faults.append(f"{op.name} {place} {sample.summary()[:300]}: {error!r:.200}")
+            by_rule += not whole.called
+    return by_rule, faults
+
+
+def check_all(group, groups, devices, most_samples=24, every=1):
+    """One group of torch's operators. One that has no rule gets two samples. Returns what `check` does."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    warnings.simplefilter("ignore")
+    by_rule, faults = 0, []
+    for op in op_db[group::groups]:
+        kinds = op.supported_dtypes(devices[0].type)
+        kind = torch.float64 if torch.float64 in kinds else torch.int64
+        if kind not in kinds or op.name.startswith(UNDEFINED):
+            continue
+        tracked = op.supports_autograd and kind.is_floating_point
+        try:
+            samples = list(islice(op.sample_inputs(str(devices[0]), kind, requires_grad=tracked), 24))
+        except (RuntimeError, NotImplementedError):
+            if devices[0].type == "cpu":
+                raise
+            continue  # the simulator lacks a kernel that makes them
+        has_rule = any(check(op, [each], devices, every)[0] for each in samples[:: max(1, len(samples) // 3)])
+        chosen = samples[:: -(-len(samples) // most_samples)] if has_rule else samples[:2]
+        count, found = check(op, chosen, devices, every)
+        by_rule, faults = by_rule + count, faults + found[:1]
+    return by_rule, faults
