@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,16 @@ settings.load_profile("quick")
 os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", LOCKSTEP_SECRET=os.urandom(16).hex())
 # Tests run side by side, and threads that spin while they wait would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a module's fixture go to one worker, or each worker would make it."""
+    for item in items:
+        shared = [name for name, kinds in item._fixtureinfo.name2fixturedefs.items() if kinds[-1].scope == "module"]
+        if shared:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    gc.freeze()  # the libraries' objects, which would make each full collection take a second
 
 
 def pytest_runtest_setup(item):

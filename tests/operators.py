@@ -2,7 +2,6 @@
 
 import warnings
 from itertools import islice, product
-from unittest import mock
 
 import torch
 from engine import sharded, weighted_sum
@@ -12,6 +11,7 @@ from lockstep.sharding import collectives, fallback, steps
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded
 
+RUN_REPLICATED = fallback.run_replicated
 # Their results are uninitialised memory, or depend on where a sample lies in its storage.
 UNDEFINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
 
@@ -35,7 +35,9 @@ def with_rows(x):
 
 def outcome(op, arguments, devices, place=None):
     """The results, and the gradients of a weighted sum of them. `place` says which argument is sharded, and how."""
-    leaves = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments)
+    leaves = tree_map_only(
+        torch.Tensor, lambda x: x.detach().to(devices[0], copy=True).requires_grad_(x.requires_grad), arguments
+    )
     inputs = [x for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
     mesh = Mesh(3 if place and len(place[2]) == 3 else 2, devices)
     target = inputs[place[0]] if place else None
@@ -49,7 +51,7 @@ def outcome(op, arguments, devices, place=None):
         wanted = [x for x in inputs if x.requires_grad]
         loss = sum(map(weighted_sum, tracked))
         gradients = torch.autograd.grad(loss, wanted, materialize_grads=True) if tracked else ()
-    return results, gradients
+    return tree_map_only(torch.Tensor, lambda x: (x.get_device(), x.detach().cpu()), (results, gradients))
 
 
 def check(op, samples, devices, every):
@@ -70,20 +72,23 @@ def check(op, samples, devices, every):
             continue
         try:
             want = outcome(op, arguments, devices)
-        except (RuntimeError, NotImplementedError, ValueError, IndexError):
+        except (RuntimeError, NotImplementedError, ValueError, IndexError, TypeError):
             continue  # torch has no gradient for it, or cannot take more rows, or the simulator has no kernel
         for place in places[number % every :: every] or places[:1]:
-            with mock.patch.object(fallback, "run_replicated", wraps=fallback.run_replicated) as whole:
-                try:
-                    torch.testing.assert_close(outcome(op, arguments, devices, place), want, equal_nan=True)
-                except Exception as error:
-                    faults.append(f"{op.name} {place} {sample.summary()[:300]}: {error!r:.200}")
-            by_rule += not whole.called
+            wholes = []
+            fallback.run_replicated = lambda *call, seen=wholes: seen.append(1) or RUN_REPLICATED(*call)
+            try:
+                torch.testing.assert_close(outcome(op, arguments, devices, place), want, equal_nan=True)
+            except Exception as error:
+                faults.append(f"{op.name} {place} {sample.summary()[:300]}: {error!r:.200}")
+            finally:
+                fallback.run_replicated = RUN_REPLICATED
+            by_rule += not wholes
     return by_rule, faults
 
 
 def check_all(group, groups, devices, most_samples=24, every=1):
-    """One group of torch's operators. One that has no rule gets two samples. Returns what `check` does."""
+    """One group of torch's operators. One that has no rule gets three samples. Returns what `check` does."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
@@ -94,14 +99,12 @@ def check_all(group, groups, devices, most_samples=24, every=1):
         if kind not in kinds or op.name.startswith(UNDEFINED):
             continue
         tracked = op.supports_autograd and kind.is_floating_point
-        try:
-            samples = list(islice(op.sample_inputs(str(devices[0]), kind, requires_grad=tracked), 24))
-        except (RuntimeError, NotImplementedError):
-            if devices[0].type == "cpu":
-                raise
-            continue  # the simulator lacks a kernel that makes them
-        has_rule = any(check(op, [each], devices, every)[0] for each in samples[:: max(1, len(samples) // 3)])
-        chosen = samples[:: -(-len(samples) // most_samples)] if has_rule else samples[:2]
-        count, found = check(op, chosen, devices, every)
+        samples = list(islice(op.sample_inputs("cpu", kind, requires_grad=tracked), 24))
+        samples = samples[:: max(1, -(-len(samples) // most_samples))]
+        first = samples[:: max(1, -(-len(samples) // 3))]
+        count, found = check(op, first, devices, every)
+        if count:
+            more, later = check(op, [each for each in samples if not any(each is e for e in first)], devices, every)
+            count, found = count + more, found + later
         by_rule, faults = by_rule + count, faults + found[:1]
     return by_rule, faults

@@ -120,6 +120,19 @@ def a_generator_step_after_the_critics_fused_one(make):
     return trained(make, step, hooks={"configure_optimizers": optimizers}, automatic_optimization=False)
 
 
+@right
+def a_layer_on_a_stream_of_its_own(make):
+    def step(self, batch):
+        side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            hidden = self.net[0](batch[0])
+        main.wait_stream(side)
+        return F.cross_entropy(self.net[1:](hidden), batch[2])
+
+    return trained(make, step)
+
+
 # Draws
 
 
@@ -129,7 +142,7 @@ def dropout_in_halves_and_at_any_address(make):
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             x = batch[0].to(dtype).requires_grad_()
             for part in (x, x[1:], x[2:], x.flatten()[3:-1], x[:, 1:]):
-                dropped = F.dropout(part, 0.1)
+                dropped = F.dropout(part, 0.1) + torch.native_dropout(part, 0.3, True)[0]
                 self.seen += [dropped.detach(), *torch.autograd.grad(dropped, x, part.detach())]
 
     return [each.double() for each in trained_for_what_it_saw(make, step, wide(10, 6))]
@@ -185,7 +198,6 @@ def on_ranks():
     return on("ddp2", lambda make: {name: on_host(program, make) for name, program in PROGRAMS.items()}, GPUS)
 
 
-@pytest.mark.xdist_group("gpu programs")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_gives_one_gpus_result(name, on_ranks):
     [wanted] = on("dp1", lambda make: on_host(PROGRAMS[name], make), GPUS[:1])

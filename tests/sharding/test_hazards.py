@@ -446,6 +446,55 @@ def hooks_that_wait_for_several_gradients(make):
     return sorted(seen, key=len)
 
 
+@right
+def hooks_on_weights_while_gradients_accumulate(make):
+    def start(self):
+        self.net[0].weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+        self.net[2].bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", bias.grad / 2))
+
+    return trained(make, Base.loss, loader(31, 4), {"on_train_start": start}, {"accumulate_grad_batches": 3})
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+@right
+def replicated_inputs_of_layers_that_are_written_to(make):
+    def step(self, batch):
+        noise = torch.arange(48, dtype=torch.float64).view(12, 4).sin()
+        logits = self(noise) + self.doubling(noise.cos()) + self(batch[0])
+        noise.data.mul_(3)
+        return F.cross_entropy(logits, batch[2])
+
+    torch.manual_seed(0)
+    return trained(make, step, loader(24), doubling=Doubling(4, 3))
+
+
+class SavesItsInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(scale)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+def test_a_write_to_what_a_custom_function_has_saved_is_an_error_as_on_one_device():
+    def step(self, batch):
+        scale = batch[0][:, :3] * 1
+        logits = SavesItsInput.apply(self(batch[0]), scale)
+        scale[:, 0].mul_(2)
+        return logits.sum()
+
+    for run in (lambda f: f(stock_trainer), partial(on, "dp2")):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            run(lambda make: trained(make, step))
+
+
 @named("gradient edge")
 def a_gradient_edge(make):
     return with_logits(lambda x: torch.autograd.graph.get_gradient_edge(x))(make)
@@ -587,7 +636,6 @@ def on_ranks():
     return on("ddp2", run)
 
 
-@pytest.mark.xdist_group("hazards")
 @pytest.mark.parametrize("name", RIGHT)
 def test_it_gives_one_devices_result(name, on_ranks):
     wanted = RIGHT[name](stock_trainer)
@@ -595,7 +643,6 @@ def test_it_gives_one_devices_result(name, on_ranks):
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-9, check_dtype=False)
 
 
-@pytest.mark.xdist_group("hazards")
 @pytest.mark.parametrize("name", NAMED)
 def test_it_ends_with_the_users_line(name, on_ranks):
     message = on_ranks[0][name]

@@ -106,7 +106,7 @@ def all_leftovers(make):
     return {name: (growth, gathered, module() is None) for name, (growth, gathered, module) in found.items()}
 
 
-@pytest.mark.parametrize("layout", ["dp2", "ddp2"])
+@pytest.mark.parametrize("layout", ["dp2", pytest.param("ddp2", marks=pytest.mark.slow)])
 def test_steps_leave_nothing_behind_and_finished_models_are_freed(layout):
     for found in on(layout, all_leftovers):
         assert [name for name, (growth, _, _) in found.items() if growth] == []

@@ -78,7 +78,8 @@ def record(folder: Path, spec: Layout, for_rerun: Mapping[str, Any] = {}) -> Non
 
 
 def packages() -> dict[str, str]:
-    return dict(sorted((each.name, each.version) for each in distributions() if each.name))
+    found = [each.metadata for each in distributions()]  # once, since `name` and `version` each parse the file anew
+    return dict(sorted((each["Name"], each["Version"]) for each in found if each["Name"]))
 
 
 def starts(folder: Path) -> list[dict[str, Any]]:

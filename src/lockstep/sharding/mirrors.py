@@ -93,5 +93,12 @@ class Mirrors:
                     mirror.refresh()
                 self._mirrors.pop(key, None)
 
+    def forget(self, copies: Sequence[Tensor]) -> None:
+        """For copies that have values of their own now."""
+        storages = [each.untyped_storage() for each in copies]
+        for key, mirror in list(self._mirrors.items()):
+            if mirror.copy.storage() in storages:
+                self._mirrors.pop(key, None)
+
     def clear(self) -> None:
         self._mirrors.clear()

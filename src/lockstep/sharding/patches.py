@@ -44,6 +44,8 @@ def set_attribute(tensor: Tensor, name: str, value: object) -> None:
 
 def _set_memory(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`buffer.set_(x)` would share its memory with a passing copy."""
+    if type(tensor) is Sharded:
+        return tensor.set_(*args, **kwargs)
     if any(type(each) is Sharded for each in (*args, *kwargs.values())):
         args, kwargs = lifetime.to_replicated((args, kwargs))
     return torch._C.TensorBase.set_(tensor, *args, **kwargs)

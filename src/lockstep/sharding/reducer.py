@@ -48,8 +48,9 @@ class Reducer:
         """Take a weight's gradients, one for each local shard. With None, its bucket goes without it."""
         this = self._pass()
         bucket = self._bucket_of[number]
-        if terms is not None and (self.accumulation.keeps or self.accumulation.own):
-            terms = self.accumulation.add(self._weights[number], terms)
+        weight = self._weights[number]
+        if terms is not None and (self.accumulation.keeps or self.accumulation.own) and not _has_hooks(weight):
+            terms = self.accumulation.add(weight, terms)
         if terms is not None:
             this.terms[bucket][number] = terms
         this.missing[bucket] -= 1
@@ -67,6 +68,10 @@ class Reducer:
 
     def end_batch(self) -> None:
         self._passes.clear()
+
+    def close(self) -> None:
+        self.nodes.clear()
+        self._flats.clear()
 
     def _pass(self) -> _Pass:
         task = torch._C._current_graph_task_id()
@@ -111,6 +116,11 @@ class Reducer:
         if flat is None or (flat.dtype, len(flat)) != (like.dtype, length) or tensors_on(flat.untyped_storage()) > 1:
             flat = self._flats[bucket] = like.new_empty(length)
         return flat.detach()
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    """They must see each batch's whole gradient, also while gradients accumulate."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 @lru_cache(4096)

@@ -68,6 +68,7 @@ def split(mesh: Mesh, x: Tensor, number: int = 0, is_mirrored: bool = True) -> T
     if is_mirrored and torch.is_grad_enabled():
         mesh.batch.mirrors.release_unshared()
         mesh.batch.mirrors.add_shards(x, result.local_shards, 0, partition)
+        result.is_mirror = True
     return result
 
 

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 Context = Any  # the `ctx` of a custom Function, which takes any attribute
 
 natively = torch._C.DisableTorchFunctionSubclass  # inside it, a Sharded answers from its wrapper
+_NO_MEMORY = (
+    "Cannot access data pointer of Tensor: it belongs to the batch, whose rows lie on several devices. "
+    "Call this code through lockstep.per_shard, or pass it lockstep.gather_rows(tensor)."
+)
 
 
 class LocalShards(list):
@@ -76,8 +80,11 @@ class Sharded(Tensor):
     replicated: Tensor | None = None  # the whole tensor that has taken its place
     replicated_version: int = 0  # at which gradients of `replicated` were last the same as those of the shards
     linked_version: int = 0  # of `replicated`, when the wrapper was last linked to it
-    gathered: Sequence[Copy] = ()  # passing copies of this tensor and of its views
     bypassed: bool = False  # gradients of `replicated` do not pass through `local_shards`
+
+    # See Note [Writes without a version]
+    gathered: Sequence[Copy] = ()  # passing copies of this tensor and of its views
+    is_mirror: bool = False  # it is itself a copy of a replicated tensor
 
     # See Note [Two graphs]
     opened: bool = False  # the shards are results of `Open`
@@ -180,7 +187,8 @@ def wrap(
 
 def _wrapper(shape: Sequence[int], steps: tuple | None, dtype: torch.dtype, device: torch.device) -> Sharded:
     x = Tensor._make_wrapper_subclass(Sharded, shape, steps, dtype=dtype, device=device)
-    torch._C._set_throw_on_mutable_data_ptr(x)  # it has no memory, and a C++ extension would crash on that
+    # It has no memory, and C++ code that reads it anyway would crash.
+    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(x), _NO_MEMORY)  # type: ignore[attr-defined]
     return x
 
 

@@ -186,10 +186,8 @@ def written(x: Sharded) -> None:
         raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
     mesh = x.partition.mesh
     members = list(family(root_of(x))) if x.source is not None or x.views else [x]
-    for member in members if x.replicated is None else ():
-        member.op_hash = hash((member.op_hash, mesh.sync.op_hash))
-        if mesh.batch.on_new_values is not None:
-            mesh.batch.on_new_values(member)
+    if x.replicated is None:
+        _note_new_values(members)
     if in_function():
         written_outside(x)
     elif x.replicated is None and torch.is_grad_enabled() and x.local_shards[0].requires_grad:
@@ -203,6 +201,19 @@ def written(x: Sharded) -> None:
                 refresh_link(member)
             if _version_owner(x).source is not None:  # a passing copy may be used before any gradient reaches a shard
                 mesh.batch.mirrors.refresh()
+
+
+def _note_new_values(members: list[Sharded]) -> None:
+    """For a family whose shards have been written to. They no longer equal what they were copied from or to."""
+    root = members[0]
+    mesh = root.partition.mesh
+    root.gathered = ()
+    if root.is_mirror:
+        mesh.batch.mirrors.forget(root.local_shards)
+    for member in members:
+        member.op_hash = hash((member.op_hash, mesh.sync.op_hash))
+        if mesh.batch.on_new_values is not None:
+            mesh.batch.on_new_values(member)
 
 
 def _relink(x: Sharded, shards: list[Tensor]) -> None:

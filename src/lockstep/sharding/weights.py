@@ -26,6 +26,7 @@ class _Replicas:
         self.memory = weight.detach()  # to notice `weight.data = ...`
         self.values = LocalShards(values)
         self.tracked = LocalShards()  # the same with a gradient, once they are needed
+        self.stream = 0  # on which those were made
 
 
 class Weights:
@@ -36,7 +37,7 @@ class Weights:
         self._weights = [each for each in weights if not nn.parameter.is_lazy(each) and has_plain_memory(each)]
         self._numbers = {id(weight): number for number, weight in enumerate(self._weights)}
         self._replicas: dict[int, _Replicas] = {}
-        self._used: dict[int, _Replicas] = {}  # in this batch
+        self._used: set[int] = set()  # in this batch
         self._copies = GpuCopies()
         self.reducer = Reducer(mesh, self._weights)
 
@@ -45,12 +46,16 @@ class Weights:
         number = self._numbers.get(id(weight))
         if number is None:
             return None
-        replicas = self._used[number] = self._current(number)
+        replicas = self._current(number)
+        self._used.add(number)
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return replicas.values
         self.mesh.sync.extend_op(number)
         self.mesh.batch.model.agreed.add(id(weight))
-        if not replicas.tracked:
+        # A node's backward pass runs on the stream that was current when it was made.
+        stream = torch._C._cuda_getCurrentRawStream(weight.get_device()) if weight.is_cuda else 0
+        if not replicas.tracked or replicas.stream != stream:
+            replicas.stream = stream
             self._track(number, replicas)
         return replicas.tracked
 
@@ -68,7 +73,7 @@ class Weights:
         """The nodes hold this object, and Python's collector cannot see through them."""
         self.end_batch()
         self._replicas.clear()
-        self.reducer.nodes.clear()
+        self.reducer.close()
 
     def _current(self, number: int) -> _Replicas:
         weight = self._weights[number]
@@ -94,6 +99,8 @@ class Weights:
         return [self._copies.on(weight, device) for device in self.mesh.devices_for(weight.device)]
 
     def _track(self, number: int, replicas: _Replicas) -> None:
+        replicas.tracked = LocalShards()  # first, so that torch's own node for the weight is made anew too
+        self.reducer.nodes.pop(number, None)
         if self.mesh.peers is None:
             replicas.tracked = LocalShards(_Start.apply(self, number, replicas.values, replicas.weight))
             return
@@ -121,16 +128,16 @@ class _Start(torch.autograd.Function):
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple:
         mesh: Mesh = ctx.owner.mesh
         terms = collectives.filled(gradients, mesh)
-        total = None
-        if terms is not None and (terms[0].requires_grad or terms[0].is_sparse):  # these fit no bucket
-            mesh.sync.begin_op(ctx.number)
-            total = collectives.all_reduce(mesh, terms, "the backward pass")
-            terms = None
-        if mesh.peers is not None:
-            ctx.owner.reducer.add(ctx.number, terms)
-        elif terms is not None:
-            total = transport.all_reduce(mesh, terms)
-        return None, None, None, total
+        reducer: Reducer = ctx.owner.reducer
+        is_awaited = reducer.nodes.get(ctx.number) is ctx  # not under dp, nor if the node has been replaced since
+        fits_bucket = terms is None or not (terms[0].requires_grad or terms[0].is_sparse)
+        if is_awaited:
+            reducer.add(ctx.number, terms if fits_bucket else None)
+        if terms is None or (is_awaited and fits_bucket):
+            return None, None, None, None
+        mesh.sync.begin_op(ctx.number)
+        all_reduce = collectives.all_reduce if terms[0].requires_grad else transport.all_reduce
+        return None, None, None, all_reduce(mesh, terms, "the backward pass")
 
 
 class _Wait(torch.autograd.Function):

@@ -39,14 +39,21 @@ def dropout(func: Any, input: Sharded, p: float, train: bool) -> Any:
     if not train or p == 0:
         return input
     if func.__name__ == "dropout" and input.is_cuda and 0 < p < 1 and input.numel():
-        # The fused kernel scales in float32, where a mask in half precision would round the factor.
-        _, keeps = torch.native_dropout(_blank(input), p, True)
-        return (input * _own(keeps, input)).mul_(1 / (1 - p))
+        return fused_dropout(torch.native_dropout, input, p, True)[0]
     if func.__name__.startswith("dropout") and input.is_cpu and 0 < p < 1:  # torch's own steps, less those on the whole
         mask = _own(torch.empty_like(_blank(input)).bernoulli_(1 - p), input).div_(1 - p)
     else:
         mask = _own(func(_blank(input, torch.ones), p, train), input)
     return input.mul_(mask) if func.__name__.endswith("_") else input * mask
+
+
+@rule("native_dropout")
+def fused_dropout(func: Callable, input: Sharded, p: float, train: bool | None) -> Any:
+    """A GPU's kernel scales in float32, where a mask in half precision would round the factor."""
+    if not (input.is_cuda and train and 0 < p < 1 and input.numel()):
+        return NotImplemented
+    keeps = _own(func(_blank(input), p, train)[1], input)
+    return (input * keeps).mul_(1 / (1 - p)), keeps
 
 
 @rule("rand_like randn_like randint_like")
