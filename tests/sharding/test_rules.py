@@ -9,6 +9,7 @@ import torch
 from engine import one_batch, sharded, weighted_sum
 from harness import CPU
 from operators import check_all, partitions, seed
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lockstep.sharding.collectives import full_tensor
@@ -56,6 +57,15 @@ def module_samples(info, training):
     for sample in islice(samples, 0, None, max(1, len(samples) // 8)):
         module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
         yield module.double().train(training), (sample.forward_input.args, sample.forward_input.kwargs)
+    if info.module_cls is nn.TransformerEncoder:
+        yield padded_encoder_sample(training)
+
+
+def padded_encoder_sample(training):
+    """None of torch's samples pads at the end alone, and only then does the encoder leave the padding out."""
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    padding = torch.arange(5) >= torch.tensor([[5], [2], [4], [3]])
+    return encoder.double().train(training), ((torch.randn(4, 5, 8).double(),), {"src_key_padding_mask": padding})
 
 
 @pytest.mark.slow
