@@ -1,6 +1,7 @@
 """A network that arrives in eval mode is switched to train mode if it is being trained, and only then."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -130,3 +131,26 @@ def test_a_run_resumes_exactly_though_its_step_first_calls_the_network_without_g
     on("dp1", lambda make: make(callbacks=[saver], enable_checkpointing=True).fit(unbroken, loader()))
     on("dp1", lambda make: make().fit(resumed, loader(), ckpt_path=saver.paths[1], weights_only=True))
     assert_same(resumed.state_dict(), unbroken.state_dict(), 0)
+
+
+def test_a_module_in_train_mode_gets_the_calls_of_train_that_stock_lightning_makes():
+    def calls(make):
+        module = model({"training_step": lambda self, batch, _: self.fresh(batch[0]).mean()}, {"fresh": network()})
+        module.train = Mock(wraps=module.train)
+        make().fit(module, loader())
+        return module.train.call_count
+
+    assert on("dp1", calls) == [calls(stock_trainer)]
+
+
+def test_a_modules_own_train_method_freezes_its_layers_from_the_first_step():
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[2].eval()
+            return self
+
+    hooks = {"training_step": lambda self, batch, _: self.fresh(batch[0]).mean()}
+    module = model(hooks, {"fresh": FrozenNorm(*network())})
+    on("dp1", lambda make: make().fit(module, loader()))
+    assert module.fresh[0][1].num_batches_tracked > 0 == module.fresh[2].num_batches_tracked

@@ -37,7 +37,9 @@ class Modes:
 
     def _start(self, optimized: set[int]) -> None:
         in_eval = {part for part in self.module.modules() if not part.training}
-        self.module.train()  # some parts override this, to keep their own layers in eval mode
+        # Some parts override `train`, to keep their own layers in eval mode.
+        if in_eval or any(type(part).train is not nn.Module.train for part in self.module.modules()):
+            self.module.train()
         awake = {self.module}  # of `in_eval`, those that train from the start
         for part, parent in self._parents.items():
             if part not in in_eval or not part.training:
