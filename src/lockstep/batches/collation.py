@@ -1,25 +1,21 @@
-"""What all kinds of loader have in common: their interface, collating, and loader workers."""
+"""What all kinds of loader have in common: their interface, and collating."""
 
-import multiprocessing
 import pickle
 import random
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import get_worker_info
 
-from lockstep.batches.randomness import derive, seed_host
+from lockstep.batches.generators import Generators
+from lockstep.batches.randomness import derive
 from lockstep.distributed import pickling, processes
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 from lockstep.sharding.mesh import Mesh
-
-ENOUGH_SHARED_MEMORY = 256 * 2**20
 
 
 class Batch(NamedTuple):
@@ -46,13 +42,35 @@ class Position(NamedTuple):
     states: tuple = ()  # what `state_dict` gave, one for each worker
 
 
+class Setting(NamedTuple):
+    """Where a loader is read."""
+
+    group: Group
+    mesh: Mesh | None  # if batches are cut
+    device: torch.device
+    stop_at: tuple[object, ...]  # what a data set may lead to without owning it, such as the Trainer
+    may_be_split: bool  # the data was set up where each rank could take its own part
+
+    @property
+    def shards_to_send(self) -> int | None:
+        """Into how many a batch is cut for sending. Bit for bit it is cut later, just as in a single process."""
+        return None if self.mesh is None or self.mesh.ordered else self.mesh.shard_count
+
+    def pins(self, loader: object) -> bool:
+        return bool(getattr(loader, "pin_memory", False)) and self.device.type == "cuda"
+
+
 class Loader:
-    """Reads one of the user's loaders, the `original`, as batches. There is a `mesh` if they are cut."""
+    """Reads one of the user's loaders, the `original`, as batches."""
 
     can_hang = True  # false where no code of the user's runs
 
-    def __init__(self, original: Any, seed: int, group: Group, mesh: Mesh | None) -> None:
-        self.original, self.seed, self.group, self.mesh = original, seed, group, mesh
+    def __init__(self, original: Any, seed: int, setting: Setting) -> None:
+        self.original = original
+        self.seed = seed
+        self.setting = setting
+        self.group = setting.group
+        self.mesh = setting.mesh
 
     def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
         """The rest of a lap. Each batch comes with the position after it."""
@@ -65,16 +83,31 @@ class Loader:
         """End any workers."""
 
     def key(self, epoch: int, lap: int) -> tuple:
-        """What the random numbers of a lap are derived from."""
-        return (self.seed, epoch, "lap", lap) if lap else (self.seed, epoch)
+        return lap_key(self.seed, epoch, lap)
 
 
-def collate(function: Any, seed: int, key: Any, samples: Any) -> Any:
-    seed_host(derive(seed, key))
-    # Collators often pop a key, and the same samples may be collated again.
-    return function(
-        [dict(each) if type(each) is dict else each for each in samples] if type(samples) is list else samples
-    )
+def lap_key(seed: int, epoch: int, lap: int) -> tuple:
+    """What the random numbers of a lap are derived from."""
+    return (seed, epoch, "lap", lap) if lap else (seed, epoch)
+
+
+class Collate:
+    """Calls the user's collate function, with all generators seeded for the batch."""
+
+    def __init__(self, function: Callable, stop_at: Sequence[object]) -> None:
+        self.function = function
+        self.generators = Generators(function, stop_at)
+
+    def __call__(self, seed: int, key: object, samples: Any) -> Any:
+        with self.generators.kept():
+            self.generators.seed(derive(seed, key))
+            batch = self.function(copied(samples))
+        return self(seed, key, samples) if self.generators.finds_more() else batch
+
+
+def copied(samples: Any) -> Any:
+    """Collators often pop a key, and the same samples may be collated again."""
+    return [dict(each) if type(each) is dict else each for each in samples] if type(samples) is list else samples
 
 
 def packed(value: Any) -> Any:
@@ -84,32 +117,6 @@ def packed(value: Any) -> Any:
 
 def unpacked(value: Any) -> Any:
     return pickle.loads(value) if isinstance(value, bytes) else value
-
-
-class WorkerStart:
-    """The `worker_init_fn` of our own DataLoaders, whose data set wraps the user's."""
-
-    def __init__(self, original: DataLoader) -> None:
-        self.users = original.worker_init_fn
-
-    def __call__(self, worker: int) -> None:
-        processes.start_loader_worker()
-        info: Any = get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's code expects the user's data set
-        if self.users is not None:
-            self.users(worker)
-
-
-def worker_options(original: DataLoader) -> dict[str, Any]:
-    names = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
-    return {name: getattr(original, name) for name in names} | {"worker_init_fn": WorkerStart(original)}
-
-
-def start(loader: DataLoader) -> Iterator:
-    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
-    forks = loader.num_workers and method in ("fork", None)  # a fork server would keep the mask for good
-    with processes.stop_signals_held() if forks else nullcontext(), processes.noting_loader_workers():
-        return iter(loader)
 
 
 def unless_stuck(batches: Iterator, group: Group, may_stop: Callable[[], bool], save: Callable[[], None]) -> Iterator:
@@ -143,11 +150,6 @@ def unless_stuck(batches: Iterator, group: Group, may_stop: Callable[[], bool], 
 
 def unchanged(item: Any) -> Any:
     return item
-
-
-def shared_memory() -> int:
-    """Bytes through which workers can hand over tensors."""
-    return shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else ENOUGH_SHARED_MEMORY
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""Loads this process's samples of each batch by index, in an order that depends on the seed and the epoch alone."""
+"""A DataLoader over a data set with indices. Each batch is made once, and a resumed run loads nothing that it skips."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -8,205 +9,232 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from lockstep.batches import collation, whole
-from lockstep.batches.collation import Batch, Loader, Position
-from lockstep.batches.randomness import derive, host_state, seed_host
-from lockstep.distributed.group import Group
-from lockstep.messages import notice
+from lockstep.batches import collation, comparison, parcels, whole, workers
+from lockstep.batches.collation import Batch, Loader, Position, Setting
+from lockstep.batches.orders import Order, Orders
+from lockstep.batches.parcels import Parcel
+from lockstep.batches.randomness import derive
+from lockstep.batches.samples import Fetcher, Job, Want
+from lockstep.distributed import one_rank
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.per_shard import PerShard
+
+FIRST_PROBE = 12  # samples that the ranks compare before the first batch
+LATER_PROBE = 4  # and before each later lap, and at batch 1024, 2048 and so on of a long one
+LARGE_BYTES = 2**28  # of whole batches, one in each worker. Beyond it, workers load a shard's worth at a time.
 
 
 class TensorRows(TensorDataset):
     """Tensors held in memory, one row per sample. A shard is one indexing operation, not a loop over samples."""
 
 
-class _Job(NamedTuple):
-    """What a worker loads of one batch."""
+class Maker(Enum):
+    """Who makes batch k."""
 
-    seed: int
-    groups: list[list[int]]  # of samples: the batch, or this process's shards
-    collates: bool  # each group. Else the samples are handed over as they are.
+    THIS_PROCESS = auto()  # the only one
+    EACH_SHARD = auto()  # its own rows: for torch's collate function, and one that is declared `per_shard`
+    IN_TURNS = auto()  # rank k mod N: any other collate function may look across samples
+    FIRST_RANK = auto()  # the ranks hold different data
 
 
-class _Collator(Dataset):
-    """Fetches and collates the samples of one batch, in a loader worker if there are any."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self.dataset, self.collate = loader.dataset, loader.collate_fn
-        self.draws = False  # whether the data set has been seen to draw random numbers
-
-    def __getitem__(self, job: _Job) -> list:
-        groups = [self._samples(job.seed, indices) for indices in job.groups]
-        if not job.collates:
-            return collation.packed(groups)
-        return [collation.collate(self.collate, job.seed, *each) for each in zip(job.groups, groups, strict=True)]
-
-    def _samples(self, seed: int, indices: list[int]) -> list:
-        # A seed for each sample makes augmentation independent of shards and workers. Only random data pays for it.
-        if not self.draws:
-            before = host_state()
-            samples = self._fetch(indices)
-            self.draws = host_state() != before
-        if self.draws:
-            samples = []
-            for index in indices:
-                seed_host(derive(seed, index))
-                samples += self._fetch([index])
-        return samples
-
-    def _fetch(self, indices: list[int]) -> list:
-        fetch_many = getattr(self.dataset, "__getitems__", None)
-        return fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
+class _Lap(NamedTuple):
+    key: tuple
+    earlier_orders: int
+    order: Order
 
 
 class IndexedLoader(Loader):
-    """A DataLoader over a data set with indices. A resumed run loads nothing that it skips.
+    """Loads batches by their indices, through a DataLoader of its own with the original's workers."""
 
-    torch's own collate function, and one that is declared `per_shard`, make each shard's part directly. Any other may
-    look across samples, so the ranks swap their samples and it gets them all.
-    """
-
-    def __init__(self, original: DataLoader, seed: int, group: Group, mesh: Mesh | None, device: torch.device) -> None:
-        super().__init__(original, seed, group, mesh)
-        self.device, self._collate = device, original.collate_fn
-        self._by_shard = mesh is not None and (self._collate is default_collate or isinstance(self._collate, PerShard))
-        self._to_rehearse = mesh is not None and mesh.rehearse and isinstance(self._collate, PerShard)
-        self._jobs: list[_Job] = []
-        self._orders_drawn = 0
-        self._lap: tuple = (None, 0, [])  # the current one's key, the orders drawn before it, and its order
+    def __init__(self, original: DataLoader, seed: int, setting: Setting) -> None:
+        super().__init__(original, seed, setting)
+        self._fetcher = Fetcher(original, setting)
+        self._orders = Orders(original, setting, partial(collation.lap_key, seed))
+        self._lap = _Lap((), 0, [])
+        self._for_whole_batches = Maker.IN_TURNS if self.group.size > 1 else Maker.THIS_PROCESS
+        is_declared = isinstance(original.collate_fn, PerShard)
+        by_shard = self.mesh is not None and (is_declared or original.collate_fn is default_collate)
+        self._maker = Maker.EACH_SHARD if by_shard else self._for_whole_batches
+        self._to_rehearse = self.mesh is not None and self.mesh.rehearse and is_declared
+        self._sample_bytes: int | None = None  # known once the ranks have compared their samples
         self._tensors = self._resident_tensors()
         self.can_hang = not self._tensors
-        self._inner: Any = None
+        self._jobs: list[Job] = []
+        self._inner: DataLoader | None = None
 
     def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
         key = self.key(epoch, start.lap)
-        if not start.done or key != self._lap[0]:  # else the rest of this lap is planned anew
-            orders = max(start.orders, epoch, self._orders_drawn)
-            self._lap = key, orders, self._order(key, orders)
+        if not start.done or key != self._lap.key:  # else the rest of this lap is planned anew
+            orders = max(start.orders, epoch, self._orders.drawn)
+            self._lap = _Lap(key, orders, self._orders.draw(key, orders))
         _, orders, order = self._lap
-        if self._to_rehearse and (first := next((each for each in order if len(each) > 1), None)):
-            self._rehearse(first)
-        by_shard = self._by_shard
-        jobs = [self._job(derive(*key, at), indices) for at, indices in enumerate(order[start.done :], start.done)]
-        loaded = self._take(jobs) if self._tensors else self._run(jobs, derive(*key, self.group.rank))
-        for at, job in enumerate(jobs, start.done):
-            position, indices = Position(start.lap, at + 1, orders=orders), order[at]
-            yield Batch(indices, partial(self._open, job, indices, by_shard, next(loaded))), position
-            if by_shard != self._by_shard:
-                yield from self.batches(epoch, position)
-                return
+        self._compare_data(order[start.done :])
+        if self._to_rehearse and self._maker is Maker.EACH_SHARD:
+            self._rehearse(order)
 
-    def _job(self, seed: int, indices: list[int]) -> _Job:
-        if self.mesh is None or not (self._by_shard or self.mesh.peers):
-            return _Job(seed, [indices], True)
-        return _Job(seed, whole.own_rows(indices, self.mesh.shard_count, self.mesh.local_ids), self._by_shard)
-
-    def _open(self, job: _Job, indices: list[int], by_shard: bool, loaded: Any) -> Any:
-        if self.mesh is not None and by_shard:
-            try:
-                return whole.joined(self.mesh, len(indices), loaded, self._collate)
-            except NeedsWhole as reason:
-                self._by_shard = False
-                whole.give_up(self.mesh, self._collate, str(reason))
-                loaded = self._load_now(job._replace(collates=False))
-        elif job.collates:
-            return loaded[0]
-        groups = list(chain(*self.group.exchange("the samples of a batch", collation.unpacked(loaded))))
-        if not all(isinstance(samples, list) for samples in groups):  # `__getitems__` has made batches of them
-            return self.group.broadcast("a batch", self._load_now(_Job(job.seed, [indices], True)))[0]
-        return collation.collate(self._collate, job.seed, indices, list(chain(*groups)))
-
-    def _rehearse(self, indices: list[int]) -> None:
-        assert self.mesh is not None
-        own = whole.own_rows(indices, self.mesh.shard_count, range(1))[0]
-        reason = None
-        if self.group.rank == 0:
-            [samples] = collation.unpacked(self._load_now(_Job(0, [own if len(own) > 1 else indices[:2]], False)))
-            reason = whole.why_not_by_shard(self._collate, samples)
-        self._to_rehearse = False
-        if reason := self.group.broadcast("the rehearsal of a collate function", reason):
-            self._by_shard = False
-            whole.give_up(self.mesh, self._collate, reason)
+        done = start.done
+        while done < len(order):
+            maker = self._maker
+            jobs = [Job(Want.BATCHES, derive(*key, at), [order[at]]) for at in range(done, len(order))]
+            for open_batch in self._openers(jobs, derive(*key, self.group.rank)):
+                done += 1
+                yield Batch(order[done - 1], open_batch), Position(start.lap, done, orders=orders)
+                if done >= 1024 and done.bit_count() == 1:
+                    self._compare_data(order[done:])
+                if self._maker is not maker:
+                    break
 
     def catch_up(self, epoch: int, end: Position, exhausted: bool) -> None:
-        self._draw_until(end.orders + 1)
+        self._orders.draw_until(end.orders + 1)
 
     def close(self) -> None:
         self._inner = None  # torch ends the workers with their loader
 
-    def _load_now(self, job: _Job) -> Any:
+    # Who makes a batch
+
+    def _change_maker(self, maker: Maker) -> None:
+        self._maker = maker
+        self.close()
+
+    def _compare_data(self, order: Order) -> None:
+        is_first = self._sample_bytes is None
+        keeps_its_copy = not is_first and self.original.persistent_workers
+        if self.group.size == 1 or self._maker is Maker.FIRST_RANK or keeps_its_copy or not order:
+            return
+        data = self.original.dataset
+        difference = comparison.difference_in_layout(self.setting, data, with_contents=is_first)
+        if difference is None:
+            indices = list(chain(*order))
+            count = min(len(indices), FIRST_PROBE if is_first else LATER_PROBE)
+            job = Job(Want.PROBE, 0, [[indices[at] for at in np.linspace(0, len(indices) - 1, count, dtype=int)]])
+            probe = self._load_now(job)
+            self._sample_bytes = probe.sample_bytes
+            difference = comparison.difference_in_samples(self.setting, data, probe, partial(self._load_now, job))
+        if difference is not None:
+            comparison.take_first_ranks(self.setting, data, difference)
+            self._change_maker(Maker.FIRST_RANK)
+
+    def _rehearse(self, order: Order) -> None:
+        assert self.mesh is not None
+        indices = next((each for each in order if len(each) > 1), None)
+        if indices is None:
+            return
+        own = whole.own_rows(indices, self.mesh.shard_count, range(1))[0]
+        reason = None
+        if self.group.rank == 0:
+            samples = self._load_now(Job(Want.SAMPLES, 0, [own if len(own) > 1 else indices[:2]]))
+            reason = whole.why_not_by_shard(self._fetcher.collate, collation.unpacked(samples))
+        self._to_rehearse = False
+        if reason := self.group.broadcast("the rehearsal of a collate function", reason):
+            self._give_up_shards(reason)
+
+    def _give_up_shards(self, reason: str) -> None:
+        assert self.mesh is not None
+        self._change_maker(self._for_whole_batches)
+        whole.give_up(self.mesh, self.original.collate_fn, reason)
+
+    # Making batches. Each job here is for a whole one.
+
+    def _openers(self, jobs: list[Job], worker_seed: int) -> Iterator[Callable[[], Any]]:
+        """For each job, the function that gives its batch."""
+        if self._maker is Maker.THIS_PROCESS:
+            for [batch] in self._load(jobs, worker_seed):
+                yield partial(collation.unchanged, batch)
+        elif self._maker is Maker.EACH_SHARD:
+            assert self.mesh is not None
+            shards = self.mesh.shard_count, self.mesh.local_ids
+            own = [job._replace(groups=whole.own_rows(job.groups[0], *shards)) for job in jobs]
+            for job, parts in zip(jobs, self._load(own, worker_seed), strict=True):
+                yield partial(self._join, job, parts)
+        else:
+            makers = self.group.size if self._maker is Maker.IN_TURNS else 1
+            made = self._parcels(jobs[self.group.rank :: makers] if self.group.rank < makers else [], worker_seed)
+            # A round at a time, or ranks without workers would wait for each other in turn.
+            for _ in range(0, len(jobs), makers):
+                yield from (
+                    each.open for each in parcels.deliver(self.setting, next(made, None), self.original) if each
+                )
+
+    def _join(self, job: Job, parts: list) -> Any:
+        assert self.mesh is not None
+        try:
+            return whole.joined(self.mesh, len(job.groups[0]), parts, self.original.collate_fn)
+        except NeedsWhole as reason:
+            self._give_up_shards(str(reason))
+        if self.group.size == 1:
+            return self._load_now(job)[0]
+        parcel = self._load_now(job._replace(want=Want.PARCEL)) if self.group.rank == 0 else None
+        first, *_ = parcels.deliver(self.setting, parcel, self.original)
+        assert first is not None
+        return first.open()
+
+    def _parcels(self, jobs: list[Job], worker_seed: int) -> Iterator[Parcel]:
+        if not jobs:
+            return
+        in_workers = self.original.num_workers * len(jobs[0].groups[0]) * (self._sample_bytes or 0)
+        if self._maker is Maker.FIRST_RANK or in_workers <= LARGE_BYTES:
+            # A rank's batch lasts for a whole round, so fewer need to wait in its workers' queues.
+            depth = workers.prefetch_factor(self.original, self.group.size if self._maker is Maker.IN_TURNS else 1)
+            yield from self._run([job._replace(want=Want.PARCEL) for job in jobs], worker_seed, prefetch_factor=depth)
+            return
+        pieces = [whole.own_rows(job.groups[0], self.group.size, range(self.group.size)) for job in jobs]
+        small_jobs = [
+            Job(Want.SAMPLES, job.seed, [piece]) for job, own in zip(jobs, pieces, strict=True) for piece in own
+        ]
+        loaded = map(collation.unpacked, self._run(small_jobs, worker_seed))
+        for job, own in zip(jobs, pieces, strict=True):
+            yield self._fetcher.parcel(job.seed, job.groups[0], list(chain(*islice(loaded, len(own)))))
+
+    # Running jobs
+
+    def _load(self, jobs: list[Job], worker_seed: int) -> Iterator[list]:
+        return (
+            self._take(jobs)
+            if self._tensors
+            else self._run(jobs, worker_seed, pin_memory=self.setting.pins(self.original))
+        )
+
+    def _run(self, jobs: list[Job], worker_seed: int, **changes: Any) -> Iterator:
+        self._jobs[:] = jobs
+        if self._inner is None:
+            self._inner = self._inner_loader(self._jobs, **changes)
+        self._inner.generator.manual_seed(worker_seed)  # for `worker_init_fn`
+        self._fetcher.forget_generators()
+        return workers.start(self._inner)
+
+    def _load_now(self, job: Job) -> Any:
         # A data set that is meant for workers may open files, which the next epoch's workers must not inherit.
-        with collation.host_generators_kept():
-            [loaded] = collation.start(self._inner_loader([job], num_workers=1, persistent_workers=False))
+        self._fetcher.forget_generators()
+        with collation.host_generators_kept(), one_rank.loading(is_alone=True):
+            [loaded] = workers.start(self._inner_loader([job], num_workers=1, persistent_workers=False))
         return loaded
 
-    def _order(self, key: tuple, earlier_orders: int) -> list[list[int]]:
-        self._draw_until(earlier_orders)
-        # Rank 0's order holds, in case a custom sampler is not seeded.
-        return self.group.broadcast("the order of samples", self._draw(key))
-
-    def _draw_until(self, orders: int) -> None:
-        """A sampler's own generator reaches an order only by way of the earlier ones."""
-        if getattr(self.original.sampler, "generator", None) is not None:
-            for earlier in range(self._orders_drawn, orders):
-                self._draw(self.key(earlier, 0))
-        self._orders_drawn = orders
-
-    def _draw(self, key: tuple) -> list[list[int]]:
-        seed_host(derive(*key))
-        self._orders_drawn += 1
-        # A DataLoader first draws its workers' seed. So do we, to get the order that it would give.
-        torch.empty((), dtype=torch.int64).random_(generator=self.original.generator)
-        batches = islice(self.original.batch_sampler, len(self.original))
-        # A copy, since a batch sampler may fill the same list again.
-        return [list(batch) if isinstance(batch, list) else torch.as_tensor(batch).tolist() for batch in batches]
+    def _inner_loader(self, jobs: list[Job], pin_memory: bool = False, **changes: Any) -> DataLoader:
+        has_workers = self.original.num_workers and workers.can_be_used()
+        return DataLoader(
+            self._fetcher,
+            batch_size=None,
+            sampler=jobs,
+            collate_fn=collation.unchanged,
+            pin_memory=pin_memory,
+            generator=torch.Generator(),
+            **workers.options(self.original) | changes if has_workers else {},
+        )
 
     def _resident_tensors(self) -> list[Tensor]:
-        data = self.original.dataset
+        data, device = self.original.dataset, self.setting.device
         if type(data) is not TensorRows or self.original.collate_fn is not default_collate:
             return []
         size = sum(tensor.nbytes for tensor in data.tensors)
-        fits = self.device.type == "cuda" and size < torch.cuda.mem_get_info(self.device)[0] / 10
-        return [tensor.to(self.device) if fits else tensor for tensor in data.tensors]
+        fits = device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 10
+        return [tensor.to(device) if fits else tensor for tensor in data.tensors]
 
-    def _take(self, jobs: list[_Job]) -> Iterator[list]:
+    def _take(self, jobs: list[Job]) -> Iterator[list]:
         parts = [indices for job in jobs for indices in job.groups]
         # The whole epoch's row numbers at once, which on a GPU is also one copy instead of one a step.
         numbers = torch.from_numpy(np.fromiter(chain(*parts), np.int64)).to(self._tensors[0].device)
         rows = iter(numbers.split([len(indices) for indices in parts]) if parts else ())
         for job in jobs:
             yield [[tensor.index_select(0, own) for tensor in self._tensors] for own in islice(rows, len(job.groups))]
-
-    def _run(self, jobs: list[_Job], worker_seed: int) -> Iterator[list]:
-        self._jobs[:] = jobs
-        self._inner = self._inner_loader(self._jobs) if self._inner is None else self._inner
-        self._inner.generator.manual_seed(worker_seed)  # for `worker_init_fn`
-        return collation.start(self._inner)
-
-    def _inner_loader(self, jobs: list[_Job], **changes: Any) -> DataLoader:
-        original = self.original
-        workers = collation.worker_options(original) | changes if original.num_workers and _can_use_workers() else {}
-        return DataLoader(
-            _Collator(original),
-            batch_size=None,
-            sampler=jobs,
-            collate_fn=collation.unchanged,
-            pin_memory=original.pin_memory and self.device.type == "cuda",
-            generator=torch.Generator(),
-            **workers,
-        )
-
-
-def _can_use_workers() -> bool:
-    size = collation.shared_memory()
-    if size < collation.ENOUGH_SHARED_MEMORY:
-        notice(
-            f"Loading without workers: /dev/shm has only {size >> 20} MB. The results are the same. "
-            "To use workers in a container, pass --shm-size=2g to `docker run`.",
-            once=True,
-        )
-    return size >= collation.ENOUGH_SHARED_MEMORY

@@ -1,6 +1,10 @@
-"""Loaders without indices. Every rank reads all samples and forms the same batches, which are then cut."""
+"""A DataLoader over an IterableDataset. It gives the DataLoader's own batches, and numbers the samples in order.
 
-import copy
+Each of its workers reads the stream once, as on one device. Worker w lives on rank w mod N, and sends the other
+ranks their rows. Without workers, rank 0 reads.
+"""
+
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -9,74 +13,89 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lockstep.batches import collation, whole
-from lockstep.batches.bookmarks import Bookmark, StreamReader, fingerprint, is_stateful
-from lockstep.batches.collation import Batch, Loader, Position
+from lockstep.batches import collation, comparison, parcels, workers
+from lockstep.batches.bookmarks import Bookmark, StreamReader
+from lockstep.batches.collation import Batch, Collate, Loader, Position, Setting
+from lockstep.batches.comparison import Probe
+from lockstep.batches.parcels import Parcel
 from lockstep.batches.randomness import derive, seed_host
-from lockstep.distributed.group import Group
-from lockstep.messages import UsageError, notice
-from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.per_shard import PerShard
+from lockstep.messages import notice
+
+PROBE = 8  # samples that the ranks compare
 
 
-class _Delivery(NamedTuple):
-    """One batch, as a worker hands it over."""
+class _Note(NamedTuple):
+    """What all ranks need to know of a worker's turn. With no rows, the worker has ended."""
 
     worker: int
-    bookmark: Bookmark
-    state: Any
-    rows: int
-    data: Any  # the batch, or else this process's shards of it
-    samples: Any  # with shards: all the samples, in case the shards do not join
-    reason: str | None  # why a collate function that is declared `per_shard` got the whole batch
+    rows: int = 0
+    bookmark: Bookmark = Bookmark()
+    state: Any = None  # for `collation.unpacked`
+
+
+class _Turn(NamedTuple):
+    note: _Note
+    data: Any = None
 
 
 class _Batcher(IterableDataset):
     """Reads and collates the stream, in each loader worker if there are any."""
 
-    def __init__(self, original: Any, mesh: Mesh | None) -> None:
-        self.dataset, self.collate = original.dataset, original.collate_fn
+    def __init__(self, original: Any, setting: Setting) -> None:
+        self.dataset = original.dataset
+        self.collate = Collate(original.collate_fn, setting.stop_at)
         self.reader = StreamReader(original.dataset, original.batch_size, original.drop_last)
-        by_shard = mesh is not None and isinstance(self.collate, PerShard)
-        self.shards = (mesh.shard_count, mesh.local_ids) if mesh and by_shard else None
-        self.to_rehearse, self.reason = bool(mesh and by_shard and mesh.rehearse), None
         self.start = Position()
+        self._packs = setting.group.size > 1 and original.num_workers > 0
+        self._shard_count = setting.shards_to_send
         with torch.inference_mode(False):
             self.seed = torch.zeros((), dtype=torch.int64).share_memory_()  # so that persistent workers see each lap's
 
-    def __iter__(self) -> Iterator[_Delivery | None]:
-        info, start, self.start = get_worker_info(), self.start, Position()
+    def __iter__(self) -> Iterator[_Turn | Parcel | None]:
+        info = get_worker_info()
         worker = info.id if info else 0
-        seed = derive(int(self.seed), worker)
-        bookmark = Bookmark(*start.bookmarks[worker]) if start.bookmarks else Bookmark()
+        start = self.start
+        self.start = Position()
         if start.bookmarks and worker <= start.last_worker:
             yield None  # workers take turns, and this one has had its turn in the round that was interrupted
-        for chunk in self.reader.read(seed, bookmark, start.states[worker] if start.states else None):
-            data, samples = self._collated(derive(seed, chunk.bookmark.done), chunk.samples)
-            state = collation.packed(chunk.state)
-            yield _Delivery(worker, chunk.bookmark, state, len(chunk.samples), data, samples, self.reason)
+        for turn in self._turns(worker, start):
+            yield self.pack(turn) if self._packs else turn
 
-    def _collated(self, seed: int, samples: list) -> tuple[Any, Any]:
-        if self.shards and self.to_rehearse and len(samples) > 1:  # all ranks have these samples, and find the same
-            self.to_rehearse = False
-            first = samples[: max(2, len(samples) // self.shards[0])]
-            self.reason = whole.why_not_by_shard(self.collate, first)  # type: ignore[assignment]
-        if self.shards is None or self.reason:
-            return collation.collate(self.collate, seed, range(len(samples)), samples), None
-        parts = [collation.collate(self.collate, seed, [], own) for own in whole.own_rows(samples, *self.shards)]
-        return parts, collation.packed(samples)
+    def _turns(self, worker: int, start: Position) -> Iterator[_Turn]:
+        seed = derive(int(self.seed), worker)
+        bookmark = Bookmark(*start.bookmarks[worker]) if start.bookmarks else Bookmark()
+        for chunk in self.reader.read(seed, bookmark, start.states[worker] if start.states else None):
+            rows = len(chunk.samples)
+            data = self.collate(derive(seed, chunk.bookmark.done), range(rows), chunk.samples)
+            yield _Turn(_Note(worker, rows, chunk.bookmark, collation.packed(chunk.state)), data)
+        yield _Turn(_Note(worker))
+
+    def pack(self, turn: _Turn) -> Parcel:
+        return parcels.pack(turn.data, turn.note.rows, self._shard_count, turn.note)
+
+
+class _Prober(IterableDataset):
+    """Reads a stream's first samples, in a worker whose copy of it is then thrown away."""
+
+    def __init__(self, dataset: IterableDataset) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Probe]:
+        seed_host(0)
+        yield Probe.of(list(islice(self.dataset, PROBE)))
 
 
 class StreamLoader(Loader):
-    """A DataLoader over an IterableDataset. It gives the DataLoader's own batches, and numbers the samples in order."""
+    """Reads a stream through a DataLoader of its own, which has this rank's share of the original's workers."""
 
-    def __init__(self, original: DataLoader, seed: int, group: Group, mesh: Mesh | None, device: torch.device) -> None:
-        super().__init__(original, seed, group, mesh)
-        self.device = device
-        self.name, self.workers = type(original.dataset).__name__, max(1, original.num_workers)
-        self._batcher = _Batcher(original, mesh)
-        self._inner: Any = None
+    def __init__(self, original: DataLoader, seed: int, setting: Setting) -> None:
+        super().__init__(original, seed, setting)
+        self.name = type(original.dataset).__name__
+        self.workers = max(1, original.num_workers)
+        self._makers = min(self.workers, self.group.size)  # the ranks that read
+        self._batcher = _Batcher(original, setting)
+        self._inner: DataLoader | None = None
+        self._laps = 0
 
     def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
         if start.done and len(start.bookmarks) != self.workers:
@@ -87,19 +106,22 @@ class StreamLoader(Loader):
                 )
             yield from islice(self.batches(epoch, Position(start.lap)), start.done, None)
             return
+        self._laps += 1
         seed = derive(*self.key(epoch, start.lap))
-        done, rows = start.done, start.rows
+        done = start.done
+        rows = start.rows
         bookmarks = list(start.bookmarks or [tuple(Bookmark())] * self.workers)
         states = list(start.states or [None] * self.workers)
-        for got in filter(None, self._deliveries(seed, start)):
-            indices = list(range(rows, rows + got.rows))
-            done, rows = done + 1, rows + got.rows
-            self._check(done - start.done, got.bookmark, bookmarks)
-            bookmarks[got.worker], states[got.worker] = tuple(got.bookmark), collation.unpacked(got.state)
-            opened = partial(self._open, got, derive(derive(seed, got.worker), got.bookmark.done))
-            position = Position(start.lap, done, rows, 0, tuple(bookmarks), got.worker, tuple(states))
-            yield Batch(indices, opened), position
-        _compare(self.group, self.name, f"ends after {rows} samples")
+        for note, open_batch in self._from_all_ranks(seed, start) if self.group.size > 1 else self._here(seed, start):
+            indices = list(range(rows, rows + note.rows))
+            done += 1
+            rows += note.rows
+            if done - start.done == 2:
+                self._warn_if_unsplit(note.bookmark, bookmarks)
+            bookmarks[note.worker] = tuple(note.bookmark)
+            states[note.worker] = collation.unpacked(note.state)
+            position = Position(start.lap, done, rows, 0, tuple(bookmarks), note.worker, tuple(states))
+            yield Batch(indices, open_batch), position
 
     def catch_up(self, epoch: int, end: Position, exhausted: bool) -> None:
         # Only a stream that is read in this process carries its state from one epoch to the next.
@@ -112,98 +134,71 @@ class StreamLoader(Loader):
     def close(self) -> None:
         self._inner = None  # torch ends the workers with their loader
 
-    def _deliveries(self, seed: int, start: Position) -> Iterator[_Delivery | None]:
-        original, batcher = self.original, self._batcher
+    def _here(self, seed: int, start: Position) -> Iterator[tuple[_Note, Callable[[], Any]]]:
+        for note, data in self._read(seed, start):
+            if note.rows:
+                yield note, partial(collation.unchanged, data)
+
+    def _from_all_ranks(self, seed: int, start: Position) -> Iterator[tuple[_Note, Callable[[], Any]]]:
+        made = self._parcels(seed, start)
+        waiting = deque(range(self.workers))
+        if start.bookmarks:
+            waiting.rotate(-start.last_worker - 1)
+        while waiting:
+            makers: list[int] = []  # of the next turns, as long as these fall to different ranks
+            while waiting and waiting[0] % self._makers not in makers:
+                makers.append(waiting.popleft() % self._makers)
+            deliveries = parcels.deliver(self.setting, next(made) if self.group.rank in makers else None, self.original)
+            for delivery in (deliveries[rank] for rank in makers):
+                if delivery is not None and delivery.note.rows:
+                    waiting.append(delivery.note.worker)
+                    yield delivery.note, delivery.open
+
+    def _parcels(self, seed: int, start: Position) -> Iterator[Parcel]:
+        """This rank's turns. First the ranks compare their streams, wherever a difference would matter."""
+        if not self.original.num_workers:
+            read = partial(self._read, seed, start)
+            turns = comparison.read_on_first_rank(self.setting, self.original.dataset, read, compare=self._laps == 1)
+            return map(self._batcher.pack, turns)
+        keeps_its_copy = self._laps > 1 and self.original.persistent_workers
+        if (self._makers > 1 or self.setting.may_be_split) and self._laps.bit_count() == 1 and not keeps_its_copy:
+            self._compare_data()
+        return self._read(seed, start) if self.group.rank < self._makers else iter(())
+
+    def _compare_data(self) -> None:
+        def probe() -> Probe:
+            options = workers.options(self.original, range(1)) | {"persistent_workers": False}
+            [found] = workers.start(_loader_of(_Prober(stream), **options))
+            return found
+
+        stream = self.original.dataset
+        if difference := comparison.difference_in_samples(self.setting, stream, probe(), probe):
+            comparison.take_first_ranks(self.setting, stream, difference)
+            self._makers = 1
+            self.close()
+
+    def _read(self, seed: int, start: Position) -> Iterator:
         if self._inner is None:
-            self._inner = DataLoader(
-                batcher,
-                batch_size=None,
-                collate_fn=collation.unchanged,
-                pin_memory=original.pin_memory and self.device.type == "cuda",
-                generator=torch.Generator(),
-                **collation.worker_options(original) if original.num_workers else {},
-            )
-        batcher.start = start
-        batcher.seed.fill_(seed)
+            options = {}
+            if self.original.num_workers:
+                options = workers.options(self.original, range(self.group.rank, self.workers, self._makers))
+                options["prefetch_factor"] = workers.prefetch_factor(self.original, self._makers)
+            pins = self.group.size == 1 and self.setting.pins(self.original)  # else `parcels` does it
+            self._inner = _loader_of(self._batcher, pin_memory=pins, **options)
+        self._batcher.start = start
+        self._batcher.seed.fill_(seed)
+        self._batcher.collate.generators.forget()
         self._inner.generator.manual_seed(seed)  # a stream may shuffle by its worker's seed
-        return collation.start(self._inner)
+        return filter(None, workers.start(self._inner))
 
-    def _open(self, got: _Delivery, seed: int) -> Any:
-        function, reason = self.original.collate_fn, got.reason
-        if self.mesh is not None and got.samples is not None:
-            try:
-                return whole.joined(self.mesh, got.rows, got.data, function)
-            except NeedsWhole as error:
-                whole.give_up(self.mesh, function, str(error))
-                return collation.collate(function, seed, range(got.rows), collation.unpacked(got.samples))
-        if self.mesh is not None and reason:
-            whole.give_up(self.mesh, function, reason)
-        return got.data
-
-    def _check(self, count: int, bookmark: Bookmark, others: list[tuple]) -> None:
-        if count == 2 and bookmark.done == 1 and bookmark in others:
+    def _warn_if_unsplit(self, bookmark: Bookmark, others: list[tuple]) -> None:
+        if bookmark.done == 1 and bookmark in others:
             notice(
                 f"Warning: the loader's workers all read the same samples from {self.name}, so each is used "
                 f"{self.workers} times. Split the stream by torch.utils.data.get_worker_info(), or use one worker.",
                 once=True,
             )
-        if _is_due(count):
-            _compare(self.group, self.name, f"has the fingerprint {bookmark.fingerprint}")
 
 
-def _is_due(count: int) -> bool:
-    """The ranks compare the first batches, and then ever fewer."""
-    return count <= 4 or count.bit_count() == 1
-
-
-def _compare(group: Group, name: str, finding: str) -> None:
-    findings = group.exchange("the check of a stream", finding)
-    if len(set(findings)) > 1:
-        found = "; ".join(f"on rank {rank} it {each}" for rank, each in enumerate(findings[:4]))
-        raise UsageError(
-            f"The ranks read different samples from {name} ({found}). Every rank must read the whole stream "
-            "in the same order, since each batch is cut for you. Do not split it by rank, and seed its shuffling."
-        )
-
-
-class BatchLoader(Loader):
-    """Any other iterable, which gives whole batches and does not tell their samples."""
-
-    def __init__(
-        self, original: Any, seed: int, group: Group, count_rows: Callable[[Any], int], prefetched: bool
-    ) -> None:
-        super().__init__(original, seed, group, None)
-        self.count_rows = count_rows
-        # Lightning saves and loads the state of such a loader, but too late if it has fetched a batch ahead.
-        self._keeps_state = prefetched and is_stateful(original)
-
-    def batches(self, epoch: int, start: Position) -> Iterator[tuple[Batch, Position]]:
-        key, rows, name = self.key(epoch, start.lap), start.rows, type(self.original).__name__
-        done = start.done if is_stateful(self.original) else 0
-        if start.states:
-            self.original.load_state_dict(start.states[0])
-        if done < start.done:
-            notice(
-                f"Resuming {name} by skipping the batches that are done. "
-                "That is exact only if it gives the same batches as before.",
-                once=True,
-            )
-        seed_host(derive(*key))
-        for data in self._seeded(iter(self.original), key, done):
-            if (done := done + 1) > start.done:
-                # When it predicts, Lightning has the batch sampler note its indices.
-                seen = getattr(getattr(self.original, "batch_sampler", None), "seen_batch_indices", None)
-                indices = list(seen[done - 1] if seen else range(rows, rows + self.count_rows(data)))
-                rows += len(indices)
-                states = (copy.deepcopy(self.original.state_dict()),) if self._keeps_state else ()
-                if self.group.size > 1 and _is_due(done - start.done):
-                    _compare(self.group, name, f"has the fingerprint {fingerprint(data)}")
-                batch = Batch(indices, partial(collation.unchanged, data), numbered=False)
-                yield batch, Position(start.lap, done, rows, states=states)
-
-    @staticmethod
-    def _seeded(batches: Iterator, key: tuple, done: int) -> Iterator:
-        seed_host(derive(*key, done))
-        for number, data in enumerate(batches, done + 1):
-            yield data
-            seed_host(derive(*key, number))
+def _loader_of(stream: IterableDataset, **options: Any) -> DataLoader:
+    return DataLoader(stream, batch_size=None, collate_fn=collation.unchanged, generator=torch.Generator(), **options)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from lockstep.batches.collation import collate, host_generators_kept
-from lockstep.batches.randomness import host_state, seed_host
+from lockstep.batches.collation import Collate, copied, host_generators_kept
 from lockstep.sharding import per_shard, steps
 from lockstep.sharding.joining import Joiner, Outline, outline, with_aliases
 from lockstep.sharding.lifetime import NeedsWhole
@@ -45,17 +44,18 @@ def _outline(part: Any, tensors: list[Tensor], is_default: bool) -> Any:
         return reason
 
 
-def why_not_by_shard(function: Callable, samples: list) -> str | None:
+def why_not_by_shard(collate: Collate, samples: list) -> str | None:
     """Rehearses a collate function on these samples, whole and in two parts."""
     stage = Mesh(2, [torch.device("cpu")])
-    with host_generators_kept(), steps.stepping(stage):
-        seed_host(0)
-        before, want = host_state(), function([dict(each) if type(each) is dict else each for each in samples])
-        if host_state() != before:
+    with host_generators_kept(), collate.generators.kept(), steps.stepping(stage):
+        collate.generators.seed(0)
+        before = collate.generators.state()
+        want = collate.function(copied(samples))
+        if collate.generators.state() != before:
             return "it draws random numbers"
-        parts = [collate(function, 0, [], own) for own in own_rows(samples, 2, range(2))]
+        parts = [collate(0, [], own) for own in own_rows(samples, 2, range(2))]
         try:
-            per_shard.check_same(joined(stage, len(samples), parts, function), want)
+            per_shard.check_same(joined(stage, len(samples), parts, collate.function), want)
         except NeedsWhole as reason:
             return str(reason)
     return None

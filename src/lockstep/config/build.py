@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from lockstep.callbacks.batch_size import CheckBatchSize
 from lockstep.callbacks.schedules import CheckSchedules
 from lockstep.config import fit, starting_weights
 from lockstep.config.objects import instantiate, locate, parameters, respelled
@@ -55,7 +54,7 @@ def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
             data.prepare_data()
         group.current.exchange("the download of the data")
     data.setup("fit")
-    return data.model_args()
+    return group.current.broadcast("the model's arguments", data.model_args())  # the data is rank 0's, if it differs
 
 
 def model(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModule:
@@ -176,7 +175,7 @@ def trainer(
         "enable_autolog_hparams": False,  # the loggers get the whole config
     }
     if "optimizer" in config:
-        callbacks = [*callbacks, CheckSchedules(), CheckBatchSize(config["data"]["batch_size"])]
+        callbacks = [*callbacks, CheckSchedules()]
     if config.get("search"):
         from lockstep.callbacks.pruning import Pruning  # Optuna is an extra
 

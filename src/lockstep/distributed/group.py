@@ -24,6 +24,7 @@ FRAME = 760  # bytes of a message that an exchange carries in its first round
 SHARED_BYTES = 64 * 2**20
 STORE_BYTES = 4 * 2**20  # of one value in the store, which refuses more than 8 MB
 REQUEST = "a request"
+TRANSFER_TAG = 1  # so that `transfer` never takes a message of `sum_in_order`
 
 
 class PeerLostError(RuntimeError):
@@ -42,7 +43,7 @@ class Group:
         self.traffic: Counter[str] = Counter()
         self.servers: dict[str, Callable[[list], None]] = {}  # by kind of request
         self._control: Any = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT) if size > 1 else None
-        self._tensors: Any = dist.group.WORLD if size > 1 else None  # kept, since a step does not see it
+        self.torch_group: Any = dist.group.WORLD if size > 1 else None  # kept, since a run hides it
         self._works: list[Any] = []
         self._blocked = False
         self._queued: deque[tuple[Any, Any]] = deque()  # CUDA events before and after each collective on a GPU
@@ -127,7 +128,7 @@ class Group:
 
     def _carrier(self, tensor: Tensor) -> Any:
         """NCCL takes no tensors from the host."""
-        return self._control if tensor.is_cpu and self._tensors.name() == "nccl" else self._tensors
+        return self._control if tensor.is_cpu and self.torch_group.name() == "nccl" else self.torch_group
 
     @torch.no_grad()
     def share(self, tensors: list[Tensor]) -> None:
@@ -152,6 +153,21 @@ class Group:
             with self.collective(sent):
                 dist.all_gather(list(received.view(torch.uint8)), sent.view(torch.uint8), self._carrier(sent))
         return [row[:size] for row, size in zip(received, sizes, strict=True)]
+
+    def transfer(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
+        """Send and receive contiguous CPU tensors, each with its peer. Two ranks list theirs in the same order."""
+        works = []
+        for peer, tensor in receives:
+            if tensor.numel():
+                with self._noticing_lost_peers():
+                    works.append(self._control.recv([tensor], peer, TRANSFER_TAG))
+        for peer, tensor in sends:
+            if tensor.numel():
+                with self.sending(tensor.nbytes):
+                    works.append(self._control.send([tensor], peer, TRANSFER_TAG))
+        with self.awaiting(torch.device("cpu")):
+            for work in works:
+                work.wait()
 
     def report_failure(self, text: str) -> None:
         """Print the run's first error, and not the others that follow from it."""

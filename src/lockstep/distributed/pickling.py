@@ -5,8 +5,10 @@ import io
 import pickle
 import sys
 from functools import reduce
+from types import FunctionType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ SIGNATURE = 32  # bytes
 
 def pickled(value: Any) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
 
 
@@ -40,12 +42,14 @@ def loads(data: Any, key: bytes = b"") -> Any:
     return pickle.loads(content)
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     """Sends a tensor's bytes. torch's own pickling writes all that a view is of, and names the sender's GPU."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ != "builtins" and not _is_importable(value):
             return _class_like, (value.__bases__[0], _description(value))
+        if type(value) is FunctionType and not _is_importable(value):
+            return pickle.loads, (cloudpickle.dumps(value),)
         if isinstance(value, Tensor) and value.is_sparse:
             return _sparse, (value._indices(), value._values(), tuple(value.shape), value.is_coalesced())
         if not isinstance(value, Tensor) or value.layout != torch.strided:
@@ -66,7 +70,7 @@ def _sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: 
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=False)
 
 
-def _is_importable(kind: type) -> bool:
+def _is_importable(kind: type | FunctionType) -> bool:
     path = kind.__qualname__.split(".")
     return reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules.get(kind.__module__)) is kind
 

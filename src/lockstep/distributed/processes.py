@@ -93,6 +93,10 @@ def announce_as_launcher() -> None:
     os.environ[_LAUNCHER] = str(os.getpid())
 
 
+def has_started_the_ranks() -> bool:
+    return os.environ.get(_LAUNCHER) == str(os.getpid())
+
+
 def die_with_launcher() -> None:
     """Rank 0 may have failed while this rank was still importing, and then nobody would ever come to meet it."""
     die_with_parent()

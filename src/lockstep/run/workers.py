@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from lockstep.config import settings
+from lockstep.distributed import group, one_rank
 from lockstep.launch import launcher, topology
 from lockstep.launch.topology import WorkerSpec
 from lockstep.messages import UsageError
@@ -30,7 +31,8 @@ def run(work: Callable[[DictConfig, WorkerSpec], None], config: DictConfig) -> i
     def in_worker(spec: WorkerSpec) -> None:
         if _claimed.value:
             config.output_dir, config.resume = os.fsdecode(_claimed.value), True
-        work(config, spec)
+        with one_rank.shown(group.current):  # the data and the model are built before the Trainer runs
+            work(config, spec)
 
     resolved = settings.resolve(config)
     spec, restarts = topology.plan(resolved), resolved.get("restarts", 0)

@@ -49,12 +49,12 @@ def sharing_memory(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
-    start, stop = _bytes_of(one)
-    other_start, other_stop = _bytes_of(other)
+    start, stop = bytes_of(one)
+    other_start, other_stop = bytes_of(other)
     return start < other_stop and other_start < stop
 
 
-def _bytes_of(x: Tensor) -> tuple[int, int]:
+def bytes_of(x: Tensor) -> tuple[int, int]:
     start = int(x.storage_offset())
     return start * x.itemsize, (start + strides.extent(x.shape, x.stride())) * x.itemsize
 

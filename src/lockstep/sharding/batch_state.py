@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.sharding.mirrors import Mirrors
+from lockstep.sharding.operands import Operands
 
 if TYPE_CHECKING:
     from lockstep.sharding.costs import Costs
@@ -69,6 +70,7 @@ class BatchState:
         self.lent: list[Loan] = []
         self.hooks: list[ShardsHook] = []
         self.mirrors = Mirrors()
+        self.operands: Operands | None = None  # in a checked step
         self.at_end = ExitStack()  # closed when the batch is over
         self._last_pass = -1
 

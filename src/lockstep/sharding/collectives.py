@@ -30,7 +30,13 @@ def all_reduce(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
     return _AllReduce.apply(mesh, line, *terms)
 
 
+def _note_operand(mesh: Mesh, x: Tensor | None, line: str = "") -> None:
+    if mesh.batch.operands is not None and x is not None and not mesh.sync.is_sealed:
+        mesh.batch.operands.note(x, mesh.sync.op_hash, line)
+
+
 def replicate(mesh: Mesh, x: Tensor) -> LocalShards:
+    _note_operand(mesh, x)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
     if not (is_tracked or mesh.spans_devices):
         return LocalShards([x] * len(mesh.local_ids))
@@ -52,6 +58,7 @@ def all_gather(x: Sharded, value: Tensor | None = None) -> Tensor:
 
 
 def scatter(x: Tensor, dim: int, partition: Partition) -> LocalShards:
+    _note_operand(partition.mesh, x)
     if x.requires_grad and torch.is_grad_enabled():
         shards = LocalShards(_Scatter.apply(x, dim, partition))
     else:
@@ -166,16 +173,23 @@ def _note_place(ctx: Context, mesh: Mesh) -> None:
     ctx.line = user_line() if mesh.peers else ""
 
 
+def _line_for_gradient(mesh: Mesh) -> str:
+    """A replicated gradient meets the shards where no line of the user's runs."""
+    return "" if mesh.batch.operands is None else f"the gradient of {user_line()}"
+
+
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, mesh: Mesh, line: str, *terms: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.mesh = mesh
+        ctx.line = _line_for_gradient(mesh)
         return transport.all_reduce(mesh, terms, line)
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor | None) -> tuple:
         _before_shards(ctx.mesh, gradient)
+        _note_operand(ctx.mesh, gradient, ctx.line)
         if gradient is None:
             return None, None, *[None] * len(ctx.mesh.local_ids)
         return None, None, *replicate(ctx.mesh, full_tensor(gradient))
@@ -203,12 +217,15 @@ class _AllGather(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.dim = dim
         ctx.partition = partition
+        ctx.line = _line_for_gradient(partition.mesh)
         return box[0].detach()
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor | None) -> tuple:
         if gradient is None:
             return None, None, None, *[None] * len(ctx.partition.local_extents)
+        refuse_batched(gradient)
+        _note_operand(ctx.partition.mesh, gradient, ctx.line)
         return None, None, None, *_gradient_shards(gradient, ctx.dim, ctx.partition)
 
 

@@ -14,6 +14,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "stdlib"))
 
 
+def is_users(file: str) -> bool:
+    """Whether a file of code is the user's own, and not a library's."""
+    return not file.startswith((_OURS, "<frozen", *_INSTALLED))
+
+
 def user_line() -> str:
     """The innermost line of the user's own code, or else of the library that called torch."""
     frame: FrameType | None = sys._getframe(1)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.sharding import gradients, lifetime
 from lockstep.sharding.tensor import Join, Sharded
@@ -23,6 +24,7 @@ def install(undo: ExitStack) -> None:
     _patch(Tensor, "__setattr__", set_attribute, undo)
     _patch(Tensor, "set_", _set_memory, undo)
     _patch(nn.TransformerEncoder, "__call__", _call_encoder, undo)
+    _patch(nn.SyncBatchNorm, "forward", _BatchNorm.forward, undo)  # its own refuses CPUs once it finds a process group
     _patch(graph, "_get_grad_fn_or_grad_acc", partial(_node_of, graph._get_grad_fn_or_grad_acc), undo)
     _patch(torch._C, "_will_engine_execute_node", partial(_will_execute, torch._C._will_engine_execute_node), undo)
 

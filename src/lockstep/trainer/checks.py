@@ -1,17 +1,20 @@
 """Refuses at the start what cannot give one device's result, and says what to do instead."""
 
-import hashlib
 import sys
+import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lockstep import spelling
 from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.trainer import internals
+from lockstep.trainer.module_state import other_weights
 
 _STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called. Move its code into the step:
 
@@ -42,7 +45,7 @@ def check_module(module: pl.LightningModule) -> None:
 
 
 def has_samples(loader: Any) -> bool:
-    """Whether we can form this loader's batches ourselves. Any other is read as it is, by every rank."""
+    """Whether we can form this loader's batches ourselves. Any other is read as it is, by rank 0."""
     if not isinstance(loader, DataLoader):
         return False
     if any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")):
@@ -52,32 +55,50 @@ def has_samples(loader: Any) -> bool:
 
 
 def unsplit(loader: Any, group: Group, undo: ExitStack) -> None:
-    """Have a DistributedSampler give all samples, as it does on one device. Each batch is cut afterwards."""
-    for owner in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
-        sampler = getattr(owner, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas == group.size > 1:
-            size = len(sampler.dataset)  # type: ignore[arg-type]
+    """Have a DistributedSampler from before the run give all samples, as it does on one device."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None)
+    for each in (batch_sampler, sampler, getattr(batch_sampler, "sampler", None), getattr(sampler, "sampler", None)):
+        if isinstance(each, DistributedSampler) and each.num_replicas == group.size > 1:
+            size = len(each.dataset)  # type: ignore[arg-type]
             whole = {"num_replicas": 1, "rank": 0, "num_samples": size, "total_size": size}
-            undo.callback(vars(sampler).update, {name: vars(sampler)[name] for name in whole})
-            vars(sampler).update(whole)
+            undo.callback(vars(each).update, {name: vars(each)[name] for name in whole if name in vars(each)})
+            vars(each).update(whole)
 
 
-def check_loader(loader: Any, group: Group) -> None:
-    """Refuse a loader whose indices mean other samples on other ranks."""
-    if group.size == 1 or isinstance(loader.dataset, IterableDataset):
+class OfFirstRanksLength:
+    """Stands for a loader on a rank where it has another length than on rank 0, whose batches all ranks take."""
+
+    def __init__(self, loader: Any, length: int) -> None:
+        self.loader = loader
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator:
+        return iter(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("loader"), name)
+
+
+def with_first_ranks_length(loader: Any, group: Group) -> Any:
+    """Lightning plans an epoch by the loader's length."""
+    if group.size == 1:
+        return loader
+    length = internals.sized_len(loader)
+    first = group.broadcast("the length of a loader", length)
+    return loader if length == first else OfFirstRanksLength(loader, first)
+
+
+def check_same_layers(tensors: dict[str, Tensor], group: Group) -> None:
+    """Before rank 0's weights and buffers are sent, in place, to the others."""
+    shapes = {name: tuple(x.shape) for name, x in tensors.items()}
+    if len(set(group.exchange("the check of the model", zlib.crc32(repr(shapes).encode())))) == 1:
         return
-    prints = group.exchange("the check of a loader", (len(loader), _fingerprint(loader.dataset)))
-    if len(set(prints)) > 1:
-        sizes = ", ".join(f"{size} samples in {batches} batches" for batches, (size, _) in prints)
-        raise UsageError(
-            f"The ranks hold different data ({sizes}; or the same number, split differently). Give every node the "
-            "same files, and seed any random split: random_split(..., generator=torch.Generator().manual_seed(0))."
-        )
-
-
-def _fingerprint(dataset: Any) -> tuple[int | None, str]:
-    size, digest = len(dataset) if hasattr(dataset, "__len__") else None, hashlib.sha256()
-    while isinstance(dataset, Subset):
-        digest.update(repr([int(index) for index in dataset.indices]).encode())
-        dataset = dataset.dataset
-    return size, digest.hexdigest()
+    everyones = group.exchange("the check of the model's layers", shapes)
+    for name in sorted(set().union(*everyones)):
+        if len({each.get(name) for each in everyones}) > 1:
+            raise other_weights(name, [each.get(name) for each in everyones])
+    raise UsageError("The ranks have made the model's layers in different orders. Sort a set before you loop over it.")

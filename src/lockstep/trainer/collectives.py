@@ -1,16 +1,26 @@
-"""Lightning's collectives. Each names itself, so ranks that part ways get an error and not a hang."""
+"""What Lightning tells the user's code about ranks, and its collectives. See Note [One program].
 
-from typing import Any
+Each collective names itself, so ranks that part ways get an error and not a hang.
+"""
 
-import torch
+from typing import Any, NamedTuple
+
 from torch import Tensor
 
+from lockstep.distributed import one_rank
 from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
-from lockstep.sharding import batch_state, lifetime
+from lockstep.sharding import lifetime
 from lockstep.trainer.runner import Runner
 
-_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
+
+class Place(NamedTuple):
+    """A rank's true place."""
+
+    global_rank: int
+    local_rank: int
+    node_rank: int
+    world_size: int
 
 
 class Collectives(pl.strategies.ParallelStrategy):
@@ -18,38 +28,61 @@ class Collectives(pl.strategies.ParallelStrategy):
 
     group: Group
     runner: Runner
+    _place: Place | None = None  # kept while a run hides the variables that a cluster environment reads
+
+    @property
+    def place(self) -> Place:
+        if self._place is not None:
+            return self._place
+        return Place(super().global_rank, super().local_rank, super().node_rank, super().world_size)
+
+    @property
+    def global_rank(self) -> int:
+        return 0 if one_rank.is_loading() else self.place.global_rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        """True on one rank, even while a loader is made, so that one writes files."""
+        return self.place.global_rank == 0
+
+    @property
+    def local_rank(self) -> int:
+        return super().local_rank if self._place is None else self._place.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return super().node_rank if self._place is None else self._place.node_rank
+
+    @property
+    def world_size(self) -> int:
+        """The true number of ranks. `trainer.world_size` is 1."""
+        return self.place.world_size
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": 1, "rank": 0}
 
     def barrier(self, name: str | None = None) -> None:
-        self.group.exchange(f"a barrier ({name})")
+        one_rank.reachable(self.group).exchange(f"a barrier ({name})")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self.group.broadcast("a broadcast", lifetime.to_replicated(obj), src)
+        return one_rank.reachable(self.group).broadcast("a broadcast", lifetime.to_replicated(obj), src)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = self.group.exchange("a decision", bool(decision))
         return False not in votes if all else True in votes
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """With ranks, a first dimension is added. It has one entry for values that are the whole batch's already."""
-        if self.group.size == 1:
-            return tensor
-        return tensor[None] if batch_state.current else torch.stack(self._by_rank("all_gather", tensor))
+        """As among one rank, since every rank has one device's values."""
+        return tensor
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, Tensor) or self.group.size == 1 or batch_state.current:
-            return tensor
-        values, name = torch.stack(self._by_rank("reduce", tensor)), str(reduce_op or "sum").lower().rpartition(".")[2]
-        return values.sum(0) / len(values) if name in ("mean", "avg") else _REDUCTIONS[name](values, 0)
-
-    def _by_rank(self, topic: str, tensor: Tensor) -> list[Tensor]:
-        """In an end hook, values that are equal on all ranks come from whole batches, and must count once."""
-        values = self.group.exchange(topic, lifetime.to_replicated(tensor))
-        hook = getattr(self.lightning_module, "_current_fx_name", None) or ""
-        is_whole = hook.startswith("on_") and hook.endswith("_end") and all(_same(each, values[0]) for each in values)
-        return [values[self.group.rank]] if is_whole else values
+        return tensor
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    """Up to the last bits, in which two GPUs may differ."""
-    tolerance = 16 * torch.finfo(one.dtype).eps if one.is_floating_point() else 0
-    return one.shape == other.shape and torch.allclose(one, other, tolerance, 0, equal_nan=True)
+def _world_size(trainer: pl.Trainer) -> int:
+    return 1 if isinstance(trainer.strategy, Collectives) else getattr(trainer.strategy, "world_size", 1)
+
+
+# For good, since a script may scale its rate by this before it calls `fit`. Other strategies keep their answer.
+pl.Trainer.world_size = property(_world_size)  # type: ignore[assignment, method-assign]

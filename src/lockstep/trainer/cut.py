@@ -1,20 +1,17 @@
 """Runs a batch that is cut: the same step as on one device, on sharded tensors."""
 
-import random
 import time
-import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.batches.collation import Batch
-from lockstep.batches.randomness import host_state
 from lockstep.distributed import debugger
 from lockstep.distributed.gpus import check_round_trip, unlike_gpus
 from lockstep.distributed.watchdog import Watchdog
@@ -26,12 +23,22 @@ from lockstep.sharding.batch_state import ModelState
 from lockstep.sharding.costs import Costs
 from lockstep.sharding.lines import call_step
 from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.operands import Operands, is_checked
 from lockstep.sharding.rules.layers import add_torchvision
 from lockstep.sharding.weights import Weights
 from lockstep.trainer import hooks, internals
 from lockstep.trainer.drift import Drift
 from lockstep.trainer.effects import Effects
+from lockstep.trainer.module_state import ModuleState
 from lockstep.trainer.runner import Layout, Runner
+
+_Stage = pl.trainer.states.RunningStage
+_IN_HOOK_NAMES: dict[object, str] = {
+    _Stage.SANITY_CHECKING: "validation",
+    _Stage.VALIDATING: "validation",
+    _Stage.TESTING: "test",
+    _Stage.PREDICTING: "predict",
+}
 
 
 class CutRunner(Runner):
@@ -54,6 +61,8 @@ class CutRunner(Runner):
         needs_each_sum = mesh.ordered or skip_nonfinite
         self._defers = mesh.peers is not None and trainer.accumulate_grad_batches > 1 and not needs_each_sum
         self._drift: Drift | None = Drift(trainer, mesh, self.group) if mesh.peers else None
+        self._state = ModuleState(trainer, self.group, self.device) if mesh.peers else None
+        self._batches: Counter[object] = Counter()  # by stage
         self._effects = Effects(trainer, mesh, self.undo)
         self.group.servers["rows"] = partial(lifetime.serve, mesh)
         self.group.servers["gradients"] = self._accumulation.all_reduce
@@ -83,6 +92,7 @@ class CutRunner(Runner):
         batch.at_end.close()
         batch.mirrors.clear()
         batch.held = {}
+        batch.operands = None
         batch.model = ModelState()
 
     @contextmanager
@@ -97,6 +107,9 @@ class CutRunner(Runner):
         mesh = self.mesh
         mesh.batch.rows = batch.rows
         mesh.sync.reset()
+        self._batches[self.trainer.state.stage] += 1
+        if mesh.peers and is_checked(self._batches[self.trainer.state.stage]):
+            mesh.batch.operands = Operands()
         self._started = time.perf_counter()
         self._is_arriving = True
         self.reseed(self._key)  # a loader may have left each rank's generators elsewhere
@@ -110,27 +123,41 @@ class CutRunner(Runner):
         self._is_arriving = False
         hook = "on_train_batch_start"
         self._before_hooks.close()
+        self._before_batch_hooks("start")
         if self.mesh.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
             internals.replace_method(self.module, hook, hooks.SkipTogether(self.module, self.group), self._before_hooks)
         return data
 
+    # Hooks may run on one rank alone
+
+    def before_epoch_hooks(self) -> None:
+        if self._state is not None:
+            self._state.watch(thorough=True)
+
+    def after_epoch_hooks(self) -> None:
+        if self._state is not None and self._state.is_watching:
+            self._state.mend(self.group.exchange("the end of the hooks", self._state.report()))
+
+    def _before_batch_hooks(self, when: str) -> None:
+        stage = _IN_HOOK_NAMES.get(self.trainer.state.stage, "train")
+        if self._state is not None and self.uses[f"on_{stage}_batch_{when}"].writes:
+            self._state.watch(thorough=False)
+
     def after_start_hooks(self, hook: str) -> None:
         self._before_hooks.close()
-        if not self.readers[hook]:
-            return
-        # On one device the step draws where the hooks left off. They may have drawn on rank 0 alone.
-        on_gpu = self.device.type == "cuda"
-        states = [host_state(), torch.cuda.get_rng_state(self.device).numpy().tobytes() if on_gpu else b""]
-        torch_state, python_state, numpy_state, position = states[0]
-        digest = zlib.crc32(torch_state + numpy_state + states[1]), hash(python_state[1]), position
-        if len(set(self.group.exchange(hook, digest))) > 1:
-            own = torch.get_rng_state(), random.getstate(), np.random.get_state()
-            first = self.group.broadcast(hook, (*own, torch.cuda.get_rng_state(self.device) if on_gpu else None))
-            torch.set_rng_state(first[0])
-            random.setstate(first[1])
-            np.random.set_state(first[2])
-            if on_gpu:
-                torch.cuda.set_rng_state(first[3], self.device)
+        if self._state is not None and self.uses[hook].reads:
+            self._state.mend(self.group.exchange(hook, self._state.report()))
+
+    def evaluate(self, hook: str, arguments: tuple) -> Any:
+        output = super().evaluate(hook, arguments)
+        self._before_batch_hooks("end")
+        return output
+
+    def end_step(self) -> None:
+        super().end_step()
+        self._before_batch_hooks("end")
+
+    # The step
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
         with self._stepping(), self._effects.watching_logs():
@@ -169,7 +196,7 @@ class CutRunner(Runner):
 
     def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
         mesh = self.mesh
-        if self.readers[hook]:
+        if self.uses[hook].reads:
             self.group.exchange(hook)  # what a hook on another rank reads must be at hand until then
         mesh.batch.at_end.close()
         mesh.batch.held = {}
@@ -177,12 +204,24 @@ class CutRunner(Runner):
         self._weights.end_batch()
         survivors = mesh.batch.held = lifetime.alive(mesh)
         drift = self._drift if self.trainer.training else None
-        report = (list(survivors), self._effects.report(), drift and drift.report())
+        operands = mesh.batch.operands
+        mesh.batch.operands = None
+        report = (
+            list(survivors),
+            self._effects.report(),
+            operands and operands.report(),
+            self._state and self._state.report(),
+            drift and drift.report(is_checked=operands is not None),
+        )
         signal, save, reports = self._agree(topic, save, report)
-        names, effects, drifts = zip(*reports, strict=True)
+        names, effects, summaries, states, drifts = zip(*reports, strict=True)
         self._effects.check(effects)
+        if operands:
+            operands.check(summaries)
         mesh.batch.held = {}
         lifetime.end_batch(mesh, survivors, list(names))
+        if self._state:
+            self._state.mend(states)
         if drift:
             drift.mend(drifts)
         if mesh.batch.model.costs and not mesh.batch.model.costs.add_step(time.perf_counter() - self._started):

@@ -28,6 +28,7 @@ class Drift:
         self._weights = list(trainer.lightning_module.parameters())
         self._norms = [each for each in self._layers if isinstance(each, _BatchNorm)]
         self._batches = 0
+        self._had_drifted = False  # then it may again, as under a hook that changes the gradients on one rank
         self._remember()
 
     def _buffers(self) -> dict[tuple, Tensor]:
@@ -61,7 +62,7 @@ class Drift:
             self.mesh.sync.check_in_sync(line="the backward pass")
             self.group.share([self._weights[at].grad for at in changed])
 
-    def report(self) -> tuple:
+    def report(self, is_checked: bool) -> tuple:
         """The buffers that were written to, those that were replaced, and signs of other statistics or weights."""
         written, replaced = [], []
         for name, buffer in self._buffers().items():
@@ -71,7 +72,8 @@ class Drift:
             elif version(buffer) != writes:
                 written.append(name)
         self._batches += 1
-        weights = self._plain_weights() if self._batches % CHECK_EVERY == 0 else []
+        is_due = is_checked or self._had_drifted or self._batches % CHECK_EVERY == 0
+        weights = self._plain_weights() if is_due else []
         total = repr(sum(norm.item() for norm in torch._foreach_norm(weights))) if weights else ""
         return written, replaced, self._normed() - self._known_normed, (self._writes() - self._known_writes, total)
 
@@ -88,6 +90,7 @@ class Drift:
         if len(set(normed)) > 1:  # a hook has run the model in train mode on some ranks
             tensors += [buffer for each in self._norms for buffer in each.buffers() if not is_lazy(buffer)]
         if len(set(signs)) > 1:  # they have drifted, or a hook has changed them on some ranks
+            self._had_drifted = True
             states = tree_leaves([list(each.state.values()) for each in self.trainer.optimizers])
             tensors += self._plain_weights() + [each for each in states if type(each) is Tensor and each.ndim]
         self.group.share(tensors)

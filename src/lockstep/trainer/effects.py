@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,9 +10,8 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from lockstep.distributed import one_rank
 from lockstep.messages import UsageError
 from lockstep.sharding import lifetime
 from lockstep.sharding.lines import user_line
@@ -33,33 +31,26 @@ class Effects:
 
     @contextmanager
     def as_on_one_device(self) -> Iterator[None]:
-        """Libraries find no process group, and so do not add up again what is whole already."""
+        """Libraries find one rank, and loggers get whole tensors."""
         global _appended
         if self.mesh.peers is None:
             yield
             return
-        trainer, state = self.trainer, vars(self.trainer.lightning_module)
-        everyone, loggers, own_print = dist.group.WORLD, trainer.loggers, "print" in state
-        dist.GroupMember.WORLD, trainer.loggers, _appended = None, list(map(_Whole, loggers)), self._appended
+        trainer = self.trainer
+        state = vars(trainer.lightning_module)
+        loggers = trainer.loggers
+        own_print = "print" in state
+        trainer.loggers = list(map(_Whole, loggers))
+        _appended = self._appended
         whole_print = _Whole(trainer.lightning_module.print)
         # Functions, here and for `log`, which a step's `deepcopy` of the module leaves alone.
         state.setdefault("print", lambda *args, **kwargs: whole_print(*args, **kwargs))
         try:
-            yield
-        except ValueError as error:
-            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-            if files[-1] != distributed_c10d.__file__:
-                raise
-            torch_folder = os.path.dirname(os.path.dirname(dist.__file__))
-            *_, caller = (
-                f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(torch_folder)
-            )
-            raise UsageError(
-                f"The line at {caller.filename}:{caller.lineno} calls torch.distributed in a step. A step's tensors "
-                "are the whole batch's already, as on one device, so remove the call."
-            ) from error
+            with one_rank.stepping():
+                yield
         finally:
-            dist.GroupMember.WORLD, trainer.loggers, _appended = everyone, loggers, None
+            trainer.loggers = loggers
+            _appended = None
             if not own_print:
                 del state["print"]
 

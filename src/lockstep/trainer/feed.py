@@ -11,10 +11,12 @@ from torch.utils.data import IterableDataset
 
 from lockstep.batches import combining
 from lockstep.batches.bookmarks import is_stateful
-from lockstep.batches.collation import Batch, Loader, Position, host_generators_kept, unless_stuck
+from lockstep.batches.collation import Batch, Loader, Position, Setting, host_generators_kept, unless_stuck
+from lockstep.batches.iterables import BatchLoader
 from lockstep.batches.loader import IndexedLoader
 from lockstep.batches.randomness import derive
-from lockstep.batches.streams import BatchLoader, StreamLoader
+from lockstep.batches.streams import StreamLoader
+from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
 from lockstep.trainer import checks, internals
 from lockstep.trainer.resume_state import is_plain
@@ -23,24 +25,20 @@ from lockstep.trainer.resume_state import is_plain
 class Feed:
     """Takes the place of a loop's `CombinedLoader` in its data fetcher, and knows how far each loader has got."""
 
-    def __init__(self, trainer: Any, combined: Any, trains: bool) -> None:
-        self.trainer, self.combined = trainer, combined
-        seed = derive(trainer.strategy.seed, trains)
-        side_by_side = combined._mode != "sequential"
+    def __init__(self, loop: Any, trains: bool) -> None:
+        self.trainer = loop.trainer
+        self.combined = loop._combined_loader
+        strategy = self.trainer.strategy
+        may_be_split = strategy.origins.may_be_split(is_from_hook=loop._data_source.is_module())
+        setting = Setting(strategy.group, strategy.mesh, strategy.root_device, (self.trainer,), may_be_split)
+        seed = derive(strategy.seed, trains)
+        side_by_side = self.combined._mode != "sequential"
         self.loaders = [
-            self._loader(original, derive(seed, at) if at and side_by_side else seed)
-            for at, original in enumerate(combined.flattened)
+            _loader(original, derive(seed, at) if at and side_by_side else seed, setting)
+            for at, original in enumerate(self.combined.flattened)
         ]
         self._batches: Iterator = iter(())
         self._positions: dict[int, list[Position]] = {}  # after each of the last few batches
-
-    def _loader(self, original: Any, seed: int) -> Loader:
-        strategy = self.trainer.strategy
-        if not checks.has_samples(original):
-            return BatchLoader(original, seed, strategy.group, _count_rows, internals.sized_len(original) is None)
-        checks.check_loader(original, strategy.group)
-        kind = StreamLoader if isinstance(original.dataset, IterableDataset) else IndexedLoader
-        return kind(original, seed, strategy.group, strategy.mesh, strategy.root_device)
 
     def start(self, fetcher: Any, epoch: int = 0, done: int = 0, state: dict | None = None) -> None:
         """Have the fetcher give an epoch's batches, after the first `done`. `state` is from a checkpoint."""
@@ -54,6 +52,7 @@ class Feed:
             self._batches = self._together(epoch, done, [Position(done=done)])
         else:
             self._batches = islice(self._together(epoch, 0, [Position()] * count), done, None)
+        self._batches = _read_alone(self._batches)
         if internals.takes_iterator(fetcher):  # the step fetches by itself, and expects its own batches
             self._batches = _opened(self._batches)
         elif any(loader.can_hang for loader in self.loaders):
@@ -102,14 +101,16 @@ class Feed:
         """An earlier batch of this epoch. A stream cannot go back without being read again from its start."""
         if not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
             return None
-        if len(self.loaders) == 1:
-            return next(self._together(epoch, number, [Position(done=number)]))[0]
-        return next(islice(self._together(epoch, 0, [Position()] * len(self.loaders)), number, None))[0]
+        with one_rank.loading(is_alone=True):
+            if len(self.loaders) == 1:
+                return next(self._together(epoch, number, [Position(done=number)]))[0]
+            return next(islice(self._together(epoch, 0, [Position()] * len(self.loaders)), number, None))[0]
 
     def catch_up(self, epoch: int, state: dict) -> None:
         """For a run that resumes after this epoch."""
         for loader, end in zip(self.loaders, state.get("loaders", ()), strict=False):
-            loader.catch_up(epoch, Position(**end), exhausted=internals.sized_len(self) is None)
+            with one_rank.loading(is_alone=True):
+                loader.catch_up(epoch, Position(**end), exhausted=internals.sized_len(self) is None)
 
     def close(self) -> None:
         """End the workers now. If they are left to the garbage collector, torch waits 5 s for each."""
@@ -144,6 +145,25 @@ class Feed:
     def reset(self) -> None:
         self.close()
         self.combined.reset()
+
+
+def _loader(original: Any, seed: int, setting: Setting) -> Loader:
+    if isinstance(original, checks.OfFirstRanksLength):
+        original = original.loader
+    if not checks.has_samples(original):
+        return BatchLoader(original, seed, setting, _count_rows, prefetched=internals.sized_len(original) is None)
+    kind = StreamLoader if isinstance(original.dataset, IterableDataset) else IndexedLoader
+    return kind(original, seed, setting)
+
+
+def _read_alone(batches: Iterator[tuple]) -> Iterator[tuple]:
+    """See Note [One program]."""
+    while True:
+        with one_rank.loading(is_alone=True):
+            item = next(batches, None)
+        if item is None:
+            return
+        yield item
 
 
 def _opened(batches: Iterator[tuple]) -> Iterator[tuple]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from lockstep.distributed import one_rank
 from lockstep.distributed.fsdp import tensors, wrapping
 from lockstep.distributed.fsdp.model import AveragedWeights, ShardedModel
 from lockstep.lightning_api import is_overridden, pl
@@ -74,7 +75,9 @@ class FSDPStrategy(DDPStrategy):
             return super().model_to_device()
         if what := self._unsupported():
             raise UsageError(f"fsdp does not support {what}.")
-        self.sharded = ShardedModel(module, layers, self.group, self.root_device)
+        self._tensors_of_all_ranks()
+        with one_rank.hidden():
+            self.sharded = ShardedModel(module, layers, self.group, self.root_device)
         for callback in self.trainer.callbacks if self.trainer.state.fn == "fit" else ():
             if isinstance(callback, _AVERAGING):
                 self._slice_average(callback._average_model)

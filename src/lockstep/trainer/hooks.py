@@ -3,13 +3,14 @@
 import inspect
 import os
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.trainer.internals import replace_method
 
 _LIGHTNING = os.path.dirname(inspect.getfile(pl)) + os.sep
+_EMPTY_HOOKS = (inspect.getfile(pl.Callback), inspect.getfile(pl.core.hooks.ModelHooks))
 _OF_EACH_STEP = """
     on_train_batch_start on_before_zero_grad on_before_backward on_after_backward on_before_optimizer_step
     on_train_batch_end
@@ -42,23 +43,32 @@ class SkipTogether:
         return self._hook.__reduce__()
 
 
-class Readers(dict[str, bool]):
-    """By hook, whether code on any rank might read the batch or draw random numbers in it. All ranks ask together."""
+class Use(NamedTuple):
+    """What a hook's code might do on some rank."""
+
+    reads: bool  # the batch. Lightning's own callbacks may, through a function that the user gave them.
+    writes: bool  # to the module or a generator
+
+
+class Uses(dict[str, Use]):
+    """By hook. All ranks ask together."""
 
     def __init__(self, trainer: Any) -> None:
         super().__init__()
         self._trainer = trainer
 
-    def __missing__(self, hook: str) -> bool:
+    def __missing__(self, hook: str) -> Use:
         trainer = self._trainer
-        own = not all(_is_harmless(each, hook) for each in (*trainer.callbacks, trainer.lightning_module))
-        return self.setdefault(hook, any(trainer.strategy.group.exchange(f"the readers of {hook}", own)))
+        owners = [each for each in (*trainer.callbacks, trainer.lightning_module) if _has_code(each, hook)]
+        own = Use(bool(owners), not all(is_lightnings(each, hook) for each in owners))
+        reads, writes = zip(*trainer.strategy.group.exchange(f"the uses of {hook}", own), strict=True)
+        return self.setdefault(hook, Use(any(reads), any(writes)))
 
 
-def _is_harmless(owner: Any, hook: str) -> bool:
-    if vars(type(owner)).get("reads_batches") is False:
-        return True
-    return is_lightnings(owner, hook) and not isinstance(owner, pl.callbacks.BasePredictionWriter)
+def _has_code(owner: Any, hook: str) -> bool:
+    if vars(type(owner)).get("reads_batches") is False or not callable(getattr(owner, hook, None)):
+        return False
+    return _file(owner, hook) not in _EMPTY_HOOKS
 
 
 def is_lightnings(owner: Any, name: str) -> bool:

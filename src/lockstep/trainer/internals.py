@@ -89,6 +89,17 @@ def replace_method(owner: Any, name: str, function: Callable | None, undo: ExitS
     setattr(owner, name, function)
 
 
+def after_the_last_hook(trainer: Any, undo: ExitStack) -> None:
+    """Have `undo` closed at the very end of a run. After the `teardown` hooks, Lightning calls only the profiler."""
+    describe = trainer.profiler.describe
+
+    def describe_and_close() -> None:
+        with undo:
+            describe()
+
+    replace_method(trainer.profiler, "describe", describe_and_close, undo)
+
+
 def clip_only_gradients_that_exist(plugin: Any, undo: ExitStack) -> None:
     """torch fails to clip by value when there are no gradients, as in a batch that is skipped."""
     replace_method(plugin, "clip_grad_by_value", partial(_clip_by_value, plugin), undo)

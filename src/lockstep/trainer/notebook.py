@@ -68,6 +68,7 @@ class ForkLauncher(pl.strategies.launchers.launcher._Launcher):
 
     def _run(self, rank: int, folder: Path, trainer: Any, call: Callable) -> None:
         processes.die_with_parent()
+        processes.announce_as_launcher()  # the notebook's cells have run before there were ranks
         tempfile.tempdir = str(folder.parent)
         torch.set_num_threads(1)  # OpenMP hangs in a forked process if its parent has used it
         os.environ["LOCAL_RANK"] = str(rank)

@@ -49,7 +49,7 @@ class Runner:
         self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
         self.group, self.device = layout.group, layout.devices[0]
         self.module = trainer.lightning_module
-        self.readers = hooks.Readers(trainer)
+        self.uses = hooks.Uses(trainer)
         self.carry = ResumeState(self.module, self.device)
         self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
         self.latch = latch.Latch()
@@ -78,6 +78,7 @@ class Runner:
     def expect(self, key: tuple, loader: int, fetcher: Any) -> ExitStack:
         """Wraps Lightning's work on the batch that `key` names."""
         self._key, self._place, self._loader, self.skipped = key, key[1:], loader, False
+        self.after_epoch_hooks()
         if internals.takes_iterator(fetcher):  # the step fetches its batches by itself
             self._begin(Batch([], lambda: None, numbered=False))
             self.transferred(None)
@@ -103,6 +104,12 @@ class Runner:
 
     def after_start_hooks(self, hook: str) -> None:
         """Called once for each batch, before its step."""
+
+    def before_epoch_hooks(self) -> None:
+        """Called before hooks that belong to no batch."""
+
+    def after_epoch_hooks(self) -> None:
+        """Called after those, before the next batch and at the end of training."""
 
     def train(self, arguments: tuple) -> Any:
         self._statistics = None

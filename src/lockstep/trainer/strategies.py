@@ -8,19 +8,20 @@ from numbers import Integral
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep import spelling
-from lockstep.distributed import group, processes, rendezvous
+from lockstep.distributed import group, one_rank, processes, rendezvous
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.messages import UsageError
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import checks, internals, loops, metrics, notebook, process
+from lockstep.trainer import checks, internals, loops, metrics, module_state, notebook, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.collectives import Collectives
 from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import keepers_of
+from lockstep.trainer.origins import Origins
 from lockstep.trainer.runner import Layout, Runner
 
 
@@ -68,14 +69,17 @@ class ShardedStrategy(Collectives):
         self.group = group.Group()
         self.watchdog = Watchdog(self.group, timeout)
         self._undo = ExitStack()
+        self._undo_last = ExitStack()  # after the last hooks, which follow `teardown`
 
     def __getstate__(self) -> dict:
-        live = ("runner", "mesh", "group", "watchdog", "_undo")
+        live = ("runner", "mesh", "group", "watchdog", "origins", "_undo", "_undo_last")
         return {name: value for name, value in super().__getstate__().items() if name not in live}
 
     def __setstate__(self, state: dict) -> None:
         super().__setstate__(state)
-        self.group, self._undo = group.Group(), ExitStack()
+        self.group = group.Group()
+        self._undo = ExitStack()
+        self._undo_last = ExitStack()
         self.watchdog = Watchdog(self.group, self.timeout)
 
     @property
@@ -114,6 +118,23 @@ class ShardedStrategy(Collectives):
         if self._checkpoint_io is None:
             self.checkpoint_io = AtomicCheckpointIO()
         loops.install(self.trainer)
+        self.origins = Origins(self.trainer, self.group, self._ranks_were_known())
+        if self.group.size > 1:
+            self._become_one_program()
+
+    def _ranks_were_known(self) -> bool:
+        """Whether rank 0 could tell, before this run, that there are others."""
+        return one_rank.current is None and (self.num_nodes > 1 or not processes.has_started_the_ranks())
+
+    def _become_one_program(self) -> None:
+        """Until the run's last hook. See Note [One program]."""
+        undo = self._undo_last
+        self._place = self.place
+        undo.callback(setattr, self, "_place", None)
+        undo.enter_context(one_rank.shown(self.group))
+        internals.after_the_last_hook(self.trainer, undo)
+        first = self.group.broadcast("the first rank's generators", module_state.global_generators(self.root_device))
+        module_state.set_global_generators(first, self.root_device)
 
     @property
     def pinned_shards(self) -> int | None:
@@ -151,8 +172,14 @@ class ShardedStrategy(Collectives):
     def model_to_device(self) -> None:
         module = self.trainer.lightning_module
         module.to(self.root_device)
-        tensors = [*module.parameters(), *module.buffers()]
-        self.group.share([each for each in tensors if not nn.parameter.is_lazy(each)])
+        self.group.share(self._tensors_of_all_ranks())
+
+    def _tensors_of_all_ranks(self) -> list[Tensor]:
+        module = self.trainer.lightning_module
+        named = (*module.named_parameters(), *module.named_buffers())
+        tensors = {name: x for name, x in named if not nn.parameter.is_lazy(x)}
+        checks.check_same_layers(tensors, self.group)
+        return list(tensors.values())
 
     def setup(self, trainer: pl.Trainer) -> None:
         module = trainer.lightning_module
@@ -162,6 +189,8 @@ class ShardedStrategy(Collectives):
         process.set_up(self._undo, len(self.parallel_devices), ordered)
         metrics.prepare(module, trainer.precision == "64-true", self._undo)
         super().setup(trainer)
+        if self.group.size > 1:  # Lightning finds one rank, and would have all write the same report
+            trainer.profiler.setup(trainer.state.fn, self.local_rank)  # type: ignore[attr-defined]
         for optimizer in self.optimizers:
             # Lightning cannot clip for a fused optimizer that unscales by itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
@@ -177,6 +206,7 @@ class ShardedStrategy(Collectives):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         self.watchdog.stop()
+        self._undo_last.close()
         if not processes.supervised and (why := processes.killed_loader_worker(exception)):
             exception.add_note(why)
         if self.group.size > 1 and not processes.supervised:
@@ -194,7 +224,7 @@ class ShardedStrategy(Collectives):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         checks.unsplit(dataloader, self.group, self._undo)
-        return dataloader
+        return checks.with_first_ranks_length(dataloader, self.group)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         data = super().batch_to_device(batch, device, dataloader_idx)
@@ -275,6 +305,7 @@ class DDPStrategy(ShardedStrategy):
 
     def setup_environment(self) -> None:
         cluster = self.cluster_environment
+        self._undo_last.close()  # a run that failed in a hook for exceptions has not
         cluster.validate_settings(len(self.parallel_devices), self.num_nodes)
         if isinstance(cluster, LightningEnvironment) and self.local_rank > 0 and not processes.supervised:
             processes.die_with_launcher()

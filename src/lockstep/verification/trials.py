@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.batches.randomness import seed_host
+from lockstep.distributed import group, one_rank
 from lockstep.launch import launcher
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import LightningEnvironment, is_overridden, pl
@@ -52,7 +53,8 @@ def run(subject: Subject, variant: Variant, scratch: Path) -> Trace:
 
     def work(spec: WorkerSpec) -> None:
         silence_notices(True)
-        trace = _trial(subject, variant, spec, scratch)
+        with one_rank.shown(group.current):
+            trace = _trial(subject, variant, spec, scratch)
         if spec.rank == 0:
             (scratch / "trace").write_bytes(pickle.dumps(trace))
 
@@ -72,11 +74,10 @@ def _trial(subject: Subject, variant: Variant, spec: WorkerSpec, scratch: Path) 
 
     class Traced(base):
         def process_dataloader(self, loader: Any) -> Any:
-            loader = super().process_dataloader(loader)
-            if not checks.has_samples(loader):
-                return loader
-            checks.check_loader(loader, self.group)
-            return _shortened(loader, subject, model)
+            if checks.has_samples(loader):
+                checks.unsplit(loader, self.group, self._undo)
+                loader = _shortened(loader, subject, model)
+            return super().process_dataloader(loader)
 
     strategy = Traced(
         variant.shards or subject.shards,

@@ -37,7 +37,10 @@ def product(func: Any, input: Any, other: Any) -> Any:
 
 @rule("addmm")
 def addmm(func: Any, input: Tensor, mat1: Any, mat2: Tensor, **factors: Any) -> Any:
-    if type(mat1) is not Sharded or mat1.shard_dim != 0 or (aligned := broadcast(mat1, 2, [input])) is None:
+    if type(mat1) is not Sharded or mat1.shard_dim != 0:
+        return NotImplemented
+    aligned = broadcast(mat1, 2, [_if_read(input, factors)])
+    if aligned is None:
         return NotImplemented
     return from_local(
         for_each_shard(mat1.partition.mesh, func, aligned[0], mat1.local_shards, mat2, **factors), 0, mat1.partition
@@ -49,7 +52,13 @@ def baddbmm(func: Any, input: Tensor, batch1: Tensor, batch2: Tensor, **factors:
     x = first_sharded(batch1, batch2)
     if x is None or x.shard_dim != 0 or len(batch1) != len(batch2):
         return NotImplemented
-    return pointwise(func, input, batch1, batch2, **factors)
+    return pointwise(func, _if_read(input, factors), batch1, batch2, **factors)
+
+
+def _if_read(input: Tensor, factors: dict[str, Any]) -> Tensor:
+    """With beta=0, attention layers pass uninitialised memory, which the check of operands would find to differ."""
+    is_unread = factors.get("beta") == 0 and type(input) is Tensor and not input.requires_grad
+    return input.new_zeros(()).expand(input.shape) if is_unread else input
 
 
 @rule("einsum")

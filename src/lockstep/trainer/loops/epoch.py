@@ -32,7 +32,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         state, self.feed_state = self.feed_state, None
         trainer.fit_loop.feed.start(data_fetcher, trainer.current_epoch, self.batch_progress.current.ready, state)
-        runner_of(trainer).readers.clear()  # a tuner, for one, swaps the callbacks
+        runner_of(trainer).uses.clear()  # a tuner, for one, swaps the callbacks
 
     @property
     def done(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lockstep.batches.collation import host_generators_kept
+from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.loops import common
@@ -17,15 +18,19 @@ class FedLoop:
     _data_fetcher: Any
     feed: Any = None
 
+    def setup_data(self) -> None:
+        with one_rank.loading(is_alone=False):
+            super().setup_data()  # type: ignore[misc]
+
     def reset(self) -> None:
         trainer, combined = self.trainer, self._combined_loader
         if self.feed is None or self.feed.combined is not combined:
             if self.feed is not None:
                 self.feed.close()
-            self.feed = Feed(trainer, combined, trains=False)
+            self.feed = Feed(self, trains=False)
         with unopened(combined):
             super().reset()  # type: ignore[misc]
-        runner_of(trainer).readers.clear()
+        runner_of(trainer).uses.clear()
         with host_generators_kept():  # a stream's first batch is read now, and hooks follow
             self.feed.start(self._data_fetcher)
 
@@ -44,6 +49,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
     def run(self) -> Any:
         trainer, runner = self.trainer, runner_of(self.trainer)
         self.samples, self.values = 0, {}
+        runner.before_epoch_hooks()
         if trainer.sanity_checking:
             untouched = runner.carry.snapshot()
             outputs = super().run()
@@ -59,6 +65,10 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
     def on_run_start(self) -> None:
         runner_of(self.trainer).watchdog.progress("the start of an evaluation")
         super().on_run_start()
+
+    def on_run_end(self) -> Any:
+        runner_of(self.trainer).before_epoch_hooks()
+        return super().on_run_end()
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, runner = self.trainer, runner_of(self.trainer)

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.internals import call_callbacks, call_module
@@ -30,7 +31,7 @@ class FitLoop(pl.loops._FitLoop):
         super().run()
 
     def setup_data(self) -> None:
-        with ExitStack() as self._setting_up:
+        with ExitStack() as self._setting_up, one_rank.loading(is_alone=False):
             super().setup_data()
         del self._setting_up
 
@@ -39,7 +40,7 @@ class FitLoop(pl.loops._FitLoop):
         super()._load_combined_loader_states()
         if self.feed is not None:
             self.feed.close()
-        self.feed = Feed(self.trainer, self._combined_loader, trains=True)
+        self.feed = Feed(self, trains=True)
         self._setting_up.enter_context(unopened(self._combined_loader))
 
     def teardown(self) -> None:
@@ -96,6 +97,7 @@ class FitLoop(pl.loops._FitLoop):
         trainer, loop, connector = self.trainer, self.epoch_loop, self.trainer._logger_connector
         whole_epoch = loop._num_ready_batches_reached()
         runner_of(trainer).check_finite()
+        runner_of(trainer).before_epoch_hooks()
         publish_to_progress_bar(trainer, loop._results)
         connector.epoch_end_reached()
         self.epoch_progress.increment_processed()
@@ -114,6 +116,10 @@ class FitLoop(pl.loops._FitLoop):
         if whole_epoch:
             keep(trainer)
         interrupt(signal)
+
+    def on_run_end(self) -> None:
+        super().on_run_end()
+        runner_of(self.trainer).after_epoch_hooks()
 
     def _warn_if_modules_in_eval_mode(self) -> None:
         """Those that are left in eval mode are frozen on purpose."""

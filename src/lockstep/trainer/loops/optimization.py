@@ -3,7 +3,6 @@
 from typing import Any
 
 from lockstep.lightning_api import pl
-from lockstep.trainer import internals
 from lockstep.trainer.loops.common import runner_of
 
 
@@ -20,9 +19,7 @@ class Optimization(pl.loops.optimization.automatic._AutomaticOptimization):
         return output
 
     def _training_step(self, kwargs: Any) -> Any:
-        """Lightning's refuses a distributed step that returns None, since its ranks might not all do so."""
-        output = internals.call_strategy(self.trainer, "training_step", *kwargs.values())
-        self._latest = self.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+        self._latest = super()._training_step(kwargs)
         return self._latest
 
     def _make_backward_fn(self, optimizer: Any) -> Any:

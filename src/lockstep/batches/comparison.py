@@ -1,0 +1,148 @@
+"""Checks that the ranks hold the same data. See Note [One program].
+
+Each loads a few of the same samples under the same seed. A field that differs between two loads on one rank, as
+noise without a seed does, says nothing about the data and is left out.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from lockstep.batches import holdings
+from lockstep.batches.bookmarks import fingerprint
+from lockstep.batches.collation import Setting
+from lockstep.messages import UsageError, notice
+from lockstep.sharding.memory import has_plain_memory
+
+_CAUSES = (
+    "a split without a seed, classes numbered in a set's order (use sorted), files listed in the disk's order, "
+    "or other files on each node"
+)
+
+
+class Probe(NamedTuple):
+    """What a rank has found in a few samples."""
+
+    fields: dict[str, str]  # a fingerprint for each, such as "[1]" or "['label']"
+    sample_bytes: int  # of tensors, arrays and pictures, on average
+
+    @classmethod
+    def of(cls, samples: list) -> "Probe":
+        values = defaultdict(list)
+        size = 0
+        for sample in samples:
+            for path, leaf in tree_flatten_with_path(sample)[0]:
+                values[keystr(path)].append(leaf)
+                size += _bytes_in(leaf)
+        return cls({name: fingerprint(leaves) for name, leaves in values.items()}, size // max(len(samples), 1))
+
+
+def _bytes_in(value: object) -> int:
+    if isinstance(value, Tensor):
+        return value.numel() * value.itemsize
+    return np.asarray(value).nbytes if hasattr(type(value), "__array_interface__") else 0
+
+
+def difference_in_samples(setting: Setting, data: object, first: Probe, load_again: Callable[[], Probe]) -> str | None:
+    """How the ranks' samples differ, if they do. All ranks call this together, with the `data` that they read."""
+    group = setting.group
+    if len(set(group.exchange("the check of the data", fingerprint(sorted(first.fields.items()))))) == 1:
+        return None
+    own = first.fields, _unequal(first.fields, load_again().fields)
+    fields, noisy = zip(*group.exchange("the check of the data's fields", own), strict=True)
+    left_out = set().union(*noisy)
+    for rank, of_rank in enumerate(fields):
+        if names := _unequal(fields[0], of_rank) - left_out:
+            return f"sample{min(names)} is another on rank {rank} than on rank 0"
+    if set().union(*fields) - left_out:
+        return None
+    # Every field is noise, as in a stream that shuffles without a seed. So only the objects can be compared.
+    held = [(path, brief(value)) for path, value in holdings.holdings(data, setting.stop_at)]
+    if len(set(group.exchange("the check of what the data holds", fingerprint(held)))) > 1:
+        return "its samples change from one load to the next, and its attributes differ"
+    return None
+
+
+def _unequal(one: dict[str, str], other: dict[str, str]) -> set[str]:
+    return {name for name in one.keys() | other.keys() if one.get(name) != other.get(name)}
+
+
+def brief(value: object) -> object:
+    """What to compare of a value that `holdings` has found: of a long array, its shape and some rows."""
+    if isinstance(value, holdings.Generator) or (isinstance(value, Tensor) and not has_plain_memory(value)):
+        return None
+    if isinstance(value, Tensor | np.ndarray) and value.ndim:
+        return tuple(value.shape), value[:: len(value) // holdings.LONG + 1]
+    return value
+
+
+def difference_in_layout(setting: Setting, data: object, with_contents: bool) -> str | None:
+    """The same for what is known of an indexed data set without loading it: its size, its subsets and its tensors."""
+    size = len(data) if hasattr(data, "__len__") else None
+    own = size, _checksum(data) if with_contents else 0
+    sizes, checksums = zip(*setting.group.exchange("the check of a data set", own), strict=True)
+    for rank in range(1, setting.group.size):
+        if sizes[rank] != sizes[0]:
+            return f"rank 0 has {sizes[0]} samples, and rank {rank} has {sizes[rank]}"
+        if checksums[rank] != checksums[0]:
+            return f"rank {rank} has other rows than rank 0"
+    return None
+
+
+def _checksum(data: object) -> int:
+    if isinstance(data, Subset):
+        return hash((zlib.crc32(repr([int(index) for index in data.indices]).encode()), _checksum(data.dataset)))
+    if isinstance(data, ConcatDataset):
+        return hash(tuple(map(_checksum, data.datasets)))
+    if isinstance(data, TensorDataset):
+        return hash(tuple(_checksum_of_rows(each) for each in data.tensors if has_plain_memory(each)))
+    return 0
+
+
+def _checksum_of_rows(x: Tensor) -> int:
+    rows = x.detach()[:: x.nbytes // 2**26 + 1]  # 64 MB take a moment
+    return zlib.crc32(rows.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+
+
+def read_on_first_rank(setting: Setting, data: object, read: Callable[[], Iterator], compare: bool) -> Iterator:
+    """What `read` gives, on rank 0, and nothing on the others. Each item has a batch as its `data`.
+
+    To compare, the other ranks read a first batch too. Rank 0 uses its own, since reading may use the data up.
+    """
+    is_first_rank = setting.group.rank == 0
+    if not (compare and setting.may_be_split):
+        return read() if is_first_rank else iter(())
+    items = read()
+    first = list(islice(items, 1))
+    probe = Probe.of([item.data for item in first])
+
+    def load_again() -> Probe:
+        return probe if is_first_rank else Probe.of([item.data for item in islice(read(), 1)])
+
+    if difference := difference_in_samples(setting, data, probe, load_again):
+        take_first_ranks(setting, data, difference)
+    return chain(first, items) if is_first_rank else iter(())
+
+
+def take_first_ranks(setting: Setting, data: object, difference: str) -> None:
+    """Say that rank 0 loads for all. Refuse where it may hold only its own part."""
+    found = f"The ranks hold different data in {type(data).__name__}: {difference}."
+    if setting.may_be_split:
+        raise refusal(found)
+    notice(f"{found} So rank 0 loads it for all, which is slower. The usual causes are {_CAUSES}.", once=True)
+
+
+def refusal(found: str) -> UsageError:
+    return UsageError(
+        f"{found} It was set up before the Trainer ran, where a rank can take its own part, so rank 0's may not be "
+        f"all of it. Do not split it by rank, since each batch is cut for you. Other causes are {_CAUSES}. "
+        "Seed the script before it makes the data, as with torch.manual_seed(0) or pl.seed_everything(0)."
+    )

@@ -1,0 +1,101 @@
+"""Seeds the generators that a data set or a collate function keeps for itself, as albumentations and MONAI do."""
+
+import pickle
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.batches import holdings
+from lockstep.batches.holdings import Generator
+from lockstep.batches.randomness import derive, host_state, seed_host
+
+
+class Generators:
+    """The global generators, and those inside `owner`. The search for them does not enter `stop_at`."""
+
+    def __init__(self, owner: object, stop_at: Sequence[object]) -> None:
+        self._owner = owner
+        self._stop_at = stop_at
+        self._own: dict[str, Generator] | None = None
+        self._has_looked_again = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """A spawned worker gets a copy of the owner, and no more."""
+        return vars(Generators(self._owner, ()))
+
+    def forget(self) -> None:
+        """Call when the owner may have made new generators: in a new worker, and after the hooks of an epoch."""
+        self._own = None
+        self._has_looked_again = False
+
+    @property
+    def own(self) -> dict[str, Generator]:
+        if self._own is None:
+            self._own = holdings.generators(self._owner, self._stop_at)
+        return self._own
+
+    def finds_more(self) -> bool:
+        """Call after each use of the owner. Whether its first use has made a generator."""
+        if self._has_looked_again:
+            return False
+        before = list(self.own.values())
+        self._own = None
+        self._has_looked_again = True
+        return any(each not in before for each in self.own.values())
+
+    def seed(self, seed: int) -> None:
+        seed_host(seed)
+        for path, generator in self.own.items():
+            _seed(generator, derive(seed, path))
+
+    def state(self) -> tuple:
+        """Changes whenever anything draws."""
+        return host_state(), [pickle.dumps(get_state(each)) for each in self.own.values()]
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Afterwards the owner's generators are as they were, since a sampler or the model may share them."""
+        states = [(each, get_state(each)) for each in self.own.values()]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                set_state(generator, state)
+
+
+def get_state(generator: Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate()
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _seed(generator: Generator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator._bit_generator, np.random.MT19937):
+        generator.seed(seed % 2**32)
+    else:
+        generator.set_state(type(generator._bit_generator)(seed).state)  # type: ignore[arg-type]

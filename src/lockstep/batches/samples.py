@@ -1,0 +1,80 @@
+"""Fetches and collates samples by index, in a loader worker if there are any."""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset
+
+from lockstep.batches import collation, parcels
+from lockstep.batches.collation import Collate, Setting
+from lockstep.batches.comparison import Probe
+from lockstep.batches.generators import Generators
+from lockstep.batches.randomness import derive
+
+
+class Want(Enum):
+    """What a job gives."""
+
+    BATCHES = auto()  # a list with each group, collated
+    PARCEL = auto()  # its one group, collated and packed for all ranks
+    SAMPLES = auto()  # its one group as it is, for `collation.unpacked`
+    PROBE = auto()  # the `Probe` of its one group
+
+
+class Job(NamedTuple):
+    """What a worker loads of one batch."""
+
+    want: Want
+    seed: int
+    groups: list[list[int]]  # of indices: the batch, or this process's shards
+
+
+class Fetcher(Dataset):
+    """The data set of our own DataLoader, whose indices are jobs."""
+
+    def __init__(self, loader: DataLoader, setting: Setting) -> None:
+        self.dataset = loader.dataset
+        self.collate = Collate(loader.collate_fn, setting.stop_at)
+        self._generators = Generators(loader.dataset, setting.stop_at)
+        self._shard_count = setting.shards_to_send
+        self._draws = False  # whether the data set has been seen to draw random numbers
+
+    def forget_generators(self) -> None:
+        self._generators.forget()
+        self.collate.generators.forget()
+
+    def __getitem__(self, job: Job) -> Any:
+        groups = [self._samples(job.seed, indices) for indices in job.groups]
+        if job.want is Want.BATCHES:
+            return [self.collate(job.seed, *each) for each in zip(job.groups, groups, strict=True)]
+        [samples] = groups
+        if job.want is Want.PARCEL:
+            return self.parcel(job.seed, job.groups[0], samples)
+        if job.want is Want.SAMPLES:
+            return collation.packed(samples)
+        if isinstance(samples, list):
+            return Probe.of(samples)
+        return Probe.of([samples])._replace(sample_bytes=0)  # `__getitems__` has made a batch of them
+
+    def parcel(self, seed: int, indices: list[int], samples: list) -> parcels.Parcel:
+        return parcels.pack(self.collate(seed, indices, samples), len(indices), self._shard_count)
+
+    def _samples(self, seed: int, indices: list[int]) -> list:
+        # A seed for each sample makes augmentation independent of shards and workers. Only random data pays for it.
+        generators = self._generators
+        if not self._draws:
+            with generators.kept():
+                before = generators.state()
+                samples = self._fetch(indices)
+                self._draws = generators.state() != before
+        if self._draws:
+            samples = []
+            with generators.kept():
+                for index in indices:
+                    generators.seed(derive(seed, index))
+                    samples += self._fetch([index])
+        return self._samples(seed, indices) if generators.finds_more() else samples
+
+    def _fetch(self, indices: list[int]) -> list:
+        fetch_many = getattr(self.dataset, "__getitems__", None)
+        return fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
