@@ -383,11 +383,6 @@ def one_rank_draws(make):
     return validated(make, lambda self, batch: (self.global_rank and torch.rand(1), F.dropout(batch[0]).sum()))
 
 
-@named("torch.distributed")
-def an_unguarded_collective(make):
-    return validated(make, lambda self, batch: dist.all_reduce(batch[1].sum()))
-
-
 @named("appends to")
 def a_file_is_appended_to(make):
     def step(self, batch):

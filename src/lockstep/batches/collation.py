@@ -12,9 +12,10 @@ from torch.utils.data import get_worker_info
 
 from lockstep.batches.generators import Generators
 from lockstep.batches.randomness import derive
-from lockstep.distributed import pickling, processes
+from lockstep.distributed import one_rank, pickling, processes
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
+from lockstep.sharding import batch_state
 from lockstep.sharding.mesh import Mesh
 
 
@@ -146,6 +147,18 @@ def unless_stuck(batches: Iterator, group: Group, may_stop: Callable[[], bool], 
         if batch is None:
             return
         yield batch
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """For the user's loading code. No other rank runs it alike, so it finds no ranks and no step, even inside one."""
+    outer = batch_state.current
+    batch_state.current = None
+    try:
+        with one_rank.loading(is_alone=True):
+            yield
+    finally:
+        batch_state.current = outer
 
 
 def unchanged(item: Any) -> Any:

@@ -17,7 +17,6 @@ from lockstep.batches.orders import Order, Orders
 from lockstep.batches.parcels import Parcel
 from lockstep.batches.randomness import derive
 from lockstep.batches.samples import Fetcher, Job, Want
-from lockstep.distributed import one_rank
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.per_shard import PerShard
 
@@ -207,7 +206,7 @@ class IndexedLoader(Loader):
     def _load_now(self, job: Job) -> Any:
         # A data set that is meant for workers may open files, which the next epoch's workers must not inherit.
         self._fetcher.forget_generators()
-        with collation.host_generators_kept(), one_rank.loading(is_alone=True):
+        with collation.host_generators_kept(), collation.reading():
             [loaded] = workers.start(self._inner_loader([job], num_workers=1, persistent_workers=False))
         return loaded
 

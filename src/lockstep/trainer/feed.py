@@ -11,12 +11,11 @@ from torch.utils.data import IterableDataset
 
 from lockstep.batches import combining
 from lockstep.batches.bookmarks import is_stateful
-from lockstep.batches.collation import Batch, Loader, Position, Setting, host_generators_kept, unless_stuck
+from lockstep.batches.collation import Batch, Loader, Position, Setting, host_generators_kept, reading, unless_stuck
 from lockstep.batches.iterables import BatchLoader
 from lockstep.batches.loader import IndexedLoader
 from lockstep.batches.randomness import derive
 from lockstep.batches.streams import StreamLoader
-from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
 from lockstep.trainer import checks, internals
 from lockstep.trainer.resume_state import is_plain
@@ -101,7 +100,7 @@ class Feed:
         """An earlier batch of this epoch. A stream cannot go back without being read again from its start."""
         if not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
             return None
-        with one_rank.loading(is_alone=True):
+        with reading():
             if len(self.loaders) == 1:
                 return next(self._together(epoch, number, [Position(done=number)]))[0]
             return next(islice(self._together(epoch, 0, [Position()] * len(self.loaders)), number, None))[0]
@@ -109,7 +108,7 @@ class Feed:
     def catch_up(self, epoch: int, state: dict) -> None:
         """For a run that resumes after this epoch."""
         for loader, end in zip(self.loaders, state.get("loaders", ()), strict=False):
-            with one_rank.loading(is_alone=True):
+            with reading():
                 loader.catch_up(epoch, Position(**end), exhausted=internals.sized_len(self) is None)
 
     def close(self) -> None:
@@ -157,9 +156,8 @@ def _loader(original: Any, seed: int, setting: Setting) -> Loader:
 
 
 def _read_alone(batches: Iterator[tuple]) -> Iterator[tuple]:
-    """See Note [One program]."""
     while True:
-        with one_rank.loading(is_alone=True):
+        with reading():
             item = next(batches, None)
         if item is None:
             return
