@@ -1,6 +1,5 @@
 """What all kinds of loader have in common: their interface, and collating."""
 
-import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
 from lockstep.batches.generators import Generators
 from lockstep.batches.randomness import derive
-from lockstep.distributed import one_rank, pickling, processes
+from lockstep.distributed import one_rank, processes
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 from lockstep.sharding import batch_state
@@ -109,15 +107,6 @@ class Collate:
 def copied(samples: Any) -> Any:
     """Collators often pop a key, and the same samples may be collated again."""
     return [dict(each) if type(each) is dict else each for each in samples] if type(samples) is list else samples
-
-
-def packed(value: Any) -> Any:
-    """In a loader worker, one message, where its queue would open a file for each tensor."""
-    return value if get_worker_info() is None else pickling.pickled(value)
-
-
-def unpacked(value: Any) -> Any:
-    return pickle.loads(value) if isinstance(value, bytes) else value
 
 
 def unless_stuck(batches: Iterator, group: Group, may_stop: Callable[[], bool], save: Callable[[], None]) -> Iterator:

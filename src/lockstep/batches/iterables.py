@@ -43,7 +43,7 @@ class BatchLoader(Loader):
         self._laps += 1
         items = comparison.read_on_first_rank(self.setting, self.original, read, compare=self._laps == 1)
         made = (parcels.pack(data, len(note.indices), self.setting.shards_to_send, note) for note, data in items)
-        while (delivery := parcels.deliver(self.setting, next(made, None), self.original)[0]) is not None:
+        while (delivery := parcels.deliver(self.setting, next(made, None), self.original).get(0)) is not None:
             yield Batch(delivery.note.indices, delivery.open, numbered=False), delivery.note.position
 
     def _read(self, key: tuple, start: Position) -> Iterator[_Item]:

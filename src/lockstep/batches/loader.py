@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from lockstep.batches import collation, comparison, parcels, whole, workers
+from lockstep.batches import collation, comparison, handover, parcels, whole, workers
 from lockstep.batches.collation import Batch, Loader, Position, Setting
+from lockstep.batches.comparison import Probe
 from lockstep.batches.orders import Order, Orders
 from lockstep.batches.parcels import Parcel
 from lockstep.batches.randomness import derive
@@ -20,9 +21,9 @@ from lockstep.batches.samples import Fetcher, Job, Want
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.per_shard import PerShard
 
-FIRST_PROBE = 12  # samples that the ranks compare before the first batch
-LATER_PROBE = 4  # and before each later lap, and at batch 1024, 2048 and so on of a long one
-LARGE_BYTES = 2**28  # of whole batches, one in each worker. Beyond it, workers load a shard's worth at a time.
+FIRST_PROBE = 12  # samples that the ranks compare before the first batch, and at batch 1024, 2048 and so on of a lap
+LATER_PROBE = 4  # and before each later lap
+LARGE_BYTES = 2**27  # of whole batches, one in each worker. Beyond it, workers load a shard's worth at a time.
 
 
 class TensorRows(TensorDataset):
@@ -69,15 +70,23 @@ class IndexedLoader(Loader):
             orders = max(start.orders, epoch, self._orders.drawn)
             self._lap = _Lap(key, orders, self._orders.draw(key, orders))
         _, orders, order = self._lap
-        self._compare_data(order[start.done :])
+        was_compared = self._sample_bytes is not None
+        if not was_compared:
+            self._compare_data(order[start.done :])
         if self._to_rehearse and self._maker is Maker.EACH_SHARD:
             self._rehearse(order)
 
         done = start.done
+        probe = self._probe(order[done:], LATER_PROBE) if was_compared and not self._tensors else None
         while done < len(order):
             maker = self._maker
             jobs = [Job(Want.BATCHES, derive(*key, at), [order[at]]) for at in range(done, len(order))]
-            for open_batch in self._openers(jobs, derive(*key, self.group.rank)):
+            own = self._own_jobs(jobs)
+            loaded = self._run([probe, *own] if probe else own, derive(*key, self.group.rank))
+            if probe:  # it goes ahead of the batches, and so needs no worker of its own
+                self._compare_samples(probe, next(loaded))
+                probe = None
+            for open_batch in self._openers(jobs, loaded) if self._maker is maker else ():
                 done += 1
                 yield Batch(order[done - 1], open_batch), Position(start.lap, done, orders=orders)
                 if done >= 1024 and done.bit_count() == 1:
@@ -98,22 +107,31 @@ class IndexedLoader(Loader):
         self.close()
 
     def _compare_data(self, order: Order) -> None:
-        is_first = self._sample_bytes is None
-        keeps_its_copy = not is_first and self.original.persistent_workers
-        if self.group.size == 1 or self._maker is Maker.FIRST_RANK or keeps_its_copy or not order:
-            return
+        if job := self._probe(order, FIRST_PROBE):
+            self._compare_samples(job, self._load_now(job))
+
+    def _probe(self, order: Order, count: int) -> Job | None:
+        """The job that loads samples to compare, unless that is needless or the data sets plainly differ."""
+        if self.group.size == 1 or self._maker is Maker.FIRST_RANK or not order:
+            return None
         data = self.original.dataset
-        difference = comparison.difference_in_layout(self.setting, data, with_contents=is_first)
-        if difference is None:
-            indices = list(chain(*order))
-            count = min(len(indices), FIRST_PROBE if is_first else LATER_PROBE)
-            job = Job(Want.PROBE, 0, [[indices[at] for at in np.linspace(0, len(indices) - 1, count, dtype=int)]])
-            probe = self._load_now(job)
-            self._sample_bytes = probe.sample_bytes
-            difference = comparison.difference_in_samples(self.setting, data, probe, partial(self._load_now, job))
-        if difference is not None:
-            comparison.take_first_ranks(self.setting, data, difference)
-            self._change_maker(Maker.FIRST_RANK)
+        if difference := comparison.difference_in_layout(self.setting, data, with_contents=self._sample_bytes is None):
+            self._leave_to_first_rank(difference)
+            return None
+        indices = list(chain(*order))
+        places = np.linspace(0, len(indices) - 1, min(count, len(indices)), dtype=int)
+        return Job(Want.PROBE, 0, [[indices[at] for at in places]])
+
+    def _compare_samples(self, job: Job, found: Probe) -> None:
+        if self._sample_bytes is None:
+            self._sample_bytes = self.group.broadcast("the size of a sample", found.sample_bytes)
+        again = partial(self._load_now, job)
+        if difference := comparison.difference_in_samples(self.setting, self.original.dataset, found, again):
+            self._leave_to_first_rank(difference)
+
+    def _leave_to_first_rank(self, difference: str) -> None:
+        comparison.take_first_ranks(self.setting, self.original.dataset, difference)
+        self._change_maker(Maker.FIRST_RANK)
 
     def _rehearse(self, order: Order) -> None:
         assert self.mesh is not None
@@ -124,7 +142,7 @@ class IndexedLoader(Loader):
         reason = None
         if self.group.rank == 0:
             samples = self._load_now(Job(Want.SAMPLES, 0, [own if len(own) > 1 else indices[:2]]))
-            reason = whole.why_not_by_shard(self._fetcher.collate, collation.unpacked(samples))
+            reason = whole.why_not_by_shard(self._fetcher.collate, handover.unpacked(samples))
         self._to_rehearse = False
         if reason := self.group.broadcast("the rehearsal of a collate function", reason):
             self._give_up_shards(reason)
@@ -134,27 +152,54 @@ class IndexedLoader(Loader):
         self._change_maker(self._for_whole_batches)
         whole.give_up(self.mesh, self.original.collate_fn, reason)
 
-    # Making batches. Each job here is for a whole one.
+    # Making batches. `jobs` has one for each whole batch.
 
-    def _openers(self, jobs: list[Job], worker_seed: int) -> Iterator[Callable[[], Any]]:
-        """For each job, the function that gives its batch."""
+    def _own_jobs(self, jobs: list[Job]) -> list[Job]:
+        """What this process loads for them."""
         if self._maker is Maker.THIS_PROCESS:
-            for [batch] in self._load(jobs, worker_seed):
-                yield partial(collation.unchanged, batch)
-        elif self._maker is Maker.EACH_SHARD:
+            return jobs
+        if self._maker is Maker.EACH_SHARD:
             assert self.mesh is not None
             shards = self.mesh.shard_count, self.mesh.local_ids
-            own = [job._replace(groups=whole.own_rows(job.groups[0], *shards)) for job in jobs]
-            for job, parts in zip(jobs, self._load(own, worker_seed), strict=True):
-                yield partial(self._join, job, parts)
+            return [job._replace(groups=whole.own_rows(job.groups[0], *shards)) for job in jobs]
+        if self._loads_pieces:
+            return [Job(Want.SAMPLES, job.seed, [piece]) for job in self._turns(jobs) for piece in self._pieces(job)]
+        return [job._replace(want=Want.PARCEL) for job in self._turns(jobs)]
+
+    def _openers(self, jobs: list[Job], loaded: Iterator) -> Iterator[Callable[[], Any]]:
+        """For each job, the function that gives its batch. `loaded` has the results of `_own_jobs`."""
+        if self._maker is Maker.THIS_PROCESS:
+            yield from (partial(collation.unchanged, batch) for [batch] in loaded)
+        elif self._maker is Maker.EACH_SHARD:
+            yield from (partial(self._join, job, next(loaded)) for job in jobs)
         else:
-            makers = self.group.size if self._maker is Maker.IN_TURNS else 1
-            made = self._parcels(jobs[self.group.rank :: makers] if self.group.rank < makers else [], worker_seed)
+            made = (self._from_pieces(job, loaded) for job in self._turns(jobs)) if self._loads_pieces else loaded
             # A round at a time, or ranks without workers would wait for each other in turn.
-            for _ in range(0, len(jobs), makers):
-                yield from (
-                    each.open for each in parcels.deliver(self.setting, next(made, None), self.original) if each
-                )
+            for _ in range(0, len(jobs), self._makers):
+                deliveries = parcels.deliver(self.setting, next(made, None), self.original)
+                while deliveries:
+                    yield deliveries.pop(min(deliveries)).open
+
+    @property
+    def _makers(self) -> int:
+        return self.group.size if self._maker is Maker.IN_TURNS else 1
+
+    def _turns(self, jobs: list[Job]) -> list[Job]:
+        return jobs[self.group.rank :: self._makers] if self.group.rank < self._makers else []
+
+    @property
+    def _loads_pieces(self) -> bool:
+        """Whether whole batches would take too much of the workers' memory. This process then collates."""
+        rows = max(map(len, self._lap.order), default=0)
+        in_workers = self.original.num_workers * rows * (self._sample_bytes or 0)
+        return self._maker is Maker.IN_TURNS and in_workers > LARGE_BYTES
+
+    def _pieces(self, job: Job) -> list[list[int]]:
+        return whole.own_rows(job.groups[0], self.group.size, range(self.group.size))
+
+    def _from_pieces(self, job: Job, loaded: Iterator) -> Parcel:
+        samples = [sample for _ in self._pieces(job) for sample in handover.unpacked(next(loaded))]
+        return self._fetcher.parcel(job.seed, job.groups[0], samples)
 
     def _join(self, job: Job, parts: list) -> Any:
         assert self.mesh is not None
@@ -165,40 +210,23 @@ class IndexedLoader(Loader):
         if self.group.size == 1:
             return self._load_now(job)[0]
         parcel = self._load_now(job._replace(want=Want.PARCEL)) if self.group.rank == 0 else None
-        first, *_ = parcels.deliver(self.setting, parcel, self.original)
-        assert first is not None
-        return first.open()
-
-    def _parcels(self, jobs: list[Job], worker_seed: int) -> Iterator[Parcel]:
-        if not jobs:
-            return
-        in_workers = self.original.num_workers * len(jobs[0].groups[0]) * (self._sample_bytes or 0)
-        if self._maker is Maker.FIRST_RANK or in_workers <= LARGE_BYTES:
-            # A rank's batch lasts for a whole round, so fewer need to wait in its workers' queues.
-            depth = workers.prefetch_factor(self.original, self.group.size if self._maker is Maker.IN_TURNS else 1)
-            yield from self._run([job._replace(want=Want.PARCEL) for job in jobs], worker_seed, prefetch_factor=depth)
-            return
-        pieces = [whole.own_rows(job.groups[0], self.group.size, range(self.group.size)) for job in jobs]
-        small_jobs = [
-            Job(Want.SAMPLES, job.seed, [piece]) for job, own in zip(jobs, pieces, strict=True) for piece in own
-        ]
-        loaded = map(collation.unpacked, self._run(small_jobs, worker_seed))
-        for job, own in zip(jobs, pieces, strict=True):
-            yield self._fetcher.parcel(job.seed, job.groups[0], list(chain(*islice(loaded, len(own)))))
+        return parcels.deliver(self.setting, parcel, self.original)[0].open()
 
     # Running jobs
 
-    def _load(self, jobs: list[Job], worker_seed: int) -> Iterator[list]:
-        return (
-            self._take(jobs)
-            if self._tensors
-            else self._run(jobs, worker_seed, pin_memory=self.setting.pins(self.original))
-        )
-
-    def _run(self, jobs: list[Job], worker_seed: int, **changes: Any) -> Iterator:
+    def _run(self, jobs: list[Job], worker_seed: int) -> Iterator:
+        is_sent = self._maker in (Maker.IN_TURNS, Maker.FIRST_RANK)
+        if not jobs:
+            return iter(())
+        if self._tensors and not is_sent:
+            return self._take(jobs)
         self._jobs[:] = jobs
         if self._inner is None:
-            self._inner = self._inner_loader(self._jobs, **changes)
+            self._inner = self._inner_loader(
+                self._jobs,
+                pin_memory=self.setting.pins(self.original) and not is_sent,  # else it is pinned as it arrives
+                prefetch_factor=workers.prefetch_factor(self.original, self._makers),
+            )
         self._inner.generator.manual_seed(worker_seed)  # for `worker_init_fn`
         self._fetcher.forget_generators()
         return workers.start(self._inner)

@@ -200,17 +200,15 @@ class _Filler(pickle.Unpickler):
         return self._tensors[number]
 
 
-def deliver(setting: Setting, own: Parcel | None, loader: object) -> list[Delivery | None]:
+def deliver(setting: Setting, own: Parcel | None, loader: object) -> dict[int, Delivery]:
     """Every rank that has made a batch of the user's loader sends it, all at once. Returns what came from each rank."""
     group, mesh, pin = setting.group, setting.mesh, setting.pins(loader)
     assert mesh is not None
     labels = group.exchange("the sending of batches", own and own.label)
-    deliveries = [None if label is None else Delivery(label, mesh, pin) for label in labels]
+    deliveries = {rank: Delivery(label, mesh, pin) for rank, label in enumerate(labels) if label is not None}
     sends: list[tuple[int, Tensor]] = []
     receives: list[tuple[int, Tensor]] = []
-    for maker, delivery in enumerate(deliveries):
-        if delivery is None:
-            continue
+    for maker, delivery in deliveries.items():
         for number, route in delivery.routes.items():
             like = _rows_of(torch.empty(route.shape, dtype=route.dtype, device="meta"), route, mesh, group.rank)
             with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset
 
-from lockstep.batches import collation, parcels
+from lockstep.batches import handover, parcels
 from lockstep.batches.collation import Collate, Setting
 from lockstep.batches.comparison import Probe
 from lockstep.batches.generators import Generators
@@ -17,7 +17,7 @@ class Want(Enum):
 
     BATCHES = auto()  # a list with each group, collated
     PARCEL = auto()  # its one group, collated and packed for all ranks
-    SAMPLES = auto()  # its one group as it is, for `collation.unpacked`
+    SAMPLES = auto()  # its one group as it is, for `handover.unpacked`
     PROBE = auto()  # the `Probe` of its one group
 
 
@@ -51,7 +51,7 @@ class Fetcher(Dataset):
         if job.want is Want.PARCEL:
             return self.parcel(job.seed, job.groups[0], samples)
         if job.want is Want.SAMPLES:
-            return collation.packed(samples)
+            return handover.packed(samples)
         if isinstance(samples, list):
             return Probe.of(samples)
         return Probe.of([samples])._replace(sample_bytes=0)  # `__getitems__` has made a batch of them

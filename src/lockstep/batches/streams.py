@@ -7,14 +7,14 @@ ranks their rows. Without workers, rank 0 reads.
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lockstep.batches import collation, comparison, parcels, workers
-from lockstep.batches.bookmarks import Bookmark, StreamReader
+from lockstep.batches import collation, comparison, handover, parcels, workers
+from lockstep.batches.bookmarks import Bookmark, Chunk, StreamReader
 from lockstep.batches.collation import Batch, Collate, Loader, Position, Setting
 from lockstep.batches.comparison import Probe
 from lockstep.batches.parcels import Parcel
@@ -30,7 +30,7 @@ class _Note(NamedTuple):
     worker: int
     rows: int = 0
     bookmark: Bookmark = Bookmark()
-    state: Any = None  # for `collation.unpacked`
+    state: Any = None  # for `handover.unpacked`
 
 
 class _Turn(NamedTuple):
@@ -58,17 +58,18 @@ class _Batcher(IterableDataset):
         self.start = Position()
         if start.bookmarks and worker <= start.last_worker:
             yield None  # workers take turns, and this one has had its turn in the round that was interrupted
-        for turn in self._turns(worker, start):
-            yield self.pack(turn) if self._packs else turn
-
-    def _turns(self, worker: int, start: Position) -> Iterator[_Turn]:
         seed = derive(int(self.seed), worker)
         bookmark = Bookmark(*start.bookmarks[worker]) if start.bookmarks else Bookmark()
-        for chunk in self.reader.read(seed, bookmark, start.states[worker] if start.states else None):
-            rows = len(chunk.samples)
-            data = self.collate(derive(seed, chunk.bookmark.done), range(rows), chunk.samples)
-            yield _Turn(_Note(worker, rows, chunk.bookmark, collation.packed(chunk.state)), data)
-        yield _Turn(_Note(worker))
+        chunks = self.reader.read(seed, bookmark, start.states[worker] if start.states else None)
+        # With no loop of ours, nothing holds one batch while the next is made.
+        turns = chain(map(partial(self._turn, worker, seed), chunks), [_Turn(_Note(worker))])
+        yield from map(self.pack, turns) if self._packs else turns
+
+    def _turn(self, worker: int, seed: int, chunk: Chunk) -> _Turn:
+        rows = len(chunk.samples)
+        data = self.collate(derive(seed, chunk.bookmark.done), range(rows), chunk.samples)
+        chunk.samples.clear()
+        return _Turn(_Note(worker, rows, chunk.bookmark, handover.packed(chunk.state)), data)
 
     def pack(self, turn: _Turn) -> Parcel:
         return parcels.pack(turn.data, turn.note.rows, self._shard_count, turn.note)
@@ -119,7 +120,7 @@ class StreamLoader(Loader):
             if done - start.done == 2:
                 self._warn_if_unsplit(note.bookmark, bookmarks)
             bookmarks[note.worker] = tuple(note.bookmark)
-            states[note.worker] = collation.unpacked(note.state)
+            states[note.worker] = handover.unpacked(note.state)
             position = Position(start.lap, done, rows, 0, tuple(bookmarks), note.worker, tuple(states))
             yield Batch(indices, open_batch), position
 
@@ -149,8 +150,8 @@ class StreamLoader(Loader):
             while waiting and waiting[0] % self._makers not in makers:
                 makers.append(waiting.popleft() % self._makers)
             deliveries = parcels.deliver(self.setting, next(made) if self.group.rank in makers else None, self.original)
-            for delivery in (deliveries[rank] for rank in makers):
-                if delivery is not None and delivery.note.rows:
+            for delivery in map(deliveries.pop, makers):
+                if delivery.note.rows:
                     waiting.append(delivery.note.worker)
                     yield delivery.note, delivery.open
 
