@@ -33,6 +33,7 @@ class Probe(NamedTuple):
 
     fields: dict[str, str]  # a fingerprint for each, such as "[1]" or "['label']"
     sample_bytes: int  # of tensors, arrays and pictures, on average
+    draws: bool = False  # whether loading them drew random numbers
 
     @classmethod
     def of(cls, samples: list) -> "Probe":

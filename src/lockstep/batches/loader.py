@@ -123,6 +123,7 @@ class IndexedLoader(Loader):
         return Job(Want.PROBE, 0, [[indices[at] for at in places]])
 
     def _compare_samples(self, job: Job, found: Probe) -> None:
+        self._fetcher.draws |= found.draws  # or each new worker would load its first batch twice to find out
         if self._sample_bytes is None:
             self._sample_bytes = self.group.broadcast("the size of a sample", found.sample_bytes)
         again = partial(self._load_now, job)

@@ -210,19 +210,21 @@ def deliver(setting: Setting, own: Parcel | None, loader: object) -> dict[int, D
     receives: list[tuple[int, Tensor]] = []
     for maker, delivery in deliveries.items():
         for number, route in delivery.routes.items():
-            like = _rows_of(torch.empty(route.shape, dtype=route.dtype, device="meta"), route, mesh, group.rank)
-            with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
-                piece = torch.empty_permuted(like.shape, route.order, dtype=route.dtype, device="cpu", pin_memory=pin)
-            delivery.pieces[number] = piece
-            if own is None or maker != group.rank:
-                receives.append((maker, _as_bytes(piece, route.order)))
-                continue
-            piece.copy_(_rows_of(own.tensors[number], route, mesh, maker))
-            for rank in range(group.size):
-                if rank != maker:
-                    sends.append((rank, _as_bytes(_rows_of(own.tensors[number], route, mesh, rank), route.order)))
+            if own is not None and maker == group.rank:
+                rows = [_rows_of(own.tensors[number], route, mesh, rank) for rank in range(group.size)]
+                delivery.pieces[number] = strides.laid_out(rows[maker], route.order)
+                sends += [(rank, _as_bytes(x, route.order)) for rank, x in enumerate(rows) if rank != maker]
+            else:
+                delivery.pieces[number] = _empty_piece(route, mesh, group.rank, pin)
+                receives.append((maker, _as_bytes(delivery.pieces[number], route.order)))
     group.transfer(sends, receives)
     return deliveries
+
+
+def _empty_piece(route: Route, mesh: Mesh, rank: int, pin: bool) -> Tensor:
+    shape = _rows_of(torch.empty(route.shape, device="meta"), route, mesh, rank).shape
+    with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
+        return torch.empty_permuted(shape, route.order, dtype=route.dtype, device="cpu", pin_memory=pin)
 
 
 def _rows_of(x: Tensor, route: Route, mesh: Mesh, rank: int) -> Tensor:

@@ -37,7 +37,7 @@ class Fetcher(Dataset):
         self.collate = Collate(loader.collate_fn, setting.stop_at)
         self._generators = Generators(loader.dataset, setting.stop_at)
         self._shard_count = setting.shards_to_send
-        self._draws = False  # whether the data set has been seen to draw random numbers
+        self.draws = False  # whether the data set has been seen to draw random numbers
 
     def forget_generators(self) -> None:
         self._generators.forget()
@@ -53,7 +53,7 @@ class Fetcher(Dataset):
         if job.want is Want.SAMPLES:
             return handover.packed(samples)
         if isinstance(samples, list):
-            return Probe.of(samples)
+            return Probe.of(samples)._replace(draws=self.draws)
         return Probe.of([samples])._replace(sample_bytes=0)  # `__getitems__` has made a batch of them
 
     def parcel(self, seed: int, indices: list[int], samples: list) -> parcels.Parcel:
@@ -62,12 +62,12 @@ class Fetcher(Dataset):
     def _samples(self, seed: int, indices: list[int]) -> list:
         # A seed for each sample makes augmentation independent of shards and workers. Only random data pays for it.
         generators = self._generators
-        if not self._draws:
+        if not self.draws:
             with generators.kept():
                 before = generators.state()
                 samples = self._fetch(indices)
-                self._draws = generators.state() != before
-        if self._draws:
+                self.draws = generators.state() != before
+        if self.draws:
             samples = []
             with generators.kept():
                 for index in indices:

@@ -22,6 +22,7 @@ from lockstep.batches.randomness import derive, seed_host
 from lockstep.messages import notice
 
 PROBE = 8  # samples that the ranks compare
+LAPS_BETWEEN_PROBES = 8  # after the first two, since each takes a worker of its own
 
 
 class _Note(NamedTuple):
@@ -161,8 +162,9 @@ class StreamLoader(Loader):
             read = partial(self._read, seed, start)
             turns = comparison.read_on_first_rank(self.setting, self.original.dataset, read, compare=self._laps == 1)
             return map(self._batcher.pack, turns)
-        keeps_its_copy = self._laps > 1 and self.original.persistent_workers
-        if (self._makers > 1 or self.setting.may_be_split) and self._laps.bit_count() == 1 and not keeps_its_copy:
+        # A worker that stays keeps its first copy of the stream.
+        is_due = self._laps == 1 or (not self.original.persistent_workers and self._laps % LAPS_BETWEEN_PROBES == 2)
+        if is_due and (self._makers > 1 or self.setting.may_be_split):
             self._compare_data()
         return self._read(seed, start) if self.group.rank < self._makers else iter(())
 

@@ -65,6 +65,8 @@ def prefetch_factor(original: DataLoader, makers: int) -> int:
 def start(loader: DataLoader) -> Iterator:
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     forks = loader.num_workers and method in ("fork", None)  # a fork server would keep the mask for good
+    if forks:
+        processes.release_freed_memory()  # or each worker would end up with a copy of it
     with processes.stop_signals_held() if forks else nullcontext(), processes.noting_loader_workers():
         return iter(loader)
 

@@ -126,6 +126,12 @@ def patient_threads() -> Iterator[None]:
         yield
 
 
+def release_freed_memory() -> None:
+    """Give the system what glibc has kept for later."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
     """Start loader workers in here. They inherit the mask, so no signal ends them before `start_loader_worker`."""
