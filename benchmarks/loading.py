@@ -79,8 +79,8 @@ class Bag(nn.Module):
         super().__init__()
         self.words, self.head = nn.Embedding(2000, 64), nn.Linear(64, 10)
 
-    def forward(self, ids):
-        return self.head(self.words(ids).mean(1))
+    def forward(self, tokens):
+        return self.head(self.words(tokens["input_ids"]).mean(1))
 
 
 def small_convnet():
@@ -97,14 +97,14 @@ def mixup(ranks, batch=64, workers=1):
 def tokenising(ranks):
     draw = random.Random(0)
     words = ["".join(draw.choices("abcdefghijklmnop", k=draw.randint(2, 9))) for _ in range(5000)]
-    texts = [(" ".join(draw.choices(words, k=draw.randint(100, 300))), at % 10) for at in range(6144)]
+    texts = [(" ".join(draw.choices(words, k=draw.randint(100, 300))), at % 10) for at in range(3072)]
     pieces = tokenizers.ByteLevelBPETokenizer()
     pieces.train_from_iterator(words, 2000, special_tokens=["<pad>"], show_progress=False)
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, pad_token="<pad>")
 
     def collate(samples):
-        ids = tokenizer([text for text, _ in samples], padding=True, truncation=True, max_length=512).input_ids
-        return torch.tensor(ids), torch.tensor([label for _, label in samples])
+        options = {"padding": True, "truncation": True, "max_length": 512, "return_tensors": "pt"}
+        return tokenizer([text for text, _ in samples], **options), torch.tensor([label for _, label in samples])
 
     return Bag(), DataLoader(texts, 64 // ranks, shuffle=True, collate_fn=collate, num_workers=1)
 

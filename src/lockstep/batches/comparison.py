@@ -31,19 +31,23 @@ _CAUSES = (
 class Probe(NamedTuple):
     """What a rank has found in a few samples."""
 
-    fields: dict[str, str]  # a fingerprint for each, such as "[1]" or "['label']"
+    fields: dict[str, str]  # a fingerprint for each, such as "sample[1]" or "batch['label']"
     sample_bytes: int  # of tensors, arrays and pictures, on average
     draws: bool = False  # whether loading them drew random numbers
 
     @classmethod
-    def of(cls, samples: list) -> "Probe":
+    def of(cls, samples: list, name: str = "sample") -> "Probe":
         values = defaultdict(list)
         size = 0
         for sample in samples:
             for path, leaf in tree_flatten_with_path(sample)[0]:
-                values[keystr(path)].append(leaf)
+                values[name + keystr(path)].append(leaf)
                 size += _bytes_in(leaf)
-        return cls({name: fingerprint(leaves) for name, leaves in values.items()}, size // max(len(samples), 1))
+        return cls({field: fingerprint(leaves) for field, leaves in values.items()}, size // max(len(samples), 1))
+
+    def with_batch(self, batch: object) -> "Probe":
+        """A collate function holds data too, such as a vocabulary."""
+        return self._replace(fields=self.fields | Probe.of([batch], "batch").fields)
 
 
 def _bytes_in(value: object) -> int:
@@ -62,7 +66,7 @@ def difference_in_samples(setting: Setting, data: object, first: Probe, load_aga
     left_out = set().union(*noisy)
     for rank, of_rank in enumerate(fields):
         if names := _unequal(fields[0], of_rank) - left_out:
-            return f"sample{min(names)} is another on rank {rank} than on rank 0"
+            return f"{max(names)} is another on rank {rank} than on rank 0"
     if set().union(*fields) - left_out:
         return None
     # Every field is noise, as in a stream that shuffles without a seed. So only the objects can be compared.
@@ -123,10 +127,10 @@ def read_on_first_rank(setting: Setting, data: object, read: Callable[[], Iterat
         return read() if is_first_rank else iter(())
     items = read()
     first = list(islice(items, 1))
-    probe = Probe.of([item.data for item in first])
+    probe = Probe.of([item.data for item in first], "batch")
 
     def load_again() -> Probe:
-        return probe if is_first_rank else Probe.of([item.data for item in islice(read(), 1)])
+        return probe if is_first_rank else Probe.of([item.data for item in islice(read(), 1)], "batch")
 
     if difference := difference_in_samples(setting, data, probe, load_again):
         take_first_ranks(setting, data, difference)
@@ -143,7 +147,8 @@ def take_first_ranks(setting: Setting, data: object, difference: str) -> None:
 
 def refusal(found: str) -> UsageError:
     return UsageError(
-        f"{found} It was set up before the Trainer ran, where a rank can take its own part, so rank 0's may not be "
-        f"all of it. Do not split it by rank, since each batch is cut for you. Other causes are {_CAUSES}. "
-        "Seed the script before it makes the data, as with torch.manual_seed(0) or pl.seed_everything(0)."
+        f"{found} The program could know its rank when it made this data, as a script does under torchrun or srun, "
+        "so rank 0 may hold only its part. Do not split the data by rank: each batch is cut for you. "
+        f"If you do not, the usual causes are {_CAUSES}. To seed the script, call pl.seed_everything(0), and give "
+        "any generator of your own a manual_seed."
     )

@@ -120,7 +120,8 @@ def _of_function(function: FunctionType) -> Iterator[tuple[str, object]]:
         with suppress(ValueError):  # it has no value yet
             yield f".{name}", cell.cell_contents
     if is_users(code.co_filename):
-        yield ".__defaults__", (function.__defaults__, function.__kwdefaults__)
+        yield ".__defaults__", function.__defaults__
+        yield ".__kwdefaults__", function.__kwdefaults__
         yield from ((f".{name}", function.__globals__[name]) for name in _names(code) if name in function.__globals__)
 
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from lockstep.batches import collation, comparison, handover, parcels, whole, workers
+from lockstep.batches import bindings, collation, comparison, handover, parcels, whole, workers
 from lockstep.batches.collation import Batch, Loader, Position, Setting
 from lockstep.batches.comparison import Probe
 from lockstep.batches.orders import Order, Orders
 from lockstep.batches.parcels import Parcel
 from lockstep.batches.randomness import derive
 from lockstep.batches.samples import Fetcher, Job, Want
+from lockstep.messages import notice
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.per_shard import PerShard
 
@@ -36,7 +37,7 @@ class Maker(Enum):
     THIS_PROCESS = auto()  # the only one
     EACH_SHARD = auto()  # its own rows: for torch's collate function, and one that is declared `per_shard`
     IN_TURNS = auto()  # rank k mod N: any other collate function may look across samples
-    FIRST_RANK = auto()  # the ranks hold different data
+    FIRST_RANK = auto()  # the ranks hold different data, or a batch depends on those before it
 
 
 class _Lap(NamedTuple):
@@ -120,7 +121,7 @@ class IndexedLoader(Loader):
             return None
         indices = list(chain(*order))
         places = np.linspace(0, len(indices) - 1, min(count, len(indices)), dtype=int)
-        return Job(Want.PROBE, 0, [[indices[at] for at in places]])
+        return Job(Want.PROBE, 0, [[indices[at] for at in places], order[0]])
 
     def _compare_samples(self, job: Job, found: Probe) -> None:
         self._fetcher.draws |= found.draws  # or each new worker would load its first batch twice to find out
@@ -175,11 +176,30 @@ class IndexedLoader(Loader):
             yield from (partial(self._join, job, next(loaded)) for job in jobs)
         else:
             made = (self._from_pieces(job, loaded) for job in self._turns(jobs)) if self._loads_pieces else loaded
+            of_collate = bindings.stamp(self.original.collate_fn)
             # A round at a time, or ranks without workers would wait for each other in turn.
             for _ in range(0, len(jobs), self._makers):
                 deliveries = parcels.deliver(self.setting, next(made, None), self.original)
+                of_data = bindings.stamp(self.original.dataset)
                 while deliveries:
                     yield deliveries.pop(min(deliveries)).open
+                    if self._has_changed(of_collate, of_data):
+                        return
+
+    def _has_changed(self, of_collate: list, of_data: list) -> bool:
+        """Without workers, a batch may depend on the calls and the hooks before it. Then it cannot be made ahead."""
+        if self._maker is not Maker.IN_TURNS or self.original.num_workers:
+            return False
+        now = bindings.stamp(self.original.collate_fn), bindings.stamp(self.original.dataset)
+        if not any(self.group.exchange("the check of a collate function", now != (of_collate, of_data))):
+            return False
+        notice(
+            f"The collate function or the data set, {type(self.original.dataset).__name__}, changes from one batch "
+            "to the next. So rank 0 makes every batch, which is slower. With workers, the ranks take turns.",
+            once=True,
+        )
+        self._change_maker(Maker.FIRST_RANK)
+        return True
 
     @property
     def _makers(self) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lockstep.batches.collation import Setting
+from lockstep.batches.encodings import LazyEncodings
 from lockstep.distributed import pickling
 from lockstep.messages import UsageError
 from lockstep.sharding import aliases, strides
@@ -124,8 +125,10 @@ class _Finder(pickling.Pickler):
         self._numbers: dict[int, int] = {}
         self._rows = rows
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> int | LazyEncodings | None:
         kind = type(value)
+        if kind is list and LazyEncodings.can_stand_for(value):
+            return LazyEncodings(value)
         if (kind is list or kind is tuple) and len(value) == self._rows > 1:
             for sample, item in enumerate(value):
                 self.samples.update({id(x): sample for x in tree_leaves(item) if type(x) is Tensor})
@@ -196,8 +199,8 @@ class _Filler(pickle.Unpickler):
         super().__init__(io.BytesIO(pickled))
         self._tensors = tensors
 
-    def persistent_load(self, number: int) -> Tensor:
-        return self._tensors[number]
+    def persistent_load(self, key: int | LazyEncodings) -> Tensor | LazyEncodings:
+        return self._tensors[key] if isinstance(key, int) else key
 
 
 def deliver(setting: Setting, own: Parcel | None, loader: object) -> dict[int, Delivery]:

@@ -3,9 +3,9 @@
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
-from lockstep.batches import handover, parcels
+from lockstep.batches import bindings, handover, parcels
 from lockstep.batches.collation import Collate, Setting
 from lockstep.batches.comparison import Probe
 from lockstep.batches.generators import Generators
@@ -18,7 +18,7 @@ class Want(Enum):
     BATCHES = auto()  # a list with each group, collated
     PARCEL = auto()  # its one group, collated and packed for all ranks
     SAMPLES = auto()  # its one group as it is, for `handover.unpacked`
-    PROBE = auto()  # the `Probe` of its one group
+    PROBE = auto()  # the `Probe` of its first group. The second is a real batch.
 
 
 class Job(NamedTuple):
@@ -44,17 +44,28 @@ class Fetcher(Dataset):
         self.collate.generators.forget()
 
     def __getitem__(self, job: Job) -> Any:
+        if job.want is Want.PROBE:
+            return self._probe(*job.groups)
         groups = [self._samples(job.seed, indices) for indices in job.groups]
         if job.want is Want.BATCHES:
             return [self.collate(job.seed, *each) for each in zip(job.groups, groups, strict=True)]
         [samples] = groups
         if job.want is Want.PARCEL:
             return self.parcel(job.seed, job.groups[0], samples)
-        if job.want is Want.SAMPLES:
-            return handover.packed(samples)
-        if isinstance(samples, list):
-            return Probe.of(samples)._replace(draws=self.draws)
-        return Probe.of([samples])._replace(sample_bytes=0)  # `__getitems__` has made a batch of them
+        return handover.packed(samples)
+
+    def _probe(self, indices: list[int], real_batch: list[int]) -> Probe:
+        with bindings.kept(self.collate.function):
+            samples = self._samples(0, indices)
+            if not isinstance(samples, list):  # `__getitems__` has made a batch of them
+                return Probe.of([samples])._replace(sample_bytes=0)
+            probe = Probe.of(samples)._replace(draws=self.draws)
+            if self.collate.function is default_collate:
+                return probe
+            try:
+                return probe.with_batch(self.collate(0, [], samples))
+            except Exception:  # it may need a full batch, or samples of one bucket
+                return probe.with_batch(self.collate(0, [], self._samples(0, real_batch)))
 
     def parcel(self, seed: int, indices: list[int], samples: list) -> parcels.Parcel:
         return parcels.pack(self.collate(seed, indices, samples), len(indices), self._shard_count)

@@ -6,6 +6,7 @@ ranks their rows. Without workers, rank 0 reads.
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -79,12 +80,17 @@ class _Batcher(IterableDataset):
 class _Prober(IterableDataset):
     """Reads a stream's first samples, in a worker whose copy of it is then thrown away."""
 
-    def __init__(self, dataset: IterableDataset) -> None:
-        self.dataset = dataset
+    def __init__(self, original: Any, collate: Collate) -> None:
+        self.dataset = original.dataset
+        self._collate = collate
 
     def __iter__(self) -> Iterator[Probe]:
         seed_host(0)
-        yield Probe.of(list(islice(self.dataset, PROBE)))
+        samples = list(islice(self.dataset, PROBE))
+        probe = Probe.of(samples)
+        with suppress(Exception):  # it may need a full batch. Any other error comes again with the first one.
+            probe = probe.with_batch(self._collate(0, [], samples))
+        yield probe
 
 
 class StreamLoader(Loader):
@@ -171,9 +177,10 @@ class StreamLoader(Loader):
     def _compare_data(self) -> None:
         def probe() -> Probe:
             options = workers.options(self.original, range(1)) | {"persistent_workers": False}
-            [found] = workers.start(_loader_of(_Prober(stream), **options))
+            [found] = workers.start(_loader_of(_Prober(self.original, self._batcher.collate), **options))
             return found
 
+        self._batcher.collate.generators.forget()
         stream = self.original.dataset
         if difference := comparison.difference_in_samples(self.setting, stream, probe(), probe):
             comparison.take_first_ranks(self.setting, stream, difference)

@@ -83,8 +83,8 @@ class Operands:
                 raise UsageError(
                     f"At {operand.line}, the batch meets a tensor of shape {list(name[1])} that differs between the "
                     "ranks, so they would mix different values. It usually comes from a generator without a seed, "
-                    "the clock or the rank. Draw with torch.rand or np.random.rand, which are seeded for each step, "
-                    "or keep the generator as an attribute of the module."
+                    "a set's order or the rank. Draw with torch.rand or np.random.rand, which are seeded for each "
+                    "step, or keep the generator as an attribute of the module."
                 )
 
 

@@ -28,6 +28,7 @@ class Collectives(pl.strategies.ParallelStrategy):
 
     group: Group
     runner: Runner
+    size_was_read = False  # during a run, by code that may then split the data
     _place: Place | None = None  # kept while a run hides the variables that a cluster environment reads
 
     @property
@@ -38,12 +39,7 @@ class Collectives(pl.strategies.ParallelStrategy):
 
     @property
     def global_rank(self) -> int:
-        return 0 if one_rank.is_loading() else self.place.global_rank
-
-    @property
-    def is_global_zero(self) -> bool:
-        """True on one rank, even while a loader is made, so that one writes files."""
-        return self.place.global_rank == 0
+        return self.place.global_rank
 
     @property
     def local_rank(self) -> int:
@@ -56,6 +52,7 @@ class Collectives(pl.strategies.ParallelStrategy):
     @property
     def world_size(self) -> int:
         """The true number of ranks. `trainer.world_size` is 1."""
+        self.size_was_read |= self._place is not None
         return self.place.world_size
 
     @property
@@ -84,5 +81,10 @@ def _world_size(trainer: pl.Trainer) -> int:
     return 1 if isinstance(trainer.strategy, Collectives) else getattr(trainer.strategy, "world_size", 1)
 
 
-# For good, since a script may scale its rate by this before it calls `fit`. Other strategies keep their answer.
+def _global_rank(trainer: Any) -> int:
+    return 0 if one_rank.is_loading() else trainer.strategy.global_rank
+
+
+# For good, since a script may scale its rate before it calls `fit`. Other strategies keep their answers.
+pl.Trainer.global_rank = property(_global_rank)  # type: ignore[assignment, method-assign]
 pl.Trainer.world_size = property(_world_size)  # type: ignore[assignment, method-assign]

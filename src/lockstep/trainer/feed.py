@@ -29,6 +29,7 @@ class Feed:
         self.combined = loop._combined_loader
         strategy = self.trainer.strategy
         may_be_split = strategy.origins.may_be_split(is_from_hook=loop._data_source.is_module())
+        may_be_split |= strategy.size_was_read
         setting = Setting(strategy.group, strategy.mesh, strategy.root_device, (self.trainer,), may_be_split)
         seed = derive(strategy.seed, trains)
         side_by_side = self.combined._mode != "sequential"

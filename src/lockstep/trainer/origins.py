@@ -5,12 +5,17 @@ one device's. But under torchrun or srun a script knows its rank from its first 
 of a loader that was passed in, or of one that a hook makes from what the script has prepared.
 """
 
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from torch.distributed import distributed_c10d
 
 from lockstep.batches import comparison, holdings
 from lockstep.batches.bookmarks import fingerprint
 from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
+from lockstep.sharding.lines import is_users
 
 _DATA_HOOKS = "prepare_data setup train_dataloader val_dataloader test_dataloader predict_dataloader".split()
 _BUILT_IN = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule())} - {"_hparams"}
@@ -21,6 +26,28 @@ class _Prepared(NamedTuple):
 
     data: str  # a fingerprint
     numbers: list[int]
+
+
+class SizeWatch:
+    """Between the runs of a script that started its own ranks, torch.distributed gives their true number.
+
+    This takes the place of the function behind `get_world_size`, and notes whether the script has asked.
+    """
+
+    was_asked = False
+
+    def __init__(self, function: Callable) -> None:
+        self._function = function
+
+    @classmethod
+    def install(cls) -> None:
+        if not isinstance(distributed_c10d._get_group_size, cls):
+            distributed_c10d._get_group_size = cls(distributed_c10d._get_group_size)
+
+    def __call__(self, group: object) -> int:
+        size = self._function(group)
+        SizeWatch.was_asked |= size > 1 and is_users(sys._getframe(2).f_code.co_filename)
+        return size
 
 
 class Origins:

@@ -21,7 +21,7 @@ from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.collectives import Collectives
 from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import keepers_of
-from lockstep.trainer.origins import Origins
+from lockstep.trainer.origins import Origins, SizeWatch
 from lockstep.trainer.runner import Layout, Runner
 
 
@@ -124,7 +124,9 @@ class ShardedStrategy(Collectives):
 
     def _ranks_were_known(self) -> bool:
         """Whether rank 0 could tell, before this run, that there are others."""
-        return one_rank.current is None and (self.num_nodes > 1 or not processes.has_started_the_ranks())
+        if one_rank.current is not None:  # the whole program runs as one, as under train.py
+            return False
+        return self.num_nodes > 1 or not processes.has_started_the_ranks() or SizeWatch.was_asked
 
     def _become_one_program(self) -> None:
         """Until the run's last hook. See Note [One program]."""
@@ -132,6 +134,8 @@ class ShardedStrategy(Collectives):
         self._place = self.place
         undo.callback(setattr, self, "_place", None)
         undo.enter_context(one_rank.shown(self.group))
+        if processes.has_started_the_ranks():
+            undo.callback(SizeWatch.install)
         internals.after_the_last_hook(self.trainer, undo)
         first = self.group.broadcast("the first rank's generators", module_state.global_generators(self.root_device))
         module_state.set_global_generators(first, self.root_device)

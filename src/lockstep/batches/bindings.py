@@ -1,0 +1,69 @@
+"""The variables in which a collate function or a data set may count its calls, or take a hook's new setting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import NamedTuple
+
+from lockstep.sharding.lines import is_users
+
+
+class _Variable(NamedTuple):
+    """An entry of a dict, or a closure's cell."""
+
+    place: dict | CellType
+    name: str = ""
+
+    def get(self) -> object:
+        if isinstance(self.place, dict):
+            return self.place.get(self.name)
+        with suppress(ValueError):  # it has no value yet
+            return self.place.cell_contents
+        return None
+
+    def set(self, value: object) -> None:
+        if isinstance(self.place, dict):
+            self.place[self.name] = value
+        else:
+            self.place.cell_contents = value
+
+
+def _variables(root: object) -> list[_Variable]:
+    """An object's attributes. Of a function, its own variables and the attributes of their values."""
+    found = []
+    owners = [root]
+    if type(root) is MethodType:
+        owners = [root.__self__]
+    elif isinstance(root, partial):
+        owners = [root.func, *root.args, *root.keywords.values()]
+    elif type(root) is FunctionType and is_users(root.__code__.co_filename):
+        found += [_Variable(cell) for cell in root.__closure__ or ()]
+        found += [_Variable(root.__globals__, name) for name in root.__code__.co_names if name in root.__globals__]
+        owners = [variable.get() for variable in found]
+    for owner in owners:
+        if hasattr(owner, "__dict__") and not isinstance(owner, type | ModuleType):
+            found += [_Variable(vars(owner), name) for name in vars(owner)]
+    return found
+
+
+def stamp(root: object) -> list[object]:
+    """Changes when one of them gets another value."""
+    values = (variable.get() for variable in _variables(root))
+    return [value if type(value) in (int, float, bool, str) else id(value) for value in values]
+
+
+@contextmanager
+def kept(root: object) -> Iterator[None]:
+    """For a call that one device would not make. Afterwards they have their old values, and new attributes are gone."""
+    before = [(variable, variable.get()) for variable in _variables(root)]
+    known = {(id(variable.place), variable.name) for variable, _ in before}
+    try:
+        yield
+    finally:
+        for variable, value in before:
+            if variable.get() is not value:
+                variable.set(value)
+        for place, name in _variables(root):
+            if (id(place), name) not in known and isinstance(place, dict):
+                del place[name]
