@@ -104,7 +104,8 @@ def validated(make, step, read=lambda module: None, data=None, hooks=None, **att
 
 def predicted(make, step, data=None, **attributes):
     return make().predict(
-        model({"predict_step": lambda self, batch, _: step(self, batch)}, attributes), data or loader()
+        model({"predict_step": lambda self, batch, _: step(self, batch)}, attributes),
+        loader() if data is None else data,
     )
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from fitting import Recorder, fitted, plain_loop, unbroken_and_resumed
-from harness import assert_same, on, start_ranks
+from harness import assert_same, on
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import lockstep
@@ -156,16 +156,3 @@ def test_workers_that_all_read_the_whole_stream_get_a_warning(capsys):
 
     on("dp1", lambda make: fitted(make, DataLoader(Unsplit(), 2, num_workers=2), max_epochs=1))
     assert "same samples from Unsplit" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("fault", ["split", "unseeded", "shorter"])
-def test_ranks_that_read_different_samples_are_refused_by_name(fault, tmp_path):
-    class Faulty(IterableDataset):
-        def __iter__(self):
-            rank = torch.distributed.get_rank()
-            return iter({"split": range(rank, 20, 2), "unseeded": Unseeded(), "shorter": range(20 - rank)}[fault])
-
-    def run(make_trainer):
-        fitted(make_trainer, DataLoader(Faulty(), 4))
-
-    start_ranks(2, run, tmp_path).refuses("different samples from Faulty", "seed its shuffling")

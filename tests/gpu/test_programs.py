@@ -35,6 +35,28 @@ def wide(rows, width):
 
 
 @right
+def a_batch_that_one_rank_makes_in_pinned_memory(make):
+    def collate(samples):
+        rows = torch.stack([row for (row,) in samples])
+        return rows.roll(1, 0), [row.repeat(3, 1) for row in rows]
+
+    def step(self, batch):
+        return self(batch[0][:, :4]).square().mean() * sum(each.mean() for each in batch[1]) / 99
+
+    data = DataLoader(wide(12, 2048).dataset, 5, collate_fn=collate, pin_memory=True)
+    return trained(make, step, data)
+
+
+@right
+def a_hook_that_changes_weights_on_the_first_rank(make):
+    def end(self, *_):
+        if self.trainer.is_global_zero and self.global_step == 5:
+            self.net[0].weight.data.neg_()
+
+    return trained(make, Base.loss, hooks={"on_train_batch_end": end})
+
+
+@right
 def copies_to_the_host_that_do_not_block(make):
     def step(self, batch):
         logits = self(batch[0])

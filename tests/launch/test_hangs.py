@@ -235,7 +235,7 @@ def test_a_run_saves_when_its_terminal_closes_unless_under_nohup(nohup, tmp_path
         ("ddp2", "loop val-rows-read 45 1", ("data.num_workers=1", "+data.val=70"), None),
         ("ddp2", "loop train-rows-read 13 1", ("data.num_workers=1",), None),
         ("single1", "loop train-rows 5 0", ("+data.stream=true", "scheduler=none"), 5),
-        ("ddp2", "loop train-rows 5 1", ("+data.stream=true", "scheduler=none", "+data.train=60"), 5),
+        ("ddp2", "loop train-rows 5 0", ("+data.stream=true", "scheduler=none", "+data.train=60"), 5),
     ],
 )
 def test_a_signal_saves_while_a_loader_hangs_and_the_run_resumes_exactly(name, fault, options, step, tmp_path):

@@ -282,10 +282,10 @@ def test_nodes_with_different_commands_are_refused_at_the_start(cluster, option,
     assert_refused(cluster, [cluster.torchrun(port, 0), cluster.torchrun(port, 1, option)], message)
 
 
-def test_nodes_with_different_data_sizes_are_refused_at_the_start(cluster):
+def test_nodes_with_different_data_take_the_first_ones(cluster, one_device):
     port = free_port()
     tasks = [cluster.srun(port, 2, 1, 0), cluster.srun(port, 2, 1, 1, ROWS=898)]
-    assert_refused(cluster, tasks, "different data (899 samples in 8 batches, 898 samples in 8 batches")
+    assert "rank 0 has 899 samples, and rank 1 has 898" in assert_finish_like(one_device, cluster, tasks)
 
 
 def test_a_node_that_cannot_connect_leaves_nobody_waiting(cluster):

@@ -1,7 +1,7 @@
 """What all kinds of loader have in common: their interface, and collating."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class Position(NamedTuple):
 class Setting(NamedTuple):
     """Where a loader is read."""
 
+    label: str  # such as "val_dataloader 0"
     group: Group
     mesh: Mesh | None  # if batches are cut
     device: torch.device
@@ -93,9 +94,9 @@ def lap_key(seed: int, epoch: int, lap: int) -> tuple:
 class Collate:
     """Calls the user's collate function, with all generators seeded for the batch."""
 
-    def __init__(self, function: Callable, stop_at: Sequence[object]) -> None:
+    def __init__(self, function: Callable, setting: Setting) -> None:
         self.function = function
-        self.generators = Generators(function, stop_at)
+        self.generators = Generators(function, setting.stop_at, setting.label)
 
     def __call__(self, seed: int, key: object, samples: Any) -> Any:
         with self.generators.kept():

@@ -15,9 +15,13 @@ from lockstep.batches.randomness import derive, host_state, seed_host
 
 
 class Generators:
-    """The global generators, and those inside `owner`. The search for them does not enter `stop_at`."""
+    """The global generators, and those inside `owner`. The search for them does not enter `stop_at`.
 
-    def __init__(self, owner: object, stop_at: Sequence[object]) -> None:
+    `label` keeps loaders apart. Without it, a validation and a test set that their own seeds make would be equal.
+    """
+
+    def __init__(self, owner: object, stop_at: Sequence[object], label: str) -> None:
+        self._label = label
         self._owner = owner
         self._stop_at = stop_at
         self._own: dict[str, Generator] | None = None
@@ -25,7 +29,7 @@ class Generators:
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker gets a copy of the owner, and no more."""
-        return vars(Generators(self._owner, ()))
+        return vars(Generators(self._owner, (), self._label))
 
     def forget(self) -> None:
         """Call when the owner may have made new generators: in a new worker, and after the hooks of an epoch."""
@@ -50,7 +54,7 @@ class Generators:
     def seed(self, seed: int) -> None:
         seed_host(seed)
         for path, generator in self.own.items():
-            _seed(generator, derive(seed, path))
+            _seed(generator, derive(seed, self._label, path))
 
     def state(self) -> tuple:
         """Changes whenever anything draws."""

@@ -20,6 +20,7 @@ Value = str | bytes | int | float | np.ndarray | np.generic | torch.Tensor
 
 LONG = 64  # items. A longer container holds data, and a few of its items stand for the rest.
 LONG_OF_OBJECTS = 4096  # the same for objects, which may be data sets or transforms
+MOST_STEPS = 100_000  # of a search, nearest first, since data can be one large graph of objects
 _GLOBAL = (torch.default_generator, random._inst, np.random.mtrand._rand)
 
 
@@ -30,7 +31,9 @@ def holdings(root: object, stop_at: Iterable[object] = ()) -> Iterator[tuple[str
     """
     seen = {id(each): each for each in (*stop_at, *_GLOBAL)}  # it holds them, so that no id is used again
     queue = deque([("", root)])
-    while queue:
+    for _ in range(MOST_STEPS):
+        if not queue:
+            return
         path, value = queue.popleft()
         if issubclass(type(value), Value):
             yield path, value
@@ -84,7 +87,7 @@ def _of_sequence(items: Sequence) -> Iterator[tuple[str, object]]:
 
 
 def _how_many(length: int, first: object) -> int:
-    most = LONG_OF_OBJECTS if type(first).__dictoffset__ and not isinstance(first, Value) else LONG
+    most = LONG_OF_OBJECTS if type(first).__dictoffset__ and not issubclass(type(first), Value) else LONG
     return length if length <= most else 8
 
 
@@ -109,7 +112,7 @@ def _of_class(kind: type) -> Iterator[tuple[str, object]]:
             if type(member) is FunctionType:
                 is_wanted = is_users(member.__code__.co_filename)
             else:
-                is_wanted = not name.startswith("__") and not isinstance(member, property)
+                is_wanted = not name.startswith("__") and type(member) is not property
             if is_wanted:
                 yield f".{name}", member
 

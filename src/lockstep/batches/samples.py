@@ -34,8 +34,8 @@ class Fetcher(Dataset):
 
     def __init__(self, loader: DataLoader, setting: Setting) -> None:
         self.dataset = loader.dataset
-        self.collate = Collate(loader.collate_fn, setting.stop_at)
-        self._generators = Generators(loader.dataset, setting.stop_at)
+        self.collate = Collate(loader.collate_fn, setting)
+        self._generators = Generators(loader.dataset, setting.stop_at, setting.label)
         self._shard_count = setting.shards_to_send
         self.draws = False  # whether the data set has been seen to draw random numbers
 

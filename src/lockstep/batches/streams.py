@@ -45,7 +45,7 @@ class _Batcher(IterableDataset):
 
     def __init__(self, original: Any, setting: Setting) -> None:
         self.dataset = original.dataset
-        self.collate = Collate(original.collate_fn, setting.stop_at)
+        self.collate = Collate(original.collate_fn, setting)
         self.reader = StreamReader(original.dataset, original.batch_size, original.drop_last)
         self.start = Position()
         self._packs = setting.group.size > 1 and original.num_workers > 0

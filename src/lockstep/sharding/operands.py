@@ -84,7 +84,7 @@ class Operands:
                     f"At {operand.line}, the batch meets a tensor of shape {list(name[1])} that differs between the "
                     "ranks, so they would mix different values. It usually comes from a generator without a seed, "
                     "a set's order or the rank. Draw with torch.rand or np.random.rand, which are seeded for each "
-                    "step, or keep the generator as an attribute of the module."
+                    "step, or make the generator once, as an attribute of the module."
                 )
 
 

@@ -30,13 +30,13 @@ class Feed:
         strategy = self.trainer.strategy
         may_be_split = strategy.origins.may_be_split(is_from_hook=loop._data_source.is_module())
         may_be_split |= strategy.size_was_read
-        setting = Setting(strategy.group, strategy.mesh, strategy.root_device, (self.trainer,), may_be_split)
         seed = derive(strategy.seed, trains)
         side_by_side = self.combined._mode != "sequential"
-        self.loaders = [
-            _loader(original, derive(seed, at) if at and side_by_side else seed, setting)
-            for at, original in enumerate(self.combined.flattened)
-        ]
+        self.loaders: list[Loader] = []
+        for at, original in enumerate(self.combined.flattened):
+            label = f"{loop._data_source.name} {at}"
+            setting = Setting(label, strategy.group, strategy.mesh, strategy.root_device, (self.trainer,), may_be_split)
+            self.loaders.append(_loader(original, derive(seed, at) if at and side_by_side else seed, setting))
         self._batches: Iterator = iter(())
         self._positions: dict[int, list[Position]] = {}  # after each of the last few batches
 
