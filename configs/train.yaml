@@ -33,7 +33,7 @@ monitor:
 data:
   batch_size: 128  # the global batch, under every strategy
   shards: null  # one per device; a number pins it, for equal bits; auto moves what does not fit a GPU to host memory
-  num_workers: 0  # processes that load batches, for each rank
+  num_workers: 0  # processes that load batches: for each rank, or for all ranks together if the data is a stream
   split_seed: 0  # chooses the validation and test rows
   drop_last: null  # true leaves out the last training batch of an epoch if it is short
   folds: null  # the number of folds, for cross-validation
