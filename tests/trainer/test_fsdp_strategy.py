@@ -172,7 +172,14 @@ class Curious(Model):
             self.head.weight.norm().item()
 
 
+class Restarting(Model):
+    def on_train_start(self):
+        if self.trainer.is_global_zero:
+            torch.nn.init.ones_(self.head.weight)
+
+
 REFUSED = {
+    "changed head.weight on some ranks only": (Restarting, {}),
     "under fsdp takes every rank": (Curious, {}),
     "Call self.manual_backward": (Raw, {}),
     "equal bits across layouts": (Model, {"deterministic": True, "shards": 3}),

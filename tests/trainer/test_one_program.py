@@ -261,6 +261,13 @@ REFUSED |= {
 
 
 @refused("differs between the ranks")
+def a_network_outside_the_module(make):
+    teacher = nn.Linear(4, 3).double()
+    nn.init.constant_(teacher.weight, rank())
+    return trained(make, lambda self, batch: F.mse_loss(self(batch[0]), teacher(batch[0])))
+
+
+@refused("differs between the ranks")
 def noise_that_begins_later(make):
     def late(self, batch):
         return self.loss(batch) * (random.Random(rank()).random() if self.current_epoch > 1 else 1)

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import random
 import shutil
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.worker import _generate_state
 
-from lockstep.distributed import processes
+from lockstep.distributed import one_rank, processes
 from lockstep.messages import notice
 
 ENOUGH_SHARED_MEMORY = 256 * 2**20
@@ -30,9 +31,11 @@ class WorkerStart:
         self._users = original.worker_init_fn
         self._total = original.num_workers
         self._numbers = numbers
+        self._environment = one_rank.loader_environment()
 
     def __call__(self, worker: int) -> None:
         processes.start_loader_worker()
+        os.environ.update(self._environment)
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's code expects the user's data set
         if self._numbers is not None:

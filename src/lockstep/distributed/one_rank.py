@@ -34,10 +34,8 @@ _SIZES = """
     WORLD_SIZE LOCAL_WORLD_SIZE GROUP_WORLD_SIZE ROLE_WORLD_SIZE SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS
     SLURM_NNODES SLURM_JOB_NUM_NODES OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_SIZE PMI_SIZE
 """.split()
-_RANKS = """
-    RANK LOCAL_RANK GROUP_RANK ROLE_RANK NODE_RANK SLURM_PROCID SLURM_LOCALID SLURM_NODEID OMPI_COMM_WORLD_RANK
-    OMPI_COMM_WORLD_LOCAL_RANK PMI_RANK
-""".split()
+# Not LOCAL_RANK, by which code picks its GPU.
+_RANKS = "RANK GROUP_RANK ROLE_RANK NODE_RANK SLURM_PROCID SLURM_NODEID OMPI_COMM_WORLD_RANK PMI_RANK".split()
 
 
 class View:
@@ -129,6 +127,11 @@ def loading(is_alone: bool) -> Iterator[None]:
             yield
     finally:
         view.is_loading, view.is_alone = before
+
+
+def loader_environment() -> dict[str, str]:
+    """For a worker that comes from a fork server, and so has the environment from when that was started."""
+    return {name: os.environ[name] for name in (*_SIZES, *_RANKS) if current is not None and name in os.environ}
 
 
 def is_loading() -> bool:

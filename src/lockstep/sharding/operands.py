@@ -6,7 +6,7 @@ not do: on GPUs the ranks' values may differ in their last bits.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,16 +35,16 @@ class _Operand(NamedTuple):
 
 
 class Operands:
-    """The replicated operands of one batch."""
+    """The replicated operands of one batch. The model's `weights` are left out, since drift.py keeps them equal."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self._weight_ids = set(map(id, weights))
         self._found: dict[Name, _Operand] = {}
         self._counts: Counter[tuple] = Counter()
         self._directions: dict[torch.device, Tensor] = {}
 
     def note(self, x: Tensor, op_hash: int, line: str = "") -> None:
-        """Weights are left out, since trainer/drift.py keeps them equal."""
-        if type(x) is not Tensor or not has_plain_memory(x) or x.is_meta or not x.numel():
+        if id(x) in self._weight_ids or not has_plain_memory(x) or x.is_meta or not x.numel():
             return
         if torch._C._functorch.is_functorch_wrapped_tensor(x) or torch.compiler.is_compiling():
             return

@@ -83,10 +83,15 @@ class OfFirstRanksLength:
         return getattr(vars(self).get("loader"), name)
 
 
+def own_loader(loader: Any) -> Any:
+    return loader.loader if isinstance(loader, OfFirstRanksLength) else loader
+
+
 def with_first_ranks_length(loader: Any, group: Group) -> Any:
     """Lightning plans an epoch by the loader's length."""
     if group.size == 1:
         return loader
+    loader = own_loader(loader)
     length = internals.sized_len(loader)
     first = group.broadcast("the length of a loader", length)
     return loader if length == first else OfFirstRanksLength(loader, first)

@@ -109,7 +109,7 @@ class CutRunner(Runner):
         mesh.sync.reset()
         self._batches[self.trainer.state.stage] += 1
         if mesh.peers and is_checked(self._batches[self.trainer.state.stage]):
-            mesh.batch.operands = Operands()
+            mesh.batch.operands = Operands(self.module.parameters())
         self._started = time.perf_counter()
         self._is_arriving = True
         self.reseed(self._key)  # a loader may have left each rank's generators elsewhere

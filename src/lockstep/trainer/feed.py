@@ -148,8 +148,7 @@ class Feed:
 
 
 def _loader(original: Any, seed: int, setting: Setting) -> Loader:
-    if isinstance(original, checks.OfFirstRanksLength):
-        original = original.loader
+    original = checks.own_loader(original)
     if not checks.has_samples(original):
         return BatchLoader(original, seed, setting, _count_rows, prefetched=internals.sized_len(original) is None)
     kind = StreamLoader if isinstance(original.dataset, IterableDataset) else IndexedLoader

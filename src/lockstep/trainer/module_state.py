@@ -22,6 +22,7 @@ from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.sharding.memory import Geometry, has_plain_memory
+from lockstep.sharding.tensor import version
 
 CHUNK = 2**18  # words of a tensor that a checksum takes at a time
 _OF_EVERY_LAYER = set(vars(nn.Module()))
@@ -33,6 +34,7 @@ class Report(NamedTuple):
     written: list[str]  # the names of tensors
     settings: int  # a checksum
     generators: int
+    written_slices: list[str]  # the names of weights that fsdp has cut
 
 
 class _Slot(NamedTuple):
@@ -66,6 +68,7 @@ class ModuleState:
         self._marks: dict[str, tuple] = {}
         self._generators: dict[str, Generator] = {}
         self._factors: dict[torch.device, Tensor] = {}
+        self._slice_versions = self._versions_of_slices()
 
     def watch(self, thorough: bool) -> None:
         """`thorough` takes in the optimizers' state and new generators, which would be too slow for each batch."""
@@ -73,6 +76,7 @@ class ModuleState:
             return
         self.is_watching = True
         self._is_thorough = thorough
+        self._slice_versions = self._versions_of_slices()
         for name, slot in self._slots():
             self._marks[name] = _place(slot.tensor)
             with suppress(RuntimeError):  # torch refuses memory that is not its own, which then counts as written
@@ -80,7 +84,7 @@ class ModuleState:
 
     def report(self) -> Report:
         if not self.is_watching:  # a scheduler has run all the same
-            return Report([], _checksum_of(self._settings()), 0)
+            return Report([], _checksum_of(self._settings()), 0, [])
         if self._is_thorough:
             trainer: Any = self._trainer
             owners = {"module": trainer.lightning_module, "data": trainer.datamodule, "callbacks": trainer.callbacks}
@@ -90,9 +94,16 @@ class ModuleState:
             for name, slot in self._slots()
             if not torch._C._is_cow_tensor(slot.tensor) or self._marks.get(name) != _place(slot.tensor)  # type: ignore[attr-defined]
         ]
-        return Report(written, _checksum_of(self._settings()), _checksum_of(self._generator_states()))
+        slices = [name for name, now in self._versions_of_slices().items() if now != self._slice_versions.get(name)]
+        return Report(written, _checksum_of(self._settings()), _checksum_of(self._generator_states()), slices)
 
     def mend(self, reports: Sequence[Report]) -> None:
+        slices = [set(report.written_slices) for report in reports]
+        if on_some_ranks := set.union(*slices) - set.intersection(*slices):
+            raise UsageError(
+                f"A hook has changed {min(on_some_ranks)} on some ranks only. Under fsdp each rank holds a slice of "
+                "it, so change it on every rank, or before the Trainer runs."
+            )
         if written := sorted({name for report in reports for name in report.written}):
             self._take_tensors(written)
         if len({report.settings for report in reports}) > 1:
@@ -106,6 +117,10 @@ class ModuleState:
         self._marks = {}
 
     # Tensors
+
+    def _versions_of_slices(self) -> dict[str, int]:
+        weights = self._trainer.lightning_module.named_parameters()
+        return {name: version(weight) for name, weight in weights if hasattr(weight, "device_mesh")}
 
     def _slots(self) -> Iterator[tuple[str, _Slot]]:
         for owner, table in self._tables():
