@@ -1,6 +1,7 @@
 """Fetches and collates samples by index, in a loader worker if there are any."""
 
 from enum import Enum, auto
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -56,9 +57,10 @@ class Fetcher(Dataset):
 
     def _probe(self, indices: list[int], real_batch: list[int]) -> Probe:
         with bindings.kept(self.collate.function):
-            samples = self._samples(0, indices)
-            if not isinstance(samples, list):  # `__getitems__` has made a batch of them
-                return Probe.of([samples])._replace(sample_bytes=0)
+            fetched = [self._fetch_and_listen(index) for index in indices]
+            if not all(isinstance(each, list) for each in fetched):  # `__getitems__` makes batches
+                return Probe.of(fetched)._replace(sample_bytes=0)
+            samples = list(chain(*fetched))
             probe = Probe.of(samples)._replace(draws=self.draws)
             if self.collate.function is default_collate:
                 return probe
@@ -66,6 +68,15 @@ class Fetcher(Dataset):
                 return probe.with_batch(self.collate(0, [], samples))
             except Exception:  # it may need a full batch, or samples of one bucket
                 return probe.with_batch(self.collate(0, [], self._samples(0, real_batch)))
+
+    def _fetch_and_listen(self, index: int) -> list:
+        """Load one sample under a seed, and note whether that draws."""
+        with self._generators.kept():
+            self._generators.seed(derive(0, index))
+            before = self._generators.state()
+            fetched = self._fetch([index])
+            self.draws |= self._generators.state() != before
+        return fetched
 
     def parcel(self, seed: int, indices: list[int], samples: list) -> parcels.Parcel:
         return parcels.pack(self.collate(seed, indices, samples), len(indices), self._shard_count)
