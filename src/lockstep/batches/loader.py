@@ -1,5 +1,6 @@
 """A DataLoader over a data set with indices. Each batch is made once, and a resumed run loads nothing that it skips."""
 
+import math
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import partial
@@ -24,7 +25,8 @@ from lockstep.sharding.per_shard import PerShard
 
 FIRST_PROBE = 12  # samples that the ranks compare before the first batch, and at batch 1024, 2048 and so on of a lap
 LATER_PROBE = 4  # and before each later lap
-LARGE_BYTES = 2**27  # of whole batches, one in each worker. Beyond it, workers load a shard's worth at a time.
+LARGE_BYTES = 2**27  # of whole batches, one in each worker. Beyond it, workers load pieces of a batch.
+PIECES_OF_A_SHARD = 4
 
 
 class TensorRows(TensorDataset):
@@ -216,7 +218,8 @@ class IndexedLoader(Loader):
         return self._maker is Maker.IN_TURNS and in_workers > LARGE_BYTES
 
     def _pieces(self, job: Job) -> list[list[int]]:
-        return whole.own_rows(job.groups[0], self.group.size, range(self.group.size))
+        count = PIECES_OF_A_SHARD * self.group.size
+        return whole.own_rows(job.groups[0], count, range(count))
 
     def _from_pieces(self, job: Job, loaded: Iterator) -> Parcel:
         samples = [sample for _ in self._pieces(job) for sample in handover.unpacked(next(loaded))]
@@ -243,10 +246,13 @@ class IndexedLoader(Loader):
             return self._take(jobs)
         self._jobs[:] = jobs
         if self._inner is None:
+            ahead = workers.prefetch_factor(self.original, self._makers)
+            if self._loads_pieces:  # one whole batch, so that it is ready when this rank's turn comes
+                ahead = math.ceil(PIECES_OF_A_SHARD * self.group.size / self.original.num_workers)
             self._inner = self._inner_loader(
                 self._jobs,
                 pin_memory=self.setting.pins(self.original) and not is_sent,  # else it is pinned as it arrives
-                prefetch_factor=workers.prefetch_factor(self.original, self._makers),
+                prefetch_factor=ahead,
             )
         self._inner.generator.manual_seed(worker_seed)  # for `worker_init_fn`
         self._fetcher.forget_generators()

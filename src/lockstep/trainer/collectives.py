@@ -3,14 +3,17 @@
 Each collective names itself, so ranks that part ways get an error and not a hang.
 """
 
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lockstep.distributed import one_rank
+from lockstep.distributed import one_rank, processes
 from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.sharding import lifetime
+from lockstep.trainer import internals, module_state
+from lockstep.trainer.origins import Origins, SizeWatch
 from lockstep.trainer.runner import Runner
 
 
@@ -28,6 +31,8 @@ class Collectives(pl.strategies.ParallelStrategy):
 
     group: Group
     runner: Runner
+    num_nodes: int
+    _undo_last: ExitStack  # closed after a run's last hook
     size_was_read = False  # during a run, by code that may then split the data
     _place: Place | None = None  # kept while a run hides the variables that a cluster environment reads
 
@@ -58,6 +63,27 @@ class Collectives(pl.strategies.ParallelStrategy):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         return {"num_replicas": 1, "rank": 0}
+
+    def become_one_program(self, trainer: pl.Trainer) -> None:
+        """Until the run's last hook. See Note [One program]."""
+        self.origins = Origins(trainer, self.group, self._ranks_were_known())
+        if self.group.size == 1:
+            return
+        undo = self._undo_last
+        self._place = self.place
+        undo.callback(setattr, self, "_place", None)
+        undo.enter_context(one_rank.shown(self.group))
+        if processes.has_started_the_ranks():
+            undo.callback(SizeWatch.install)
+        internals.after_the_last_hook(trainer, undo)
+        first = self.group.broadcast("the first rank's generators", module_state.global_generators(self.root_device))
+        module_state.set_global_generators(first, self.root_device)
+
+    def _ranks_were_known(self) -> bool:
+        """Whether rank 0 could tell, before this run, that there are others."""
+        if one_rank.current is not None:  # the whole program runs as one, as under train.py
+            return False
+        return self.num_nodes > 1 or not processes.has_started_the_ranks() or SizeWatch.was_asked
 
     def barrier(self, name: str | None = None) -> None:
         one_rank.reachable(self.group).exchange(f"a barrier ({name})")

@@ -11,17 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import spelling
-from lockstep.distributed import group, one_rank, processes, rendezvous
+from lockstep.distributed import group, processes, rendezvous
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.messages import UsageError
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import checks, internals, loops, metrics, module_state, notebook, process
+from lockstep.trainer import checks, internals, loops, metrics, notebook, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.collectives import Collectives
 from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import keepers_of
-from lockstep.trainer.origins import Origins, SizeWatch
 from lockstep.trainer.runner import Layout, Runner
 
 
@@ -69,7 +68,7 @@ class ShardedStrategy(Collectives):
         self.group = group.Group()
         self.watchdog = Watchdog(self.group, timeout)
         self._undo = ExitStack()
-        self._undo_last = ExitStack()  # after the last hooks, which follow `teardown`
+        self._undo_last = ExitStack()
 
     def __getstate__(self) -> dict:
         live = ("runner", "mesh", "group", "watchdog", "origins", "_undo", "_undo_last")
@@ -118,27 +117,7 @@ class ShardedStrategy(Collectives):
         if self._checkpoint_io is None:
             self.checkpoint_io = AtomicCheckpointIO()
         loops.install(self.trainer)
-        self.origins = Origins(self.trainer, self.group, self._ranks_were_known())
-        if self.group.size > 1:
-            self._become_one_program()
-
-    def _ranks_were_known(self) -> bool:
-        """Whether rank 0 could tell, before this run, that there are others."""
-        if one_rank.current is not None:  # the whole program runs as one, as under train.py
-            return False
-        return self.num_nodes > 1 or not processes.has_started_the_ranks() or SizeWatch.was_asked
-
-    def _become_one_program(self) -> None:
-        """Until the run's last hook. See Note [One program]."""
-        undo = self._undo_last
-        self._place = self.place
-        undo.callback(setattr, self, "_place", None)
-        undo.enter_context(one_rank.shown(self.group))
-        if processes.has_started_the_ranks():
-            undo.callback(SizeWatch.install)
-        internals.after_the_last_hook(self.trainer, undo)
-        first = self.group.broadcast("the first rank's generators", module_state.global_generators(self.root_device))
-        module_state.set_global_generators(first, self.root_device)
+        self.become_one_program(self.trainer)
 
     @property
     def pinned_shards(self) -> int | None:
