@@ -212,6 +212,32 @@ RIGHT |= {
 
 
 @right
+def a_new_attribute_whose_old_tensor_is_still_in_use(make):
+    def end(self, *_):
+        if self.trainer.is_global_zero and self.global_step == 5:
+            self.scale = self.scale * 2
+
+    def step(self, batch):
+        return self.loss(batch) * self.scale / self.first[0]
+
+    scale = torch.ones((), dtype=torch.float64)
+    return trained(make, step, hooks={"on_train_batch_end": end}, scale=scale, first=(scale,))
+
+
+@right
+def scripted_layers(make):
+    def start(self):
+        if self.trainer.is_global_zero:
+            self.scripted.bias.data.fill_(1)
+
+    def step(self, batch):
+        return self.loss(batch) + self.scripted(batch[0]).square().mean()
+
+    torch.manual_seed(0)
+    return trained(make, step, hooks={"on_train_start": start}, scripted=torch.jit.script(nn.Linear(4, 1)))
+
+
+@right
 def gradients_changed_on_the_first_rank(make):
     def double(self, optimizer):
         if self.trainer.is_global_zero:

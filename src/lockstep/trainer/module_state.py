@@ -25,7 +25,7 @@ from lockstep.sharding.memory import Geometry, has_plain_memory
 from lockstep.sharding.tensor import version
 
 CHUNK = 2**18  # words of a tensor that a checksum takes at a time
-_OF_EVERY_LAYER = set(vars(nn.Module()))
+_PLAIN = (Tensor, nn.Parameter)
 
 
 class Report(NamedTuple):
@@ -45,7 +45,7 @@ class _Slot(NamedTuple):
 
     @property
     def tensor(self) -> Any:
-        return self.table.get(self.key)
+        return self.table[self.key]
 
 
 class _Fact(NamedTuple):
@@ -53,6 +53,7 @@ class _Fact(NamedTuple):
 
     kind: tuple  # the shape, the dtype and the kind of device
     is_weight: bool
+    is_new: bool  # it has taken another tensor's place
     checksum: int
 
 
@@ -124,8 +125,8 @@ class ModuleState:
 
     def _slots(self) -> Iterator[tuple[str, _Slot]]:
         for owner, table in self._tables():
-            for key in table.keys() - _OF_EVERY_LAYER:
-                if isinstance(table[key], Tensor) and has_plain_memory(table[key]) and not table[key].is_meta:
+            for key, value in table.items():
+                if type(value) in _PLAIN and has_plain_memory(value) and not value.is_meta:
                     yield f"{owner} {key}", _Slot(table, key)
 
     def _tables(self) -> Iterator[tuple[str, MutableMapping]]:
@@ -142,7 +143,12 @@ class ModuleState:
         here = [name for name in names if name in slots]
         tensors = [slots[name].tensor for name in here]
         own = {
-            name: _Fact((tuple(x.shape), x.dtype, x.device.type), isinstance(x, nn.Parameter), checksum)
+            name: _Fact(
+                kind=(tuple(x.shape), x.dtype, x.device.type),
+                is_weight=isinstance(x, nn.Parameter),
+                is_new=self._marks.get(name, _place(x)) != _place(x),
+                checksum=checksum,
+            )
             for name, x, checksum in zip(here, tensors, self._checksums(tensors), strict=True)
         }
         first, *others = self._group.exchange("the check of the module's state", own)
@@ -150,10 +156,14 @@ class ModuleState:
         to_replace = []
         for name in names:
             facts = [each.get(name) for each in (first, *others)]
-            if len({fact and fact.kind for fact in facts}) == 1:
-                to_overwrite += [slots[name].tensor] if len(set(facts)) > 1 else []
-            elif any(fact and fact.is_weight for fact in facts):
+            if len({fact and (fact.kind, fact.checksum) for fact in facts}) == 1:
+                continue
+            is_weight = any(fact and fact.is_weight for fact in facts)
+            is_alike = len({fact and fact.kind for fact in facts}) == 1
+            if is_weight and not is_alike:
                 raise other_weights(name.replace(":weight ", "."), [fact and fact.kind[0] for fact in facts])
+            if is_weight or (is_alike and not first[name].is_new):
+                to_overwrite.append(slots[name].tensor)
             elif name in first:
                 to_replace.append(name)
         with torch.inference_mode():  # in which any tensor may be written to
@@ -162,7 +172,7 @@ class ModuleState:
             self._replace({name: slots[name].tensor for name in to_replace if self._group.rank == 0})
 
     def _replace(self, own: dict[str, Tensor]) -> None:
-        """For tensors that other ranks lack, or have in another shape."""
+        """For tensors that are new on rank 0. The others' old ones may be in use elsewhere, so they are left alone."""
         with torch.inference_mode(False):
             first = self._group.broadcast("the first rank's tensors", own)
         tables = dict(self._tables())
@@ -192,7 +202,7 @@ class ModuleState:
         if not self.is_watching:
             return tables, {}, {}
         module = self._trainer.lightning_module
-        modes = {path: layer.training for path, layer in module.named_modules()}
+        modes = {path: getattr(layer, "training", False) for path, layer in module.named_modules()}
         return tables, modes, {name: weight.requires_grad for name, weight in module.named_parameters()}
 
     def _setting_tables(self) -> list[dict]:
@@ -210,7 +220,8 @@ class ModuleState:
             table.update(values)
         module = self._trainer.lightning_module
         for path, layer in module.named_modules():
-            layer.training = modes.get(path, layer.training)
+            if path in modes and modes[path] != getattr(layer, "training", False):  # frozen TorchScript has no flag
+                layer.training = modes[path]
         for name, weight in module.named_parameters():
             if trained.get(name, weight.requires_grad) != weight.requires_grad:
                 weight.requires_grad = trained[name]
