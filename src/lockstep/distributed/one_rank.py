@@ -15,7 +15,7 @@ rank 0, or ends the run: see batches/comparison.py, trainer/module_state.py and 
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -36,6 +36,8 @@ _SIZES = """
 """.split()
 # Not LOCAL_RANK, by which code picks its GPU.
 _RANKS = "RANK GROUP_RANK ROLE_RANK NODE_RANK SLURM_PROCID SLURM_NODEID OMPI_COMM_WORLD_RANK PMI_RANK".split()
+
+Tensors = Tensor | Sequence["Tensors"]
 
 
 class View:
@@ -192,21 +194,21 @@ class OneRank(dist.ProcessGroup):
         reachable(self._view.group).exchange("a barrier (None)")
         return _finished()
 
-    def broadcast(self, tensors: Any, options: Any) -> dist.Work:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> dist.Work:  # type: ignore[override]
         return self._from(options.rootRank, tensors, tensors)
 
-    def scatter(self, outputs: Any, inputs: Any, options: Any) -> dist.Work:  # type: ignore[override]
+    def scatter(self, outputs: list[Tensor], inputs: Tensors, options: dist.ScatterOptions) -> dist.Work:  # type: ignore[override]
         return self._from(options.rootRank, outputs, inputs)
 
-    def _from(self, source: int, outputs: list[Tensor], inputs: Any) -> dist.Work:
+    def _from(self, source: int, outputs: list[Tensor], inputs: Tensors) -> dist.Work:
         values = reachable(self._view.group).broadcast("a broadcast", tree_leaves(inputs), source)
         # While a loader is made, every rank takes itself for the source, and may hold an object of another length.
         return _copied(outputs, values) if outputs[0].numel() == values[0].numel() else _finished()
 
-    def _leave(self, tensors: Any, *_: object, **__: object) -> dist.Work:
+    def _leave(self, tensors: Tensors, *_: object, **__: object) -> dist.Work:
         return _finished(tensors)
 
-    def _copy(self, outputs: Any, inputs: Any, *_: object, **__: object) -> dist.Work:
+    def _copy(self, outputs: Tensors, inputs: Tensors, *_: object, **__: object) -> dist.Work:
         return _copied(outputs, inputs)
 
     # Older releases of torch have other names for some.
@@ -220,7 +222,7 @@ class OneRank(dist.ProcessGroup):
 
 
 @torch.no_grad()
-def _copied(outputs: Any, inputs: Any) -> dist.Work:
+def _copied(outputs: Tensors, inputs: Tensors) -> dist.Work:
     targets = tree_leaves(outputs)  # none, on a rank that is not a gather's destination
     sources = tree_leaves(inputs)
     if len(targets) > len(sources):
