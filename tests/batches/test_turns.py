@@ -92,6 +92,16 @@ class Growing:
         return torch.tensor(samples) * self.calls
 
 
+def memory_bank(make):
+    bank = []
+
+    def with_earlier_samples(samples):
+        bank.extend(samples)
+        return torch.tensor(samples) + sum(bank)
+
+    return predicted(make, echo, DataLoader(range(20), 4, collate_fn=with_earlier_samples))
+
+
 def curriculum(make):
     level = 1
 
@@ -135,6 +145,7 @@ PROGRAMS = {
     "a collate function that counts": lambda make: predicted(
         make, echo, DataLoader(range(20), 4, collate_fn=Growing())
     ),
+    "one that keeps earlier samples": memory_bank,
     "one that a hook changes": curriculum,
     "a stream": lambda make: predicted(make, echo, DataLoader(Stream(), BATCH)),
     "a stream with two workers": lambda make: predicted(make, echo, DataLoader(Stream(), BATCH, num_workers=2)),

@@ -1,5 +1,6 @@
 """The variables in which a collate function or a data set may count its calls, or take a hook's new setting."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -48,9 +49,16 @@ def _variables(root: object) -> list[_Variable]:
 
 
 def stamp(root: object) -> list[object]:
-    """Changes when one of them gets another value."""
-    values = (variable.get() for variable in _variables(root))
-    return [value if type(value) in (int, float, bool, str) else id(value) for value in values]
+    """Changes when one of them gets another value, or holds a list that grows or shrinks."""
+    return [_stamp_of(variable.get()) for variable in _variables(root)]
+
+
+def _stamp_of(value: object) -> object:
+    if type(value) in (int, float, bool, str):
+        return value
+    if isinstance(value, list | deque):
+        return id(value), len(value)
+    return id(value)
 
 
 @contextmanager
@@ -58,9 +66,13 @@ def kept(root: object) -> Iterator[None]:
     """For a call that one device would not make. Afterwards they have their old values, and new attributes are gone."""
     before = [(variable, variable.get()) for variable in _variables(root)]
     known = {(id(variable.place), variable.name) for variable, _ in before}
+    lists = [(value, list(value)) for _, value in before if isinstance(value, list | deque)]
     try:
         yield
     finally:
+        for held, items in lists:
+            held.clear()
+            held.extend(items)
         for variable, value in before:
             if variable.get() is not value:
                 variable.set(value)
