@@ -82,12 +82,22 @@ class Stamped(Numbers):
         return {"stamp": random.SystemRandom().random(), "value": self.values[index]}
 
 
+class Coins(Numbers):
+    def __getitem__(self, index):
+        return self.values[index], [random.SystemRandom().choice([0, 1]) for _ in range(300)]
+
+
+def coins_in_lists():
+    return DataLoader(Coins(range(10)), 4, collate_fn=lambda pairs: torch.tensor([value for value, _ in pairs]))
+
+
 def in_any_order():
     return DataLoader(Numbers(range(10)), 4, sampler=random.Random(rank()).sample(range(10), 10))
 
 
 HARMLESS = {
     "a field that differs at every load": lambda: DataLoader(Stamped(range(10)), 4),
+    "noise with two values": coins_in_lists,
     "an unseeded order of all samples": in_any_order,
 }
 

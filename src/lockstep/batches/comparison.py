@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._pytree import SequenceKey, keystr, tree_flatten_with_path
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lockstep.batches import holdings
@@ -22,6 +22,7 @@ from lockstep.batches.collation import Setting
 from lockstep.messages import UsageError, notice
 from lockstep.sharding.memory import has_plain_memory
 
+MOST_RELOADS = 3  # since noise with few values, such as a flip, may come out the same by chance
 _CAUSES = (
     "a split without a seed, classes numbered in a set's order (use sorted), files listed in the disk's order, "
     "or other files on each node"
@@ -41,13 +42,16 @@ class Probe(NamedTuple):
         size = 0
         for sample in samples:
             for path, leaf in tree_flatten_with_path(sample)[0]:
-                values[name + keystr(path)].append(leaf)
+                # An inner list is one field, as its single items could agree by chance.
+                inner = [key for key in path[1:] if not isinstance(key, SequenceKey)]
+                values[name + keystr((*path[:1], *inner))].append(leaf)
                 size += _bytes_in(leaf)
         return cls({field: fingerprint(leaves) for field, leaves in values.items()}, size // max(len(samples), 1))
 
-    def with_batch(self, batch: object) -> "Probe":
+    def with_batch(self, batch: object, rows: int) -> "Probe":
         """A collate function holds data too, such as a vocabulary."""
-        return self._replace(fields=self.fields | Probe.of([batch], "batch").fields)
+        items = list(batch) if isinstance(batch, list | tuple) and len(batch) == rows else [batch]
+        return self._replace(fields=self.fields | Probe.of(items, "batch").fields)
 
 
 def _bytes_in(value: object) -> int:
@@ -61,12 +65,16 @@ def difference_in_samples(setting: Setting, data: object, first: Probe, load_aga
     group = setting.group
     if len(set(group.exchange("the check of the data", fingerprint(sorted(first.fields.items()))))) == 1:
         return None
-    own = first.fields, _unequal(first.fields, load_again().fields)
-    fields, noisy = zip(*group.exchange("the check of the data's fields", own), strict=True)
-    left_out = set().union(*noisy)
-    for rank, of_rank in enumerate(fields):
-        if names := _unequal(fields[0], of_rank) - left_out:
-            return f"{max(names)} is another on rank {rank} than on rank 0"
+    fields = group.exchange("the check of the data's fields", first.fields)
+    differing = {name: rank for rank, of_rank in enumerate(fields) for name in _unequal(fields[0], of_rank)}
+    left_out: set[str] = set()
+    for _ in range(MOST_RELOADS):
+        left_out.update(*group.exchange("the check for noise", _unequal(first.fields, load_again().fields)))
+        if differing.keys() <= left_out:
+            break
+    else:
+        name = max(differing.keys() - left_out)
+        return f"{name} is another on rank {differing[name]} than on rank 0"
     if set().union(*fields) - left_out:
         return None
     # Every field is noise, as in a stream that shuffles without a seed. So only the objects can be compared.

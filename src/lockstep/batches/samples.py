@@ -65,9 +65,9 @@ class Fetcher(Dataset):
             if self.collate.function is default_collate:
                 return probe
             try:
-                return probe.with_batch(self.collate(0, [], samples))
+                return probe.with_batch(self.collate(0, [], samples), len(samples))
             except Exception:  # it may need a full batch, or samples of one bucket
-                return probe.with_batch(self.collate(0, [], self._samples(0, real_batch)))
+                return probe.with_batch(self.collate(0, [], self._samples(0, real_batch)), len(real_batch))
 
     def _fetch_and_listen(self, index: int) -> list:
         """Load one sample under a seed, and note whether that draws."""

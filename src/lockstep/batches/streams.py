@@ -89,7 +89,7 @@ class _Prober(IterableDataset):
         samples = list(islice(self.dataset, PROBE))
         probe = Probe.of(samples)
         with suppress(Exception):  # it may need a full batch. Any other error comes again with the first one.
-            probe = probe.with_batch(self._collate(0, [], samples))
+            probe = probe.with_batch(self._collate(0, [], samples), len(samples))
         yield probe
 
 
