@@ -1,5 +1,5 @@
 #!/bin/sh
-# The image's entry point. Options train, `eval`, `verify` and `export` do what they say, and any other command runs as given.
+# The image's entry point. Options train, Lockstep's commands go to it, and any other command runs as given.
 set -eu
 app=$(dirname "$0")
 
@@ -20,6 +20,6 @@ case "${1:-}" in
     shift
     exec python "$script" "$@"
     ;;
-  verify | export) exec lockstep "$@" ;;
+  rerun | compare | verify | export | new) exec lockstep "$@" ;;
   *) exec "$@" ;;
 esac

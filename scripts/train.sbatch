@@ -11,9 +11,13 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# In a job array, one task's SLURM_JOB_ID is also the whole array's. The form 123_4 names this task alone.
+id=$SLURM_JOB_ID
+if [[ $SLURM_ARRAY_JOB_ID ]]; then id=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; fi
+
 # The time limit is near. Pass the signal to the tasks, which save and exit.
 warned=
-trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap 'warned=1; scancel --signal=USR1 "$id"' USR1
 # The tasks get their own SIGTERM. The job must last until they have saved.
 trap : TERM
 
@@ -31,8 +35,8 @@ wait "$step"
 status=$?
 
 # SLURM does not requeue a job that ends by itself within a pre-emption's grace time. A cancelled job is not RUNNING.
-job=$(scontrol show job "$SLURM_JOB_ID")
+job=$(scontrol show job "$id")
 if ((status > 128)) && [[ $job == *JobState=RUNNING* && ($warned || $job =~ PreemptTime=[0-9]) ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$id"
 fi
 exit "$status"

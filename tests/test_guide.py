@@ -9,9 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
-from harness import evaluate, metrics, train
+from harness import Job, evaluate, metrics, train
+from PIL import Image
 from subjects import layout
+
+from lockstep.run import cli
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -59,3 +64,42 @@ def test_a_hugging_face_models_padded_loss_is_that_of_one_device_with_nothing_de
     shutil.rmtree(tmp_path / "tiny")
     evaluate("ckpt_path=single1/checkpoints/best.ckpt", "output_dir=eval", cwd=tmp_path, HF_HUB_OFFLINE="1").succeeds()
     assert metrics(tmp_path / "eval") == pytest.approx(metrics(tmp_path / "single1"), abs=1e-5)
+
+    saving = last_snippet("hugging-face.md").replace("outputs/a", "single1")
+    Job(lambda _: exec(saving, {}) or 0, cwd=tmp_path).succeeds()
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "my-model")
+    assert saved("xy").input_ids == transformers.ByT5Tokenizer()("xy").input_ids
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "bare")
+    train(*options, "model.name=bare", cwd=tmp_path).refuses("bare has no tokenizer files")
+
+
+def last_snippet(page):
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S)[-1]
+
+
+@pytest.mark.slow
+def test_the_exports_snippet_gives_what_eval_predicts(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    draw = np.random.default_rng(0)
+    for at in range(24):  # of odd sizes, some turned by EXIF and some transparent
+        path = tmp_path / "pets" / ("cat", "dog")[at % 2] / f"{at}.{'jpg' if at % 3 else 'png'}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        blotches = Image.fromarray(draw.integers(256, size=(5, 5, 3 if at % 3 else 4), dtype=np.uint8))
+        exif = Image.Exif()
+        exif[0x0112] = 1 + at % 8
+        blotches.resize(tuple(draw.integers(50, 120, size=2).tolist())).save(path, exif=exif)
+    options = "experiment=image_classifier", "data=image_folder", "data.root=pets", "data.size=32", "data.batch_size=4"
+    train(*options, "trainer.max_epochs=6", "callbacks=none", "output_dir=run", cwd=tmp_path).succeeds()
+    weights = "ckpt_path=run/checkpoints/last.ckpt"
+    evaluate(weights, "data.images=pets", "output_dir=eval", cwd=tmp_path).succeeds()
+    Job(lambda arguments: cli.export(arguments), weights, "output=model.onnx", cwd=tmp_path).succeeds()
+
+    monkeypatch.chdir(tmp_path)
+    predictions = pd.read_csv("eval/predictions.csv")
+    assert predictions["confidence"].std() > 0.01  # so that another preparation would show
+    for row in predictions.itertuples():
+        shutil.copy(f"pets/{row.file}", "new.jpg")
+        found = {}
+        exec(last_snippet("export.md"), found)
+        chances = np.exp(found["logits"][0]) / np.exp(found["logits"][0]).sum()
+        assert (chances.argmax(), chances.max()) == (row.prediction, pytest.approx(row.confidence, abs=1e-5))

@@ -1,5 +1,6 @@
 """What release 0.1.0 stored still opens. data/released/write.py wrote the files."""
 
+import copy
 import io
 import json
 import shutil
@@ -11,6 +12,7 @@ from harness import ROOT, assert_same, checkpoint, evaluate, metrics, train
 
 import lockstep
 from lockstep.run import resuming
+from lockstep.run_folder import migration
 
 RELEASED = ROOT / "tests" / "data" / "released"
 RUNS = ["classifier", "cars", "table", "own"]  # the first two are finished, the others stopped in mid-epoch
@@ -116,3 +118,12 @@ def test_a_picture_run_from_before_the_crop_resumes_with_its_own_recipe(tmp_path
         False,
         [],
     )
+
+
+@pytest.mark.parametrize(("target", "is_migrated"), [("image_folder.ImageFolder", True), ("digits.Digits", False)])
+def test_only_the_picture_folders_crop_is_migrated(target, is_migrated):
+    before = {"model": {}, "data": {"_target_": f"lockstep_examples.data.{target}"}}
+    now = {"model": {"label_smoothing": 0.1}, "data": before["data"] | {"crop": 3}}
+    expected = {"model": {}, "data": before["data"] | {"transforms": None}} if is_migrated else copy.deepcopy(now)
+    migration.keep_earlier_defaults(before, now)
+    assert now == expected

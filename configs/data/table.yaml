@@ -1,5 +1,5 @@
 _target_: lockstep_examples.data.table.Table
-path: ???  # a CSV, TSV, Parquet or .xlsx file
+path: ???  # a CSV, TSV, JSON Lines, Parquet or .xlsx file
 target: ???  # the column to predict
 features: null  # use only these columns
 ignore: []  # leave these columns out
@@ -13,5 +13,6 @@ id: null  # the columns to copy into predictions.csv, if not those that look lik
 task: null  # regression, unless it is classification
 group: null  # a column, such as the patient, whose rows stay in one split and one fold
 time: null  # a column of dates or numbers: the latest rows test, and those before them validate
+time_format: null  # its spelling, such as %b-%y, where the file leaves that open
 val_fraction: 0.15
 test_fraction: 0.15

@@ -1,5 +1,5 @@
 _target_: lockstep_examples.data.text_table.TextTable
-path: null  # a CSV, TSV, Parquet or .xlsx file; null takes docstrings from four of Python's packages
+path: null  # a CSV, TSV, JSON Lines, Parquet or .xlsx file; null takes docstrings from four of Python's packages
 text: text  # the column of the texts
 target: label  # the column of their classes
 encoder: ${oc.select:model.encoder,null}  # whose tokenizer to use
@@ -11,5 +11,6 @@ header: null
 id: null
 group: null
 time: null
+time_format: null
 val_fraction: 0.15
 test_fraction: 0.15

@@ -1,21 +1,27 @@
 """The base class of a data set."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from lockstep import sample_keys, splits
+from lockstep.batches import sketches
+from lockstep.batches.randomness import host_generators, set_host_generators
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
-from lockstep.seen import Seen, fingerprints, row_fingerprints
+from lockstep.sample_keys import KeyedSplits
+from lockstep.seen import SPLITS, Seen
 
 
 class DataModule(pl.LightningDataModule):
     """Turns the data sets that `load` returns into loaders. `batch_size` is the global batch under every strategy."""
 
     collate: Callable[[list[Any]], Any] | None = None  # torch's default, unless a subclass defines the method
+    knows_its_samples = False  # whether `load` itself keeps copies apart and notices changed data, as the readers do
 
     def __init__(
         self,
@@ -34,6 +40,8 @@ class DataModule(pl.LightningDataModule):
         self.split_seed = split_seed
         self.drop_last = drop_last
         self.splits: dict[str, Dataset] = {}
+        self.scored_rows: dict[str, list[int]] = {}  # of "val" and "test", where only some of what `load` gave are
+        self._with_copies: dict[str, Dataset] = {}  # those splits as `load` gave them
         self._rows_were_split = False
         self.split_record: dict[str, Any] = {}  # how `split` divided the training data. A checkpoint keeps it.
         self._draws: list[list[Any]] = []  # the arguments of each call of `split`
@@ -74,7 +82,7 @@ class DataModule(pl.LightningDataModule):
 
     def true_values(self, split: str) -> Sequence[Any] | None:
         """The true classes or values of `split`, for predictions.csv. By default, y of a TensorDataset(x, y)."""
-        data = self.splits.get(split)
+        data = self._with_copies.get(split, self.splits.get(split))
         is_labelled = split != "predict" or self._is_other_data
         if is_labelled and isinstance(data, TensorDataset) and [each.dim() for each in data.tensors[1:]] == [1]:
             return data.tensors[1].tolist()
@@ -85,99 +93,131 @@ class DataModule(pl.LightningDataModule):
         if isinstance(data, Subset):
             whole = self.sample_keys(data.dataset)
             return None if whole is None else whole[np.asarray(data.indices, dtype=np.int64)]
-        if isinstance(data, TensorDataset):
-            # Whole numbers after the first tensor are labels, which may be corrected later.
-            inputs = [data.tensors[0], *(each for each in data.tensors[1:] if each.is_floating_point())]
-            rows = (each.detach().cpu().contiguous().view(-1).view(torch.uint8) for each in inputs)
-            return row_fingerprints(*(each.numpy().reshape(len(data), -1) for each in rows))
-        return fingerprints(data) if isinstance(data, list) and all(isinstance(each, str) for each in data) else None
+        return sample_keys.of_inputs(data)
 
     def split(self, size: int, *fractions: float) -> list[torch.Tensor]:
-        """As `draw_split`. Of other data than the run's, each part is all rows, and `setup` picks those to score."""
-        self._draws.append([int(size), *map(float, fractions), self.split_seed, self._folds, self._fold])
-        self._is_other_data |= bool(self.split_record) and self._draws[-1] not in self.split_record["draws"]
-        return [torch.arange(size)] * (1 + len(fractions)) if self._is_other_data else self.draw_split(size, *fractions)
+        """As `draw_split`. If that puts copies of a sample into several parts, `setup` calls `load` once more.
 
-    def draw_split(self, size: int, *fractions: float) -> list[torch.Tensor]:
+        Of other data than the run's, each part is all rows, and `setup` picks those to score.
+        """
+        draw = [int(size), *map(float, fractions), self.split_seed, self._folds, self._fold]
+        self._draws.append(draw)
+        self._is_other_data |= draw not in self.split_record.get("draws", [draw])
+        if self._is_other_data:
+            return [torch.arange(size)] * (1 + len(fractions))
+        if "parts" in self.split_record:
+            self._rows_were_split = True
+            return list(map(torch.from_numpy, splits.from_text(self.split_record["parts"], 1 + len(fractions))))
+        return self.draw_split(size, *fractions)
+
+    def draw_split(self, size: int, *fractions: float, groups: np.ndarray | None = None) -> list[torch.Tensor]:
         """Draw sorted row numbers by `split_seed`: first the rest, then one set for each fraction.
 
         The first fraction is for validation. With `folds`, one fold takes its place, and the later sets stay the same.
+        Rows with the same number in `groups`, as from `lockstep.splits.copy_groups`, stay together.
         """
-        counts = [max(1, round(size * fraction)) if fraction else 0 for fraction in fractions]
-        if min(fractions) < 0 or sum(counts) >= size:
-            raise UsageError(
-                f"Holding out {' and '.join(map(str, fractions))} of {size} samples leaves none to train on. "
-                "Use more data, or smaller fractions between 0 and 1."
-            )
-        order = torch.randperm(size, generator=torch.Generator().manual_seed(self.split_seed))
-        parts = list(order.split([size - sum(counts), *counts]))
-        if self._folds:
-            parts[:2] = self._train_and_val(torch.cat(parts[:2]), self._folds)
+        groups = np.arange(size) if groups is None else groups
         self._rows_were_split = True
-        return [rows.sort().values for rows in parts]
-
-    def _train_and_val(self, rows: torch.Tensor, folds: int) -> list[torch.Tensor]:
-        if len(rows) < folds:
-            raise UsageError(f"{len(rows)} samples are too few for data.folds={folds}. Use fewer folds.")
-        parts = list(rows.tensor_split(folds))
-        val = parts.pop(self._fold)
-        return [torch.cat(parts), val]
+        return list(map(torch.from_numpy, splits.draw(groups, fractions, self.split_seed, self._folds, self._fold)))
 
     def setup(self, stage: str) -> None:
         if self.splits:
             return
-        self.splits = self._load_filled_splits()
-        if not self._draws:
-            return
-        if not self._is_other_data:
-            keys, rows = self._keys_end_to_end("train", "val", "test")
-            seen = Seen.of(keys, rows)
-            self.split_record = self.split_record or {"draws": self._draws, "seen": seen.state_dict()}
-            trained = Seen(self.split_record["seen"])
-            if seen == trained:
-                return
-            drawn, self._is_other_data = self.splits, True
+        if self.knows_its_samples:
             self.splits = self._load_filled_splits()
-            # With as many samples and none in common, these may be the same ones, prepared in another way.
-            if not np.isin(keys, trained.keys("train", "val", "test")).any():
-                notice("No sample is as it was in training. The same places as then are scored, and all are predicted.")
-                self.splits = drawn | {"predict": self.splits[self.predicted_split()]}
-                return
-        self.splits = self._unused_samples()
+            return
+        self.split_record.setdefault("separates_copies", True)
+        if "draws" in self.split_record:
+            self._load_as_recorded()
+        else:
+            self._load_and_record()
+        if self.split_record["separates_copies"] and not self._is_other_data:
+            self._leave_out_copies()
 
     def _load_filled_splits(self) -> dict[str, Any]:
         loaded: Mapping[str, Any] = self.load()
         return {name: data for name, data in loaded.items() if isinstance(data, IterableDataset) or len(data)}
 
-    def _keys_end_to_end(self, *splits: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The keys of the splits that have them, end to end, and the rows that each split has among them."""
-        keys, rows = fingerprints([]), {}
-        for name in splits:
-            if name in self.splits and (own := self.sample_keys(self.splits[name])) is not None:
-                keys, rows[name] = np.concatenate([keys, own]), np.arange(len(own)) + len(keys)
-        return keys, rows
+    def _keyed(self, *names: str) -> KeyedSplits:
+        return KeyedSplits({name: self.splits[name] for name in names if name in self.splits}, self.sample_keys)
 
-    def _unused_samples(self) -> dict[str, Any]:
-        """Of other data than the training's, all is predicted, and what the run has not used is scored."""
-        whole: dict[str, Any] = {name: self.splits[name] for name in ("val", "test") if name in self.splits}
-        splits = {"predict": self.splits[self.predicted_split()]} if whole or "predict" in self.splits else {}
-        trained, (keys, rows) = Seen(self.split_record["seen"]), self._keys_end_to_end(*whole)
-        if rows.keys() != whole.keys() or not len(trained.keys("train")):
-            notice(
-                "The data is not as it was in training, and any of its samples may have been trained on, so none is "
-                f"scored. To have them told apart, give {type(self).__name__} a `sample_keys` method before training."
-            )
-            return splits
-        if "test" in rows:  # new samples test, and the old validation samples still validate
-            is_same = "val" in rows and np.array_equal(keys[rows["val"]], keys[rows["test"]])
-            rows["val"] = rows["test"] if is_same else rows.get("val", rows["test"][:0])
-            chosen = trained.held_out(keys, rows["val"], test=rows["test"])
-        else:
-            chosen = trained.held_out(keys, val=rows.get("val"))
-        for name, part in chosen.items():
-            if len(part):
-                splits[name] = Subset(whole[name], (part - rows[name][0]).tolist())
-        return splits
+    def _load_and_record(self) -> None:
+        """For a new run. Samples have keys only once they are loaded, so data with copies is loaded twice."""
+        before = {
+            name: copy(value) if type(value) in (list, dict, set) else value for name, value in vars(self).items()
+        }
+        generators = host_generators()
+        self.splits = self._load_filled_splits()
+        if not self._draws:
+            return
+        keyed = self._keyed(*SPLITS)
+        if self.split_record["separates_copies"] and (parts := self._parts_with_copies_together(keyed)):
+            # What `load` has fitted or drawn is forgotten, or it would know rows that are now held out.
+            vars(self).clear()
+            vars(self).update(before)
+            set_host_generators(generators)
+            self.split_record["parts"] = splits.as_text(parts, sum(map(len, parts)))
+            self.splits = self._load_filled_splits()
+            keyed = self._keyed(*SPLITS)
+        held_out = {name: self._loader(name) for name in ("val", "test")}
+        self.split_record |= {
+            "draws": list(self._draws),
+            "seen": keyed.seen().state_dict(),
+            "sketches": {name: sketches.of(loader) for name, loader in held_out.items() if sketches.can_sketch(loader)},
+        }
+
+    def _parts_with_copies_together(self, keyed: KeyedSplits) -> list[np.ndarray] | None:
+        """None if there are no copies, or if the data sets are not simply the parts of one call of `split`."""
+        if len(self._draws) > 1:
+            return None
+        size, *fractions = self._draws[0][:-3]
+        groups = keyed.copy_groups_of_rows([part.numpy() for part in self.draw_split(size, *fractions)])
+        if groups is None or groups.max() + 1 == size:
+            return None
+        return [part.numpy() for part in self.draw_split(size, *fractions, groups=groups)]
+
+    def _load_as_recorded(self) -> None:
+        """For a stored run. Of other data than its own, all is predicted, and what the run has not used is scored."""
+        trained = Seen(self.split_record["seen"])
+        self.splits = self._load_filled_splits()
+        if not self._is_other_data:
+            keyed = self._keyed(*SPLITS)
+            if self._is_as_in_training(keyed, trained):
+                return
+            drawn = self.splits
+            self._is_other_data = True
+            self.splits = self._load_filled_splits()
+            # With as many samples and none in common, these may be the same ones, prepared in another way.
+            if len(keyed.keys) and not np.isin(keyed.keys, trained.keys(*SPLITS)).any():
+                notice("No sample is as it was in training. The same places as then are scored, and all are predicted.")
+                self.splits = drawn | {"predict": self.splits[self.predicted_split()]}
+                return
+        predicted = {"predict": self.splits[self.predicted_split()]} if self.predicted_split() in self.splits else {}
+        self.scored_rows = self._keyed("val", "test").unused_rows(trained, type(self).__name__)
+        self.splits = predicted | {name: Subset(self.splits[name], rows) for name, rows in self.scored_rows.items()}
+
+    def _is_as_in_training(self, keyed: KeyedSplits, trained: Seen) -> bool:
+        """Keys tell exactly. Sketches tell for data that has none, and whether keys differ by rounding alone."""
+        seen, sketched = keyed.seen(), self.split_record.get("sketches", {})
+        if seen == trained and (keyed.is_complete or not sketched):
+            return True
+        if seen != trained and (not sketched or not keyed.may_be_rounded(trained)):
+            return False
+        loaders = {name: self._loader(name) for name in sketched}
+        return all(
+            sketches.can_sketch(each) and sketches.matches(each, sketched[name]) for name, each in loaders.items()
+        )
+
+    def _leave_out_copies(self) -> None:
+        """From splits that are the user's own. They are still predicted, so that `identifiers` lines up."""
+        keyed = self._keyed(*SPLITS)
+        if not self._draws and "train" in keyed.rows:  # other data may come to hold these samples
+            self.split_record.setdefault("trained", keyed.trained_samples().state_dict())
+        self.scored_rows = keyed.rows_without_copies(Seen(self.split_record.get("trained")))
+        for name, rows in self.scored_rows.items():
+            self._with_copies[name] = self.splits.pop(name)
+            if rows:
+                self.splits[name] = Subset(self._with_copies[name], rows)
 
     def train_dataloader(self) -> Any:
         name, data = type(self).__name__, self.splits.get("train")
@@ -210,17 +250,19 @@ class DataModule(pl.LightningDataModule):
         return self._loader("test")
 
     def predict_dataloader(self) -> Any:
-        return self._loader(self.predicted_split())
+        name = self.predicted_split()
+        return self._loader(name, self._with_copies.get(name))
 
     def predicted_split(self) -> str:
-        return next((name for name in ("predict", "test") if name in self.splits), "val")
+        return next((name for name in ("predict", "test") if name in self.splits | self._with_copies), "val")
 
-    def _loader(self, name: str) -> DataLoader | list[DataLoader]:
-        if name not in self.splits:
+    def _loader(self, name: str, data: Dataset | None = None) -> Any:
+        data = self.splits.get(name) if data is None else data
+        if data is None:
             return []
-        is_stream = isinstance(self.splits[name], IterableDataset)
+        is_stream = isinstance(data, IterableDataset)
         return DataLoader(
-            self.splits[name],
+            data,
             batch_size=self.batch_size,
             shuffle=name == "train" and not is_stream,
             drop_last=name == "train" and self.drop_last,

@@ -13,6 +13,7 @@ import numpy as np
 from lockstep.messages import notice
 
 KEY = np.dtype("<u8")
+SPLITS = ("train", "val", "test")
 
 
 def fingerprints(contents: Iterable[Any]) -> np.ndarray:
@@ -53,6 +54,14 @@ class Seen:
     def was_used(self, keys: np.ndarray) -> np.ndarray:
         """Which samples were trained on, or chose the best checkpoint."""
         return np.isin(keys, self.keys("train", "val"))
+
+    def rows_in(self, keys: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The run's splits, found again among `rows` of the same data. Of equal samples, the earlier ones train."""
+        found = {}
+        for name in SPLITS:
+            is_own = _among(keys[rows], self.keys(name))
+            found[name], rows = rows[is_own], rows[~is_own]
+        return found
 
     def held_out(self, keys: np.ndarray, pool: Any = (), val: Any = None, test: Any = None) -> dict[str, np.ndarray]:
         """The rows of changed data to validate and to test on. Each argument lists rows of `keys`.

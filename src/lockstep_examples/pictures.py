@@ -59,7 +59,7 @@ def sample_grid(_module: Any, outputs: dict[str, Tensor], per_line: int = 8) -> 
 
 def wrong_pictures(
     pictures: Tensor, outputs: dict[str, Tensor], classes: Sequence[Any], side: int = 160
-) -> list[tuple[float, Callable[[], Image.Image]]]:
+) -> list[tuple[float, Callable[[], Image.Image], int]]:
     """For a classifier's `mistakes`: the more confident a wrong prediction, the worse."""
 
     def draw(at: int, caption: str) -> Image.Image:
@@ -70,7 +70,7 @@ def wrong_pictures(
 
     rows = zip(*(outputs[key].tolist() for key in ("prediction", "target", "confidence")), strict=True)
     return [
-        (confidence, partial(draw, at, f"{confidence:.0%}: {classes[predicted]}\ntrue: {classes[true]}"))
+        (confidence, partial(draw, at, f"{confidence:.0%}: {classes[predicted]}\ntrue: {classes[true]}"), at)
         for at, (predicted, true, confidence) in enumerate(rows)
         if predicted != true
     ]

@@ -1,3 +1,4 @@
+import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,15 @@ from torchvision.transforms import v2
 from lockstep import UsageError
 from lockstep_examples.data import image_folder
 from lockstep_examples.data.image_folder import ImageFolder
+from lockstep_examples.data.picture_files import read_header
 
 
 def write(root, *names, grey=0, mode="RGB", size=(12, 9)):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", size, grey).convert(mode).save(root / name)
+        with (root / name).open("ab") as file:  # decoders ignore what follows, and the files are no copies
+            file.write(str(root / name).encode())
     return str(root)
 
 
@@ -175,3 +179,43 @@ def test_a_folder_that_could_be_misread_is_refused(tmp_path, names, message, mon
     monkeypatch.setattr(image_folder, "MAX_PICTURES", 5)
     with pytest.raises(UsageError, match=message):
         ImageFolder(write(tmp_path, *names)).load()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16])
+def test_a_rotated_grey_tiff_is_upright(tmp_path, orientation, kind):
+    stored = np.arange(24, dtype=kind).reshape(4, 6) * 10
+    Image.fromarray(stored * (256 if kind is np.uint16 else 1)).save(tmp_path / "a.tif", tiffinfo={0x0112: orientation})
+    upright = stored.T if orientation > 4 else stored
+    upright = upright[:, ::-1] if orientation in (2, 3, 6, 7) else upright
+    upright = upright[::-1] if orientation in (3, 4, 7, 8) else upright
+    picture = read_header(0, "a.tif", str(tmp_path / "a.tif"))
+    assert picture.size == upright.shape[::-1]
+    assert np.asarray(picture.open())[:, :, 0].tolist() == upright.tolist()
+
+
+@pytest.mark.parametrize("suffix", ["avif", "webp", "png"])
+@pytest.mark.parametrize("damage", [slice(30, 60), slice(300, None)])
+def test_a_damaged_picture_is_named(tmp_path, suffix, damage):
+    path = tmp_path / f"a.{suffix}"
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)).save(path)
+    content = bytearray(path.read_bytes())
+    del content[damage]
+    path.write_bytes(content)
+    with pytest.raises(UsageError, match=f"a.{suffix} cannot be read"):
+        read_header(0, path.name, str(path)).open()
+
+
+@pytest.mark.parametrize(("top", "copy"), [("", "pets"), ("", "Backup/2024"), ("train", "train")])
+def test_a_folder_that_holds_a_copy_of_itself_is_refused(tmp_path, top, copy):
+    write(tmp_path / "original", *several("cat", "dog"))
+    shutil.copytree(tmp_path / "original", tmp_path / "pets" / top)
+    shutil.copytree(tmp_path / "original", tmp_path / "pets" / top / copy)
+    with pytest.raises(UsageError, match="holds a copy of itself"):
+        ImageFolder(str(tmp_path / "pets")).load()
+
+
+def test_a_class_may_have_folders_that_are_named_like_other_classes(tmp_path):
+    data = ImageFolder(write(tmp_path, *several("cat", "dog", "toy/cat", "toy/dog")))
+    data.load()
+    assert data.classes == ["cat", "dog", "toy"]

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import UsageError
-from lockstep_examples.data import table_file
+from lockstep_examples.data import table_rows, table_sheet
 from lockstep_examples.data.table_cells import Cells
 from lockstep_examples.data.table_file import read_table
+from lockstep_examples.data.table_layout import Wanted
 from lockstep_examples.data.table_numbers import read_amounts
 from lockstep_examples.data.table_totals import note_rows, total_rows
 
@@ -56,7 +57,7 @@ def read(tmp_path):
     def read(content, encoding=None, decimal=None):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        sheet = read_table(path, ["price"], encoding)
+        sheet = read_table(path, Wanted(["price"]), encoding)
         sheet = sheet.without(note_rows(sheet))
         return Cells(sheet.without(total_rows(Cells(sheet))), [], decimal)
 
@@ -91,7 +92,7 @@ def test_a_workbook_with_a_title_reads_like_csv(read):
 
 
 def test_rows_and_their_lines_survive_chunking(read, monkeypatch):
-    monkeypatch.setattr(table_file, "CHUNK_CELLS", 6)
+    monkeypatch.setattr(table_rows, "CHUNK_CELLS", 6)
     cells = read(CLEAN.replace("Zürich", '"Zürich\n"'))
     assert_clean(cells)
     assert cells.sheet.lines.tolist() == [2, 3, 5]
@@ -137,7 +138,7 @@ def test_what_a_csv_writer_wrote_comes_back_exactly(tmp_path_factory, rows, deli
     with path.open("w", newline="", encoding="utf-8") as file:
         written = [(repr(number).replace(".", mark), text) for number, text in rows]
         csv.writer(file, delimiter=delimiter).writerows([("price", "note"), *written])
-    cells = Cells(read_table(path, ["price"]), [], None)
+    cells = Cells(read_table(path, Wanted(["price"])), [], None)
     assert cells.numbers("price").tolist() == [number for number, _ in rows]
     assert cells.sheet.columns["note"].to_pylist() == [text.strip() for _, text in rows]
 
@@ -166,14 +167,14 @@ def test_a_broken_file_is_refused_with_its_cause(read, content, cause):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS"])
 @pytest.mark.parametrize("content", [CLEAN, pd.DataFrame({"price": range(9)}).to_parquet()], ids=["csv", "parquet"])
 def test_a_file_past_a_limit_is_refused(read, monkeypatch, limit, content):
-    monkeypatch.setattr(table_file, limit, 8)
+    monkeypatch.setattr(table_sheet, limit, 8)
     with pytest.raises(UsageError, match="limit"):
         read(content)
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"nowhere\.csv: No such file"):
-        read_table(tmp_path / "nowhere.csv", [])
+        read_table(tmp_path / "nowhere.csv", Wanted([]))
 
 
 @pytest.mark.parametrize("last", ["Total,2,5", "Shell,,", "Sum,9,9"])

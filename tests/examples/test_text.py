@@ -3,8 +3,10 @@
 import gzip
 import math
 import random
+import shutil
 import tracemalloc
 from itertools import chain
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,3 +181,27 @@ def test_two_devices_with_workers_train_the_weights_of_one_and_write_its_sample(
     evaluate("ckpt_path=two/checkpoints/best.ckpt", "output_dir=eval", cwd=tmp_path).succeeds()
     score = metrics(tmp_path / "eval")["test/bits_per_byte"]
     assert 4 > score == pytest.approx(metrics(tmp_path / "one")["test/bits_per_byte"])
+
+
+def test_a_passage_that_the_file_repeats_is_in_one_split(load):
+    lines = [f"{at:03} is a line of a poem, like this\n" for at in range(170)]
+    trained, val, test = map(set, everything(load("".join(lines * 3))))
+    assert (len(trained | val | test), len(trained) + len(val) + len(test)) == (170, 170)
+    assert min(len(val), len(test)) >= 5
+
+
+def test_a_run_that_split_by_place_goes_on_doing_so(load):
+    lines = [f"{at:03} is a line of a poem, like this\n".encode() for at in range(300)]
+    earlier = load(b"".join(lines), state=load(b"".join(lines)).state_dict() | {"fingerprint": "", "by_content": False})
+    state = {key: value for key, value in earlier.state_dict().items() if key != "by_content"}
+    places = torch.randperm(100, generator=torch.Generator().manual_seed(0))[-5:].tolist()
+    expected = [line for at, line in enumerate(lines) if at % 100 in places]
+    assert sorted(rows(load(b"".join(lines), state=state).test_dataloader())) == expected
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar", "xztar", "zip"])
+def test_an_archive_is_named_as_one(load, tmp_path, kind):
+    (tmp_path / "book").mkdir()
+    (tmp_path / "book" / "one.txt").write_text(PROSE)
+    with pytest.raises(UsageError, match="tar or zip archive"):
+        load(Path(shutil.make_archive(tmp_path / "all", kind, tmp_path / "book")).read_bytes(), "text.gz")

@@ -9,7 +9,10 @@ import pytest
 import tiny_encoder
 from harness import Job, evaluate, metrics, train
 
+from lockstep import UsageError
 from lockstep.run.export import export
+from lockstep_examples.data.text_table import TextTable
+from lockstep_examples.models.text_classifier import TextClassifier
 
 
 @pytest.mark.slow
@@ -37,3 +40,25 @@ def test_new_texts_get_their_classes_from_the_checkpoint_and_from_its_export(tmp
     assert [facts["classes"][at] for at in logits.argmax(1)] == ["007", "-1"]
     assert np.exp(logits).max(1) / np.exp(logits).sum(1) == pytest.approx([float(r["confidence"]) for r in found], 1e-4)
     assert "seen" not in facts["fitted"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta", "deberta-v2", "albert", "mpnet"])
+def test_an_encoder_folder_without_its_tokenizer_is_refused(kind, tmp_path):
+    pytest.importorskip("transformers").AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="tokenizer"):
+        TextTable(None, "text", "label", tmp_path)._fetch_tokenizer()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", ["cut short", "another model's"])
+def test_damaged_or_foreign_weights_in_an_encoder_folder_are_named(damage, tmp_path):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    weights = tiny_encoder.save(tmp_path) / "model.safetensors"
+    if damage == "cut short":
+        weights.write_bytes(weights.read_bytes()[:-100])
+    else:
+        safetensors.save_file({"other.weight": np.ones(3, "float32")}, weights, {"format": "pt"})
+    model = TextClassifier("ab", (tmp_path / "config.json").read_text(), tmp_path)
+    with pytest.raises(UsageError, match="model.safetensors" if damage == "cut short" else "not those of its config"):
+        model.load_pretrained()

@@ -230,6 +230,24 @@ def test_torchruns_nodes_leave_and_join_and_the_weights_are_an_unbroken_runs(clu
     torch.testing.assert_close(results(cluster.folder), results(unbroken.folder), rtol=0, atol=0)
 
 
+def test_a_node_that_joins_without_max_restarts_or_an_output_dir_goes_on_with_the_run(cluster, one_device):
+    port = free_port()
+
+    def agent(hosts):
+        starter = ["-m", "torch.distributed.run", "--nnodes=1:2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+        starter += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={hosts},last_call_timeout=3"]
+        return cluster.start("output_dir=null", starter=starter, CRAWL=1, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+
+    first = agent(1)
+    wait_until((cluster.folder / "stepped").exists)
+    tasks = [first, agent(0)]
+    wait_until(lambda: "each of 2 nodes" in "".join(task.log.read_text() for task in tasks))
+    (cluster.folder / "hurry").touch()
+    [folder] = cluster.folder.glob("outputs/*/*")
+    (cluster.folder / "run").symlink_to(folder)
+    assert "Resuming at step 3" in assert_finish_like(one_device, cluster, tasks)
+
+
 def test_nodes_with_different_secrets_are_refused_at_the_start(cluster):
     port = free_port()
     tasks = [cluster.srun(port, 2, 1, 0), cluster.srun(port, 2, 1, 1, LOCKSTEP_SECRET="another job's long secret")]

@@ -1,12 +1,13 @@
 """The real W&B client, offline, and TensorBoard, read back from what they wrote."""
 
 import json
+import signal
 import struct
 
 import pandas as pd
 import pytest
 import torch
-from harness import train
+from harness import train, until
 from PIL import Image
 from subjects import TOY, layout
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -128,3 +129,11 @@ def test_detections_become_box_overlays(tmp_path):
     for layer in layers:
         assert layer["box_data"][0]["position"] == {"minX": 1, "minY": 2, "maxX": 5, "maxY": 7}
         assert layer["class_labels"]["1"] == "cell"
+
+
+@pytest.mark.slow
+def test_after_a_kill_offline_wandb_has_every_step_that_the_checkpoint_has(tmp_path):
+    job = train(*TOY, "logger=wandb", f"output_dir={tmp_path}", FAULT="loop train 4 0")
+    until((tmp_path / "checkpoints" / "last.ckpt").exists)
+    job.signal_all(signal.SIGKILL).wait()
+    assert [row["trainer/global_step"] for row in history(tmp_path) if "train/loss_step" in row] == [0, 1, 2, 3]

@@ -275,7 +275,7 @@ def test_a_run_records_its_origin_and_no_secret(tmp_path):
     subprocess.run([sys.executable, "train.py", *options, "output_dir=run"], cwd=tmp_path, env=environment, check=True)
     (start,) = json.loads((tmp_path / "run" / "run.json").read_text())
     assert start["git_commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
-    assert "+new = 'REDACTED'" in (tmp_path / "run" / start["git_diff"]).read_text()
+    assert b"pear-in-code" in subprocess.check_output([*git, "show", f"{start['git_snapshot']}:mine.py"], cwd=tmp_path)
     assert start["command"].startswith("python train.py")
     assert start["packages"]["torch"] == torch.__version__.split("+")[0]
     assert start["hardware"]["cores"] > 0

@@ -108,6 +108,6 @@ def test_bad_options_are_refused_and_no_file_is_overwritten(tmp_path):
     (tmp_path / "old.onnx").write_text("kept")
     export(tmp_path, tmp_path / "old.onnx").refuses("old.onnx exists")
     export(tmp_path, tmp_path / "model.pt").refuses("output=model.onnx")
-    export(tmp_path, tmp_path / "model.pt2", "model.hidden=3").refuses("no option model.hidden")
+    export(tmp_path, tmp_path / "model.pt2", "seed=3").refuses("no option seed")
     export(tmp_path, tmp_path / "model.pt2").refuses("no checkpoint file")
     assert (tmp_path / "old.onnx").read_text() == "kept"

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -14,7 +13,6 @@ from PIL import Image
 from subjects import TOY
 
 from lockstep.run import cli
-from lockstep.run_folder import sources
 
 RELEASED = ROOT / "tests" / "data" / "released"
 MINE = """
@@ -77,7 +75,6 @@ def test_a_rerun_names_the_code_and_the_data_that_differ_and_can_be_resumed(proj
     assert "code differs from what sweep/seed-1 had: mine.py." in job.output
     assert "data differs from what sweep/seed-1 had: data.path." in job.output
     assert job.output.endswith("lockstep rerun sweep/seed-1 output_dir=late resume=true\n")
-    assert (project / "sweep" / "seed-1" / "untracked_1" / "mine.py").read_text() == MINE
 
 
 @pytest.mark.slow
@@ -136,18 +133,6 @@ def test_what_is_no_run_is_refused(arguments, words, project, monkeypatch, capsy
     monkeypatch.chdir(project)
     assert cli.rerun(arguments) == 2
     assert words in capsys.readouterr().err
-
-
-def test_the_untracked_files_are_the_projects_own_without_their_secrets(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    files = {"old.py": "", ".gitignore": "ignored.py", "ignored.py": "", "env/pyvenv.cfg": "", "env/a.py": ""}
-    files |= {"run/run.json": "", "run/config.yaml": "", "Häuser/new.py": "token = 'plum'", "a.yaml": "password: plum"}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    subprocess.run("git init -q && git add old.py", shell=True, check=True)
-    expected = {"Häuser/new.py": b"token = 'REDACTED'", "a.yaml": b"password: REDACTED"}
-    assert sources.untracked_files(tmp_path / "run") == expected
 
 
 def test_compare_shows_what_differs_beside_the_metrics_and_draws_every_run(project, tmp_path, capsys):

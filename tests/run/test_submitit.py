@@ -41,6 +41,17 @@ def test_submitit_runs_the_trials_locally_and_one_may_diverge(tmp_path):
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
 
 
+@pytest.mark.parametrize(
+    ("options", "least", "most"), [((), 365 * 86400, 2**31), (("hydra.launcher.timeout_min=60",), 3600, 3600)]
+)
+def test_a_local_trial_has_no_time_limit_unless_one_is_given(options, least, most, tmp_path):
+    sweep = "-m", *TOY, "trainer.max_epochs=1", "hydra/launcher=submitit_local", *options
+    train(
+        *sweep, "+limit=${oc.env:SUBMITIT_LOCAL_TIMEOUT_S,0}", "name=${limit}", "output_dir=sweep", cwd=tmp_path
+    ).succeeds()
+    assert least <= int(checkpoint(tmp_path / "sweep" / "trial")["lockstep"]["config"]["limit"]) <= most
+
+
 def signal_the_task(tmp_path, number):
     """As SLURM does: to each of its processes."""
     task = psutil.Process(int((tmp_path / "task.pid").read_text()))

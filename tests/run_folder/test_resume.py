@@ -83,7 +83,8 @@ def test_the_printed_command_resumes_without_loading_what_it_skips(whole, tmp_pa
     python, script, *arguments = shlex.split(stopped.output.splitlines()[-1])
     assert (python, script) == ("python", str(ROOT / "train.py"))
     train(*arguments, cwd=tmp_path, LOADED=str(tmp_path / "loaded")).succeeds()
-    assert len(set((tmp_path / "loaded").read_text().split())) == 23 - 2 * 7
+    loaded = (tmp_path / "loaded").read_text().split()
+    assert (len(set(loaded[:23])), len(set(loaded[23:]))) == (23, 23 - 2 * 7)  # first comes the check of the data
     assert_same_run(next(tmp_path.glob("outputs/*/*")), whole)
 
 

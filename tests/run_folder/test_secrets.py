@@ -1,8 +1,13 @@
 import re
 
 import pytest
+import torch
+from harness import Job, checkpoint, evaluate, train
+from subjects import TOY
 
-from lockstep.run_folder.secrets import redacted, redacted_file, redacted_overrides
+import lockstep
+from lockstep.run import resuming
+from lockstep.run_folder.secrets import redacted, redacted_overrides
 
 
 @pytest.mark.parametrize(
@@ -34,10 +39,8 @@ def test_a_password_in_a_url_is_taken_out(scheme, login):
 def test_a_key_that_is_named_like_a_secret_loses_its_value_everywhere(name):
     config = {"data": {name: "open sesame", "copy": "x/open sesame"}}
     assert redacted(config) == {"data": {name: "REDACTED", "copy": "x/REDACTED"}}
-    typed = ["-m", f"+data.{name}=open sesame", "data.copy=x/open sesame", f"+model={{rows:2,{name}:plum}}"]
-    assert redacted_overrides(typed) == [re.sub("open sesame|plum", "REDACTED", each) for each in typed]
-    assert redacted_file("a.yaml", f"+  {name}: plum  # mine\n") == f"+  {name}: REDACTED  # mine\n"
-    assert redacted_file("a.py", f'{name}: str = "plum"') == f'{name}: str = "REDACTED"'
+    typed = ["-m", f"+data.{name}=open sesame", "data.copy=x/open sesame", f"+model={{rows:2,{name}:s3cret}}"]
+    assert redacted_overrides(typed) == [re.sub("open sesame|s3cret", "REDACTED", each) for each in typed]
 
 
 def test_a_random_text_under_any_key_is_a_secret():
@@ -52,6 +55,55 @@ def test_settings_that_only_look_like_secrets_stay():
         "urls": ["ssh://git@host/a.git", "abfss://box@account/x", "https://host/a@2x.png?page=2", "https://h?to=a@b"],
     }
     assert redacted(config) == config
-    code = "token = words[0]\ndef f(password: str): ...\nkey = os.environ['API_KEY']\n"
-    assert redacted_file("a.py", code) == code
-    assert redacted_file("a.yaml", "api_key: ${oc.env:KEY}\n") == "api_key: ${oc.env:KEY}\n"
+
+
+@pytest.mark.parametrize("name", ["pool_token", "summary_token", "pad_token", "query_token"])
+@pytest.mark.parametrize("value", ["cls", "average", "first_last", "[CLS]", "<|reserved_token_0|>", "\n", "50256"])
+def test_a_models_token_is_a_setting(name, value):
+    assert redacted({name: value, "note": f"on {value}"}) == {name: value, "note": f"on {value}"}
+
+
+@pytest.mark.parametrize("name", ["pool_token", "slack_token", "token"])
+@pytest.mark.parametrize("value", ["hf_abcDEFghiJKLmnoPQR", "xoxb-12-ab", "+abcDEF123/ghi=", "0123456789"])
+def test_what_a_service_issues_is_a_secret_under_any_tokens_name(name, value):
+    assert redacted({name: value}) == {name: "REDACTED"}
+
+
+KEYED = """
+import subjects
+
+class Model(subjects.Toy):
+    def __init__(self, pool_token, api_key):
+        super().__init__()
+        assert (pool_token, api_key) == ("cls", "plum-pudding")
+        self.save_hyperparameters()
+"""
+
+
+def load(arguments):
+    with pytest.raises(lockstep.UsageError, match=r"model\.api_key was taken for a secret"):
+        lockstep.load(arguments[0])
+    return lockstep.load(arguments[0], overrides={"model.api_key": "plum-pudding"}).training
+
+
+def test_no_code_gets_the_mark_in_place_of_a_value(tmp_path):
+    (tmp_path / "keyed.py").write_text(KEYED)
+    options = *TOY, "model._target_=keyed.Model", "+model.pool_token=cls", "output_dir=run", "resume=true"
+    train(*options, "+model.api_key=plum-pudding", "trainer.max_epochs=1", cwd=tmp_path).succeeds()
+    stored = checkpoint(tmp_path / "run")
+    assert stored["hyper_parameters"] == {"pool_token": "cls"}
+    best = "run/checkpoints/best.ckpt"
+    train(*options, "+model.api_key=REDACTED", cwd=tmp_path).refuses("model.api_key=VALUE")  # the printed command
+    evaluate(f"ckpt_path={best}", "trust=[subjects]", cwd=tmp_path).refuses("model.api_key=VALUE")
+    evaluate(f"ckpt_path={best}", "trust=[subjects]", "model.api_key=plum-pudding", cwd=tmp_path).succeeds()
+
+    stored["lockstep"]["config"]["data"]["_target_"] = "keyed.Model"  # `lockstep.load` needs no data
+    torch.save(stored, tmp_path / best)
+    Job(load, best, cwd=tmp_path).succeeds()
+
+
+def test_a_run_that_stored_the_mark_for_a_plain_setting_resumes():
+    now = {"model": {"pool_token": "cls"}, "data": {"shards": None}}
+    resuming.check_unchanged("run", now | {"model": {"pool_token": "REDACTED"}}, now, 1)
+    with pytest.raises(lockstep.UsageError, match="pool_token"):
+        resuming.check_unchanged("run", now | {"model": {"pool_token": "mean"}}, now, 1)

@@ -155,3 +155,26 @@ def test_the_function_returns_a_report_or_raises_it():
     assert "mean" in report.differences["ddp on 3"]
     with pytest.raises(AssertionError, match="the number of devices"):
         lockstep.verify(lambda: Summing(True), loader, callbacks=[pl.Callback()], logger=False)
+
+
+@pytest.mark.slow
+def test_a_bias_before_batch_norm_is_no_difference_and_a_tiny_real_one_in_its_layer_is():
+    class Normed(pl.LightningModule):
+        def __init__(self, flaw):
+            super().__init__()
+            self.net = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 1, 1))
+            self.flaw = flaw
+
+        def training_step(self, pictures, batch_idx):
+            bias = self.net[0].bias.sum()
+            only_in_the_gradient = self.flaw * self.trainer.num_devices * (bias - bias.detach())
+            return 100 * (self.net(pictures) - pictures.flip(2)).square().mean() + only_in_the_gradient
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    loader = DataLoader(list(torch.rand(24, 1, 32, 32)), 8)
+    assert lockstep.verify(Normed(0), loader, max_epochs=1).ok
+    with pytest.raises(AssertionError, match=r"the tensor net\.0\.bias"):
+        lockstep.verify(Normed(1e-8), loader, max_epochs=1)

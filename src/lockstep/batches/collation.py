@@ -1,15 +1,13 @@
 """What all kinds of loader have in common: their interface, and collating."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from lockstep.batches.generators import Generators
-from lockstep.batches.randomness import derive
+from lockstep.batches.randomness import derive, host_generators, set_host_generators
 from lockstep.distributed import one_rank, processes
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
@@ -158,10 +156,8 @@ def unchanged(item: Any) -> Any:
 @contextmanager
 def host_generators_kept() -> Iterator[None]:
     """Afterwards torch's, Python's and NumPy's generators are as they were."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    states = host_generators()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+        set_host_generators(states)

@@ -26,6 +26,17 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
+def host_generators() -> tuple:
+    """The states of the shared generators, for `set_host_generators`."""
+    return torch.get_rng_state(), random.getstate(), np.random.get_state()
+
+
+def set_host_generators(states: tuple) -> None:
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
 def host_state() -> tuple:
     """Changes whenever anything draws from the shared generators."""
     _, words, position, *_ = np.random.get_state()

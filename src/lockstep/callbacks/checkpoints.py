@@ -12,6 +12,7 @@ from lockstep.distributed import processes
 from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.guard import guarded
+from lockstep.loggers.weights_and_biases import WeightsAndBiases
 from lockstep.messages import UsageError, notice
 from lockstep.trainer.checkpoint_io import BackgroundWriter
 from lockstep.trainer.loops.common import ResumableCheckpoint
@@ -66,7 +67,7 @@ class Checkpoints(ResumableCheckpoint):
 
     def _save(self, trainer: pl.Trainer, name: str) -> None:
         path = self.dirpath / name
-        around = _keeping_previous(path) if name == "last.ckpt" and trainer.is_global_zero else nullcontext()
+        around = _replacing_last(path, trainer) if name == "last.ckpt" and trainer.is_global_zero else nullcontext()
         with self._writer.taking_over(trainer.strategy.checkpoint_io, path, around):
             trainer.save_checkpoint(str(path), weights_only=False)
 
@@ -136,6 +137,16 @@ def promote(checkpoint: dict[str, Any], monitor: str | None) -> None:
     state = state_in(checkpoint)
     score = state["last"].get(monitor, math.nan) if state.get("validated_at") == checkpoint["global_step"] else math.nan
     state.update(score=score if math.isfinite(score) else None, best=state["last"])
+
+
+@contextmanager
+def _replacing_last(last: Path, trainer: pl.Trainer) -> Iterator[None]:
+    """Runs in the thread that writes. After a stop signal, no logger may hold up the checkpoint."""
+    for logger in trainer.loggers:
+        if isinstance(logger, WeightsAndBiases) and not processes.received:
+            logger.flush()
+    with _keeping_previous(last):
+        yield
 
 
 @contextmanager

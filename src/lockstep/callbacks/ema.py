@@ -23,12 +23,16 @@ class EMA(pl.callbacks.WeightAveraging):
 
     @torch.no_grad()
     def _average(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
-        if averages[0].is_floating_point():
-            decay = min(self.decay, (1 + int(count)) / (10 + int(count)))
-            torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, currents, count)
-        else:  # such as BatchNorm's count of batches
+        if not averages[0].is_floating_point():  # such as BatchNorm's count of batches
             for average, current in zip(averages, currents, strict=True):
                 average.copy_(current)
+            return
+        decay = min(self.decay, (1 + int(count)) / (10 + int(count)))
+        torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, currents, count)
+        # An infinite value, as in an attention mask, has no average. The norm finds one in few operations.
+        if not torch.nn.utils.get_total_norm(averages).isfinite():
+            for average, current in zip(averages, currents, strict=True):
+                torch.where(average.isfinite(), average, current, out=average)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":  # the copy is made before Lightning gives the model its precision and its device

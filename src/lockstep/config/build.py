@@ -24,8 +24,8 @@ from lockstep.module import Module
 from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 
 
-def data(config: Config, state: dict | None = None) -> Any:
-    """None if the model brings its own loaders."""
+def data(config: Config, state: dict | None = None, split_record: dict | None = None) -> Any:
+    """None if the model brings its own loaders. `state` and `split_record` are a checkpoint's."""
     own = {key: value for key, value in config["data"].items() if key not in SHARED_DATA_KEYS}
     shared = {key: config["data"].get(key) for key in SHARED_DATA_KEYS}
     shared = {key: value for key, value in shared.items() if value is not None or key not in OPTIONAL_DATA_KEYS}
@@ -42,6 +42,8 @@ def data(config: Config, state: dict | None = None) -> Any:
             )
     if state and built is not None:
         built.load_state_dict(state)
+    if split_record and isinstance(built, DataModule):
+        built.split_record = split_record
     return built
 
 

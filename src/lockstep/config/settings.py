@@ -12,7 +12,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lockstep.messages import UsageError
 from lockstep.run_folder import paths
-from lockstep.run_folder.secrets import redacted
+from lockstep.run_folder.secrets import REDACTED, redacted, refuse_redacted
 
 Config = dict[str, Any]
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
@@ -162,14 +162,15 @@ def flatten(config: Any, prefix: str = "") -> Config:
 
 
 def differences(before: Config, after: Config) -> str:
-    """Of two flat configs."""
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    """Of two flat configs. A value that was not stored may have been any."""
+    keys = [key for key in before | after if before.get(key) not in (after.get(key), REDACTED)]
     listed = ", ".join(f"{key} ({before.get(key)} against {after.get(key)})" for key in keys[:6])
     return f"{listed} and more" if len(keys) > 6 else listed
 
 
 def check(config: Config) -> None:
     flat = flatten(config)
+    refuse_redacted({key: value for key, value in flat.items() if key not in ("name", "output_dir")})
     for rule, (valid, expected) in _RULES.items():
         key = rule.removesuffix("?")
         if key in flat and not (flat[key] is None and rule != key) and not valid(flat[key]):

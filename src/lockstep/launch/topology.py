@@ -22,7 +22,7 @@ class Tasks:
     local: int = 0
     address: str = "127.0.0.1"
     port: int = 0
-    elastic: bool = False  # whether torchrun may start the tasks again, perhaps on other nodes
+    elastic: bool = False  # whether torchrun starts the tasks again after a failure, perhaps on other nodes
 
 
 @dataclass(frozen=True)

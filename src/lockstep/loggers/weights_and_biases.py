@@ -24,6 +24,7 @@ UPLOAD_SECONDS = 300  # for the final upload, unless the client's `finish_timeou
 HURRIED_SECONDS = 5  # for that of a run that has failed or was told to stop
 TABLE_SECONDS = 20
 TABLE_ROWS = 100
+FLUSH_SECONDS = 0.02  # how often the client's helper process writes its file. Its own 15 s would be lost at a kill.
 # The client would store the command line and the terminal's output, where a secret may stand.
 PRIVATE = {"quiet": True, "console": "off", "x_disable_meta": True, "disable_git": True}
 
@@ -95,6 +96,7 @@ class WeightsAndBiases(pl.loggers.WandbLogger):
 
         deadline = 0 if mode == "disabled" else (wandb.setup().settings.finish_timeout or UPLOAD_SECONDS)
         settings = PRIVATE | {"silent": mode == "offline", "finish_timeout": deadline, "finish_timeout_raises": True}
+        settings["x_transaction_log_flush_interval"] = FLUSH_SECONDS
         self._wandb_init.update(mode=mode, settings=settings | self._settings)
         _ = super().experiment
 
@@ -120,6 +122,13 @@ class WeightsAndBiases(pl.loggers.WandbLogger):
                 notice("Warning: W&B does not answer, so it gets no tables of predictions for now.", once=True)
             else:
                 sending.result()
+
+    def flush(self) -> None:
+        """Wait until what has been logged is in the run's file. A resumed run does not log it again."""
+        run = self._experiment
+        if run is not None and not run.disabled:
+            _in_background(run.status, 1)  # the helper process answers in order
+            time.sleep(3 * FLUSH_SECONDS)
 
     @rank_zero_only
     def finish(self, succeeded: bool) -> None:

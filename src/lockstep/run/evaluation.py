@@ -29,9 +29,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         path = Path(config["output_dir"])
 
         pl.seed_everything(config["seed"], verbose=False)
-        data, from_data = stages.load_data(
-            config, stored.data_state(checkpoint), spec, checkpoint["lockstep"].get("split_record")
-        )
+        data, from_data = stages.load_data(config, stored.data_state(checkpoint), spec, stored.split_record(checkpoint))
         data = _without_used_samples(data, config, checkpoint, spec)
         model = build.model(config, from_data)
         loggers = build.loggers(config)
@@ -39,7 +37,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         if draws := bool(config["data"].get("images")) and hasattr(model, "draw_predictions"):
             callbacks.append(PredictionPictures(path / "predictions"))
         if hasattr(model, "mistakes"):
-            callbacks.append(Mistakes(path))
+            callbacks.append(Mistakes(path, names=_file_names(data)))
         shards = config["data"]["shards"]
         if shards != "auto":  # evaluation does not depend on the cut, so it may use more devices than were pinned
             shards = max(shards or 1, len(spec.devices) * spec.tasks.nodes)
@@ -118,6 +116,16 @@ def _known_of_samples(data: Any) -> tuple[Mapping[str, Sequence[Any]], Sequence[
     if isinstance(data, DataModule) and not is_overridden("predict_dataloader", data, DataModule):
         return data.identifiers(data.predicted_split()), data.true_values(data.predicted_split())
     return {}, None
+
+
+def _file_names(data: Any) -> dict[str, Sequence[Any]]:
+    """Of the samples that are scored in each split, where the data module has them."""
+    names: dict[str, Sequence[Any]] = {}
+    for split in ("val", "test"):
+        is_plain = isinstance(data, DataModule) and not is_overridden(f"{split}_dataloader", data, DataModule)
+        if is_plain and split in data.splits and (files := data.identifiers(split).get("file")) is not None:
+            names[split] = [files[row] for row in data.scored_rows.get(split, range(len(files)))]
+    return names
 
 
 def _forward_takes_a_batch(model: pl.LightningModule, data: Any) -> bool:

@@ -12,6 +12,7 @@ HELP = """Write a model as a file that runs without Lockstep, and check that fil
   ckpt_path=FILE      a checkpoint that train.py wrote
   output=model.onnx   or model.pt2, for torch.export
   data.KEY=VALUE      other data to check it on, as for eval.py
+  model.KEY=VALUE     a secret that the model needs, and that the run did not store
   trust=[PACKAGE]     packages whose code the checkpoint's config may call"""
 
 
@@ -21,7 +22,7 @@ def export(arguments: list[str]) -> int:
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     given = {options.key_of(each): each for each in parser.parse_args(arguments).overrides}
-    if unknown := [key for key in given if key.split(".")[0] not in ("ckpt_path", "output", "trust", "data")]:
+    if unknown := [key for key in given if key.split(".")[0] not in ("ckpt_path", "output", "trust", "data", "model")]:
         raise UsageError(f"lockstep export has no option {unknown[0]}. It takes ckpt_path, output, data and trust.")
     output = Path(given.pop("output", "").partition("=")[2]).expanduser()
     if output.suffix.lower() not in (".onnx", ".pt2"):

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.config import build
+from lockstep.config import build, options
 from lockstep.config.options import Request
-from lockstep.config.settings import Config
+from lockstep.config.settings import Config, flatten
 from lockstep.files import write_atomically
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
@@ -21,6 +21,7 @@ from lockstep.run.evaluation import with_stored_config
 from lockstep.run.exporter import Exporter, Inputs
 from lockstep.run.loading import load
 from lockstep.run_folder import stored
+from lockstep.run_folder.secrets import REDACTED
 
 EXAMPLE_ROWS = 3
 CHECKED_ROWS = (1, 2, 7)  # other batch sizes than the example's, to show that the size is free
@@ -31,8 +32,16 @@ ONNX_BYTES = 2**31  # protobuf's limit
 
 @torch.no_grad()
 def export(own: Config, request: Request, output: Path, description: Path) -> None:
-    model, checkpoint = load(own["ckpt_path"], own["trust"]), stored.read(own["ckpt_path"])
-    data = build.data(with_stored_config(own, checkpoint["lockstep"]["config"], request), stored.data_state(checkpoint))
+    checkpoint = stored.read(own["ckpt_path"])
+    trained = checkpoint["lockstep"]["config"]
+    config = with_stored_config(own, trained, request)
+    before = flatten(trained.get("model"), "model.")
+    given_again = {key: value for key, value in flatten(config).items() if REDACTED in str(before.get(key))}
+    for key in map(options.key_of, request.on_stored_config):
+        if options.root_of(key) == "model" and key not in given_again:
+            raise UsageError(f"The model is exported as it was trained. Leave {key} out.")
+    model = load(own["ckpt_path"], own["trust"], given_again)
+    data = build.data(config, stored.data_state(checkpoint))
     is_onnx, was_double = output.suffix.lower() == ".onnx", model.dtype == torch.float64
     if is_onnx and was_double:
         notice("Exporting in float32, since ONNX Runtime lacks many operations in float64.")
@@ -124,7 +133,7 @@ def _describe(model: nn.Module, exporter: Exporter, example: Inputs, data: Any) 
         "classes": getattr(model, "classes", None),
         "preparation": getattr(model, "preparation", None) or getattr(data, "preparation", None),
         # Not which samples the run has seen: that is large, and tells of the training data.
-        "fitted": data and {key: value for key, value in data.state_dict().items() if key != "seen"},
+        "fitted": data and {key: value for key, value in data.state_dict().items() if key not in ("seen", "split")},
     }
     return {key: value for key, value in facts.items() if value}
 

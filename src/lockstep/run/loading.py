@@ -1,7 +1,9 @@
 """`lockstep.load`: the model from a checkpoint alone. The checkpoint may be a stranger's, as for eval.py."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +12,20 @@ import torch
 
 from lockstep import search_paths
 from lockstep.config import build, objects, options
-from lockstep.config.settings import Config
+from lockstep.config.settings import Config, flatten
 from lockstep.datamodule import DataModule
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import stored
 
 
-def load(path: str | Path, trust: Sequence[str] = ()) -> pl.LightningModule:
+def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, object] = {}) -> pl.LightningModule:
     """The model of a checkpoint that train.py wrote: on the CPU, in eval mode, in the precision it was trained in.
 
-    `trust` names further packages whose code the checkpoint's config may call.
+    `trust` names further packages whose code the checkpoint's config may call. `overrides` gives values again
+    that the run did not store, as in {"model.api_key": key}.
     """
-    checkpoint, config = _read(path, trust)
+    checkpoint, config = _read(path, trust, overrides)
     with pl.utilities.seed.isolate_rng(include_cuda=False):
         _seed(config["seed"])
         from_data = checkpoint["lockstep"].get("model_args")
@@ -39,13 +42,13 @@ def load(path: str | Path, trust: Sequence[str] = ()) -> pl.LightningModule:
     return model.eval()
 
 
-def load_data(path: str | Path, trust: Sequence[str] = ()) -> Any:
+def load_data(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, object] = {}) -> Any:
     """The data module, with what it had fitted, such as classes or columns. It reads no file until `setup`."""
-    checkpoint, config = _read(path, trust)
-    return build.data(config, stored.data_state(checkpoint))
+    checkpoint, config = _read(path, trust, overrides)
+    return build.data(config, stored.data_state(checkpoint), stored.split_record(checkpoint))
 
 
-def _read(path: str | Path, trust: Sequence[str]) -> tuple[dict[str, Any], Config]:
+def _read(path: str | Path, trust: Sequence[str], overrides: Mapping[str, object]) -> tuple[dict[str, Any], Config]:
     """The checkpoint, and the parts of its config that are used, once they are checked."""
     trusted = [trust] if isinstance(trust, str) else list(trust)
     search_paths.distrust(path)
@@ -59,7 +62,13 @@ def _read(path: str | Path, trust: Sequence[str]) -> tuple[dict[str, Any], Confi
     stored.check_harmless([model, data], trusted)
     stored.check_harmless(record.get("model_args"), trusted, interpolated=False)
     data = dict.fromkeys(options.SHARED_DATA_KEYS) | data
-    return checkpoint, {"model": model, "data": data, "seed": seed, "precision": trainer.get("precision")}
+    config = {"model": model, "data": data, "seed": seed, "precision": trainer.get("precision")}
+    for key, value in overrides.items():
+        if key not in flatten(config):
+            raise UsageError(f"The model and the data of {path} have no option {key}. Check its spelling.")
+        *parents, name = key.split(".")
+        reduce(getitem, parents, config)[name] = value
+    return checkpoint, config
 
 
 def _build(config: Config, from_data: dict[str, Any]) -> Any:
@@ -79,7 +88,7 @@ def _seed(seed: int) -> None:
 def _model_args_from_the_data(config: Config, checkpoint: dict[str, Any], path: str | Path) -> dict[str, Any]:
     """For a checkpoint that lacks them: one from release 0.1.0, or one whose arguments are not plain values."""
     state = stored.data_state(checkpoint)
-    data = build.data(config, state)
+    data = build.data(config, state, stored.split_record(checkpoint))
     if not (isinstance(data, DataModule) and is_overridden("model_args", data, DataModule)):
         return {}
     try:

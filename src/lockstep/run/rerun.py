@@ -17,7 +17,6 @@ from lockstep.config.settings import Config
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder, migration, provenance, sources
 from lockstep.run_folder.paths import OUTPUT_DIR
-from lockstep.run_folder.secrets import REDACTED
 from lockstep.run_folder.stored import may_train_with
 
 
@@ -90,9 +89,6 @@ def _link(config: Any, key: str, text: Any) -> None:
 
 def check(stored: Config, config: Config, trusted: list[str]) -> None:
     """`config` has the overrides. What it still has of `stored` may come from a stranger."""
-    for key, value in settings.flatten(config).items():
-        if REDACTED in str(value) and key.partition(".")[0] in ("model", "data", "callbacks", "logger"):
-            raise UsageError(f"{key} held a secret, which the run did not store. Give it again: {key}=VALUE.")
     for target in _targets(stored):
         if target in _targets(config) and not may_train_with(target, trusted):
             raise UsageError(
@@ -125,3 +121,6 @@ def say_what_differs(run: Path, config: Config) -> None:
         if names:
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             notice(f"Warning: the {what} from what {run} had: {', '.join(names[:5])}{more}.")
+    commit = str(start.get("git_snapshot") or start.get("git_commit"))
+    if code and re.fullmatch("[0-9a-f]+", commit):
+        notice(f"To get the run's code beside yours: git worktree add ../earlier {commit[:12]}")

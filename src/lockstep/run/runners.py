@@ -29,6 +29,8 @@ from lockstep.run.trials import Job
 
 LOG, STATUS = "output.log", ".status"  # in a trial's folder
 SUBMITTED = ".submitit"  # in the sweep's. A job is a pickle of its config, secrets included, until it has ended.
+HYDRA_TIMEOUT_MINUTES = 60
+TEN_YEARS_IN_MINUTES = 10 * 365 * 24 * 60  # submitit has no value for no limit
 
 
 class StoppedError(Exception):
@@ -73,9 +75,19 @@ def choose(head: DictConfig, configs: list[Config], searching: bool) -> "Local |
             raise UsageError("A local trial starts its own processes. Use trainer.gpus, not tasks_per_node.")
         if plugin.gpus_per_node:
             raise UsageError("Local trials are given their GPUs by Lockstep. Use trainer.gpus, not gpus_per_node.")
+        _lift_default_time_limit(head)
         local = slots(configs, count)
         return Plugin(head, len(local), local)
     return Plugin(head, count, [])
+
+
+def _lift_default_time_limit(head: DictConfig) -> None:
+    """Hydra's hour is meant for a cluster. Locally it would interrupt each trial three times, and then end it."""
+    plugin = head.hydra.launcher
+    was_typed = "hydra.launcher.timeout_min" in map(options.key_of, head.hydra.overrides.hydra)
+    if plugin.timeout_min == HYDRA_TIMEOUT_MINUTES and not was_typed:
+        with read_write(plugin):
+            plugin.timeout_min = TEN_YEARS_IN_MINUTES
 
 
 def slots(configs: list[Config], count: int | None) -> list[Slot]:

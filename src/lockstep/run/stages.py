@@ -60,9 +60,7 @@ def load_data(
     if Path(str(source)).is_file():
         source = f"{source} ({Path(source).stat().st_size / 2**20:,.0f} MB)"
     with within_memory(source, "Use a part of it, or run with more memory. Under ddp, each rank reads all of it."):
-        data = build.data(config, state)
-        if split_record and isinstance(data, DataModule):
-            data.split_record = split_record
+        data = build.data(config, state, split_record)
         return data, build.load(data, spec)
 
 

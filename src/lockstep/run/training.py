@@ -20,14 +20,18 @@ from lockstep.launch.worker import stopping_together
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.messages import notice
-from lockstep.run import resuming, stages, workers
+from lockstep.run import elastic, resuming, stages, workers
 from lockstep.run_folder import folder, provenance, stored
 from lockstep.run_folder.record import RunRecord
 
 
 def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
+    if earlier := elastic.earlier_folder(spec):
+        unresolved.output_dir = earlier
+        unresolved.resume = True
     with stages.in_run_folder(unresolved, spec) as config:
         workers.restart_in(config["output_dir"])
+        elastic.remember(config["output_dir"], spec)
         try:
             with stopping_together():
                 values = _train(config, unresolved, spec)
@@ -51,7 +55,10 @@ def _train(config: Config, unresolved: DictConfig, spec: WorkerSpec) -> dict[str
 
     pl.seed_everything(config["seed"], verbose=False)
     with stages.telling_the_sweep(config):
-        data, from_data = stages.load_data(config, stored.data_state(last) if last else None, spec)
+        if last is None:
+            data, from_data = stages.load_data(config, None, spec)
+        else:
+            data, from_data = stages.load_data(config, stored.data_state(last), spec, stored.split_record(last))
     model = build.model(config, from_data)
     if last is None and spec.rank == 0:  # the strategy gives the other ranks these weights
         build.load_starting_weights(model, config, from_data)

@@ -1,6 +1,8 @@
 """Brings what an earlier release stored up to date, as it is read. No other module knows the earlier forms."""
 
 import re
+from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Any
 
 from lockstep.run_folder.paths import OF_THIS_START, OUTPUT_DIR
@@ -13,6 +15,7 @@ INTERPOLATIONS = {
     "callbacks.early_stopping.mode": "${monitor.mode}",
     "callbacks.sample.context": "${data.length}",
 }
+_IMAGE_FOLDER = "lockstep_examples.data.image_folder.ImageFolder"
 _NAMES_A_PLACE = re.compile(r"(dir|path|folder|file)$")
 
 
@@ -41,11 +44,20 @@ def _name_folder(section: Any, folder: str) -> None:
 
 def keep_earlier_defaults(before: dict[str, Any], config: dict[str, Any]) -> None:
     """For resuming. A picture run from before `data.crop` goes on with the recipe that it has had."""
-    if "crop" in config["data"] and "crop" not in before["data"]:
+    if "crop" in config["data"] and "crop" not in before["data"] and _is_image_folder(config["data"]):
         del config["data"]["crop"]
         config["data"]["transforms"] = before["data"].get("transforms")
         if "label_smoothing" not in before["model"]:
             config["model"].pop("label_smoothing", None)
+
+
+def _is_image_folder(data: dict[str, Any]) -> bool:
+    """A data module of the user's own may have a `crop` too, which means something else."""
+    with suppress(KeyError, ImportError, AttributeError, ValueError):  # building the run reports a wrong name
+        return any(
+            f"{base.__module__}.{base.__name__}" == _IMAGE_FOLDER for base in resolve_name(data["_target_"]).__mro__
+        )
+    return False
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
@@ -53,4 +65,6 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
     upgrade_config(record["config"], was_cut=record.get("shards", 1) != 1)
     data = record["config"].get("data")
     target = data.get("_target_") if isinstance(data, dict) else None
+    # A run that has split its data without regard to copies keeps those splits.
+    record["split_record"] = {"separates_copies": False} | (record.get("split_record") or {})
     record.setdefault("data_class", str(target).rpartition(".")[2])

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 import torch
 
-from lockstep.files import parsing, write_atomically, writing
-from lockstep.run_folder import sources
+from lockstep.files import parsing, write_atomically
+from lockstep.run_folder import snapshot, sources
 from lockstep.run_folder.secrets import redacted_overrides
 
 
@@ -46,20 +46,13 @@ def _typed() -> list[str]:
 def record(folder: Path, spec: Layout, for_rerun: Mapping[str, Any] = {}) -> None:
     """run.json has an entry for each start, since a run may resume with other code or on other hardware."""
     earlier = starts(folder)
-    diff, diff_name = sources.uncommitted_diff(), f"uncommitted_{len(earlier) + 1}.diff"
-    if diff:
-        write_atomically(folder / diff_name, diff)
-    for name, content in sources.untracked_files(folder).items():
-        with writing(copy := folder / f"untracked_{len(earlier) + 1}" / name):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(content)
+    head = snapshot.head()
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": command(_typed()),
         "directory": os.getcwd(),
-        "git_commit": sources.git("rev-parse", "HEAD").strip() or None,
-        "git_diff": diff_name if diff else None,
-        "git_untracked": sources.git("ls-files", "--others", "--exclude-standard", "--directory").splitlines()[:100],
+        "git_commit": head,
+        "git_snapshot": snapshot.commit(sources.imported_files().values(), head),
         "hardware": {
             "layout": str(spec),
             "host": platform.node(),
@@ -74,7 +67,23 @@ def record(folder: Path, spec: Layout, for_rerun: Mapping[str, Any] = {}) -> Non
         "code": sources.code_digests(),
         **for_rerun,
     }
+    if not snapshot.is_repository():
+        start["configs"] = sources.config_digests()
     _write(folder, [*earlier, start])
+
+
+def record_later_imports(folder: Path) -> None:
+    """Add the modules that were first imported in a step or a hook to this start's entry."""
+    entries = starts(folder)
+    if not entries:
+        return
+    start = entries[-1]
+    later = {path: file for path, file in sources.imported_files().items() if path not in start["code"]}
+    if later:
+        parent = start["git_snapshot"] or start["git_commit"]
+        start["git_snapshot"] = snapshot.commit(later.values(), parent, with_configs=False) or start["git_snapshot"]
+        start["code"] = sources.code_digests() | start["code"]
+        _write(folder, entries)
 
 
 def packages() -> dict[str, str]:

@@ -1,15 +1,14 @@
 """What a checkpoint records about its run."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
-from lockstep.messages import UsageError
 from lockstep.run_folder import folder, paths, provenance, sources, stored
-from lockstep.run_folder.secrets import redacted
+from lockstep.run_folder.secrets import REDACTED, redacted
+from lockstep.run_folder.training_data import TrainingData
 from lockstep.trainer.resume_state import is_plain
 
 
@@ -28,7 +27,7 @@ class RunRecord(pl.Callback):
         self.path, self.config, self.interpolations = path, config, interpolations
         self.spec, self.history = spec, history
         self.model_args = model_args if is_plain(model_args) else None  # or `weights_only=True` would refuse the file
-        self._samples: int | None = None
+        self._training_data = TrainingData()
         self._begun = False
 
     def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -36,7 +35,7 @@ class RunRecord(pl.Callback):
             "format": stored.FORMAT,
             "config": self.config,
             "shards": trainer.strategy.shard_count,
-            "samples": self._samples,
+            **self._training_data.state_dict(),
             "history_rows": self.history.sync(),
             "data_class": type(trainer.datamodule).__qualname__,
             "model_args": self.model_args,
@@ -44,28 +43,23 @@ class RunRecord(pl.Callback):
         }
         for key in [key for key in checkpoint if "hyper_parameters" in key]:
             if is_plain(checkpoint[key]):
-                checkpoint[key] = redacted(checkpoint[key])
+                checkpoint[key] = _without_secrets(checkpoint[key])
             else:  # `weights_only=True` would refuse the file, and the config has them too
                 del checkpoint[key]
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
-        self._samples = checkpoint["lockstep"]["samples"]
+        self._training_data.load_state_dict(checkpoint["lockstep"])
         self.history.resume(checkpoint["lockstep"]["history_rows"])
 
     def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
-        samples = None
-        with suppress(AttributeError, TypeError):  # a stream has no length, and several loaders no one data set
-            samples = len(trainer.train_dataloader.dataset)
-        if self._samples not in (None, samples):
-            raise UsageError(
-                f"The run had {self._samples} training samples, and now there are {samples}. Restore the data."
-            )
-        self._samples = samples
+        self._training_data.check(trainer)
         self._begin(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
         """A run that resumes after its last step trains nothing, and Lightning then skips `on_train_start`."""
         self._begin(trainer)
+        if trainer.is_global_zero:
+            provenance.record_later_imports(self.path)
 
     def _begin(self, trainer: pl.Trainer) -> None:
         if trainer.is_global_zero and not self._begun:
@@ -75,3 +69,11 @@ class RunRecord(pl.Callback):
             data = sources.data_digests(paths.placed(self.config, self.path))
             provenance.record(self.path, self.spec, for_rerun={"data": data, "interpolations": self.interpolations})
             self._begun = True
+
+
+def _without_secrets(hyperparameters: Any) -> Any:
+    """An argument with a secret is left out, since `load_from_checkpoint` would pass on whatever stood in its place."""
+    cleaned = redacted(hyperparameters)
+    if not isinstance(cleaned, dict):
+        return cleaned
+    return {name: value for name, value in cleaned.items() if REDACTED not in str(value)}

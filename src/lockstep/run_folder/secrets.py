@@ -1,9 +1,11 @@
-"""Takes passwords, tokens and keys out of whatever a run stores, logs or prints."""
+"""Takes passwords, tokens and keys out of the settings that a run stores, logs or prints."""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from lockstep.messages import UsageError
 
 REDACTED = "REDACTED"
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", would blank out ordinary text
@@ -14,19 +16,17 @@ _SECRET_NAME = re.compile(
     r"|(api|access|secret|private|account|licen[cs]e|subscription)[_-]?key(_id)?)$",
     re.I,
 )
-# A tokenizer's special tokens are settings of the model.
-_SPECIAL_TOKEN = re.compile(
-    r"(^|_)(pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|cls|class|mask|start|end|stop|blank|special|image"
-    r"|placeholder|initializer|per)_token$",
-    re.I,
-)
+# Models have tokens too. What a service issues is long and random, and theirs is a word or a mark: cls, [PAD], <|end|>.
+_PLAIN_TOKEN = re.compile(r"[^\W\d]{1,12}|[0-9]{1,6}|[<\[(@#|].*\W|\W+", re.DOTALL)
+_LOGIN_TOKEN = re.compile(r"(^|(^|[_-])(api|access|auth|bearer|refresh|session|secret|hf|hub)[_-]?)token$", re.I)
 _RANDOM_TEXT = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{20}")
 # Under some schemes a name alone before the "@" is an account or a container. Elsewhere it is a token.
 _LOGIN_IN_URL = re.compile(r"\b(?!(ssh|sftp|abfss?|wasbs?)://[^:@]*@[^@/\s]*+(?!@))(?P<scheme>\w++://)[^/?\s]+@")
 _IN_QUERY = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<value>[^&#\s'\"]+)")
-_NAME = r"(?<![\w-])(?P<name>[\w-]++)['\"]?[ \t]*"
-_IN_CODE = re.compile(_NAME + r"(:[ \w|]+=|[:=])[ \t]*(?P<quote>['\"])(?P<value>[^\n]+?)(?P=quote)")
-_IN_SETTINGS = re.compile(_NAME + r"[:=][ \t]*(?=(?P<value>(Bearer |Basic )?[^\s'\"&{\[][^\s'\"&}]*))")
+# Settings inside one value, as in a database's "host=db password=plum".
+_NAME = r"(?<![\w-])(?P<name>[\w-]++)['\"]?[ \t]*[:=][ \t]*"
+_QUOTED = re.compile(_NAME + r"(?P<quote>['\"])(?P<value>[^\n]+?)(?P=quote)")
+_UNQUOTED = re.compile(_NAME + r"(?=(?P<value>(Bearer |Basic )?[^\s'\"&{\[][^\s'\"&}]*))")
 _NO_SECRET = re.compile(r"(null|none|true|false|\?\?\?|#.*|\$\{.*|<.*>|)$", re.I)
 
 
@@ -41,7 +41,7 @@ def redacted(value: Any) -> Any:
             return (list if isinstance(item, list) else tuple)(clean(inner, name) for inner in item)
         if _is_secret(name, item) or str(item) in secrets:
             return REDACTED
-        return _blanked(item, secrets, (_IN_CODE, _IN_SETTINGS)) if isinstance(item, str) else item
+        return _blanked(item, secrets) if isinstance(item, str) else item
 
     return clean(value, "")
 
@@ -53,9 +53,15 @@ def redacted_overrides(overrides: list[str]) -> list[str]:
     return ["".join((key, equals, *value.values())) for (key, equals, _), value in zip(parts, values, strict=True)]
 
 
-def redacted_file(name: str, text: str) -> str:
-    """A file, or its diff. In Python only a quoted value is a secret: `token = words[0]` is code."""
-    return _blanked(text, _of_environment(), (_IN_CODE,) if name.endswith(".py") else (_IN_CODE, _IN_SETTINGS))
+def refuse_redacted(flat: dict[str, Any]) -> None:
+    """No code may get the mark in place of a value: it would build another model, or read other data."""
+    for key, value in flat.items():
+        if REDACTED in str(value):
+            raise UsageError(
+                f"{key} was taken for a secret, so the run stored {REDACTED} in its place. "
+                f"Give it again: {key}=VALUE, or null if it is no longer needed. "
+                f"`lockstep.load` takes it as overrides={{'{key}': VALUE}}."
+            )
 
 
 def _of_environment() -> set[str]:
@@ -79,16 +85,18 @@ def _is_secret(name: str, value: Any) -> bool:
         return False
     if name.lower().endswith("key") and _RANDOM_TEXT.search(str(value)):
         return True
-    return bool(_SECRET_NAME.search(name)) and not _SPECIAL_TOKEN.search(name)
+    if name.lower().endswith("token") and _PLAIN_TOKEN.fullmatch(str(value)):
+        return bool(_LOGIN_TOKEN.search(name)) and len(str(value)) >= SHORTEST_SECRET
+    return bool(_SECRET_NAME.search(name))
 
 
-def _blanked(text: str, secrets: set[str], assignments: tuple[re.Pattern, ...]) -> str:
+def _blanked(text: str, secrets: set[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     text = _LOGIN_IN_URL.sub(rf"\g<scheme>{REDACTED}@", text)
-    for pattern in (_IN_QUERY, *assignments):
+    for pattern in (_IN_QUERY, _QUOTED, _UNQUOTED):
         for found in reversed(list(pattern.finditer(text))):
-            signed = pattern is _IN_QUERY and found["name"].lower().endswith(("key", "sig", "signature"))
+            signed = pattern is _IN_QUERY and found["name"].lower().endswith(("key", "sig", "signature", "token"))
             if signed or _is_secret(found["name"], found["value"]):
                 text = text[: found.start("value")] + REDACTED + text[found.end("value") :]
     return text

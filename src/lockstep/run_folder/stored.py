@@ -78,6 +78,11 @@ def data_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     return checkpoint.get(checkpoint["lockstep"]["data_class"])
 
 
+def split_record(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """How `lockstep.DataModule` had split the data."""
+    return checkpoint["lockstep"]["split_record"]
+
+
 def classes(checkpoint: dict[str, Any]) -> list[Any] | None:
     """The names of the classes that the model was built with, if the checkpoint has them."""
     record = checkpoint.get("lockstep") or {"config": {}}

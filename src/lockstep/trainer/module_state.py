@@ -23,8 +23,8 @@ from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.sharding.memory import Geometry, has_plain_memory
 from lockstep.sharding.tensor import version
+from lockstep.trainer.checksums import checksums
 
-CHUNK = 2**18  # words of a tensor that a checksum takes at a time
 _PLAIN = (Tensor, nn.Parameter)
 
 
@@ -68,7 +68,6 @@ class ModuleState:
         self._is_thorough = True
         self._marks: dict[str, tuple] = {}
         self._generators: dict[str, Generator] = {}
-        self._factors: dict[torch.device, Tensor] = {}
         self._slice_versions = self._versions_of_slices()
 
     def watch(self, thorough: bool) -> None:
@@ -149,7 +148,7 @@ class ModuleState:
                 is_new=self._marks.get(name, _place(x)) != _place(x),
                 checksum=checksum,
             )
-            for name, x, checksum in zip(here, tensors, self._checksums(tensors), strict=True)
+            for name, x, checksum in zip(here, tensors, checksums(tensors), strict=True)
         }
         first, *others = self._group.exchange("the check of the module's state", own)
         to_overwrite = []
@@ -180,20 +179,6 @@ class ModuleState:
             owner, _, key = name.rpartition(" ")
             if owner in tables:
                 tables[owner][key] = tensor
-
-    @torch.no_grad()
-    def _checksums(self, tensors: list[Tensor]) -> list[int]:
-        """Each is computed on its own device. Whole numbers add up alike in any order."""
-        sums = []
-        for x in tensors:
-            if x.device not in self._factors:
-                factors = torch.randint(2**62, (CHUNK,), generator=torch.Generator().manual_seed(0), device="cpu")
-                self._factors[x.device] = factors.bitwise_or_(1).to(x.device)
-            flat = x.detach().reshape(-1).contiguous() if x.numel() > 1 else x.detach().reshape(-1).repeat(1)
-            words = flat.view(torch.int32 if x.itemsize >= 4 else torch.uint8) if x.numel() else flat.long()
-            factors = self._factors[x.device]
-            sums.append(torch.stack([(each * factors[: len(each)]).sum() for each in words.split(CHUNK)]))
-        return [hash(tuple(each.tolist())) for each in sums]
 
     # Settings and generators
 

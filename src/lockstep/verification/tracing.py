@@ -1,6 +1,7 @@
 """Notes all that a trial computes: losses, weights, logs, outputs, predictions and attributes."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from lockstep.lightning_api import pl
 from lockstep.sharding import lifetime
 
 NUMERIC = (Tensor, np.ndarray, Number, np.bool_)
+ROUNDING = 1e-12  # of float64 gradients, as a share of the largest
 DEEPEST = 12  # objects can refer to each other in a circle
 _BUILT_IN = {*vars(pl.LightningModule()), "_hparams_initial"}
 _OPAQUE = (type, ModuleType, PurePath, logging.Logger, pl.Trainer, pl.loggers.Logger, Metric, torch.optim.Optimizer)
@@ -50,6 +52,23 @@ class Tracer(pl.Callback):
         self._watch = _Float32Watch() if not (self.scratch / "weights 0").exists() else None
         if self._watch:
             self._watch.__enter__()
+
+    @torch.no_grad()
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        """Take the rounding out of gradients that are truly 0, as for a bias before BatchNorm.
+
+        Adam divides a gradient by its own size, and so would make real steps of it, other ones on each layout.
+        All gradients shrink by the same amount, since a threshold could itself be crossed by rounding.
+        """
+        found = (weight.grad for group in optimizer.param_groups for weight in group["params"])
+        gradients = [each for each in found if each is not None and each.dtype == torch.float64 and each.numel()]
+        gradients = [each for each in gradients if not each.is_sparse]
+        noise = ROUNDING * max((each.abs().max().item() for each in gradients), default=0)
+        if math.isfinite(noise):
+            for gradient in gradients:
+                gradient.copy_(nn.functional.softshrink(gradient, noise))
 
     def on_train_batch_end(self, trainer: Any, pl_module: pl.LightningModule, outputs: Any, *_: Any) -> None:
         if self._watch:

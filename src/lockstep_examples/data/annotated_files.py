@@ -5,6 +5,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from lockstep import UsageError, notice
 from lockstep_examples.data.annotations import Annotations, counted, within_memory
 from lockstep_examples.data.detection import DetectionData, PictureSet
@@ -23,6 +26,7 @@ class AnnotatedFiles(DetectionData):
     A format writes `find`, `images_for` and `read`, or `read_splits` alone if its files say where the splits are.
     """
 
+    knows_its_samples = True
     layouts: str  # for the message when `find` finds nothing
 
     def __init__(
@@ -72,12 +76,13 @@ class AnnotatedFiles(DetectionData):
             with within_memory(file.source):
                 items[split] = list(zip(file.pictures, file.usable_boxes(labels), strict=False))
         self.bits = settle_bits((picture for file in files.values() for picture in file.pictures), self.bits)
-        items, self.seen = split_pictures(items, lambda item: item[0].content(), self._hold_out, self.seen)
+        items, self.seen = split_pictures(items, lambda item: item[0], self._hold_out, self.seen)
+        if "val" not in files and "train" in items and "val" in items:
+            notice(f"No validation split: holding out {counted(len(items['val']), 'picture')} (data.val_fraction).")
         return {split: PictureSet(part) for split, part in items.items()}
 
-    def _hold_out(self, size: int) -> dict[str, Any]:
-        train, val = self.draw_split(size, self.val_fraction)
-        notice(f"No validation split: holding out {counted(len(val), 'picture')} (data.val_fraction).")
+    def _hold_out(self, groups: np.ndarray) -> dict[str, Tensor]:
+        train, val = self.draw_split(len(groups), self.val_fraction, groups=groups)
         return {"train": train, "val": val}
 
     def _paths(self) -> dict[str, tuple[Path, Path]]:

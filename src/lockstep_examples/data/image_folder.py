@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -19,7 +20,7 @@ import lockstep
 from lockstep import UsageError, notice
 from lockstep.seen import Seen
 from lockstep_examples.data.digits import bundled_digits
-from lockstep_examples.data.image_layout import SPLIT_WORDS, split_folders
+from lockstep_examples.data.image_layout import SPLIT_WORDS, refuse_copy_of_itself, split_folders
 from lockstep_examples.data.picture_files import (
     MAX_PICTURES,
     Picture,
@@ -46,6 +47,7 @@ class ImageFolder(lockstep.DataModule):
     """A batch is RGB pictures of `size`×`size` from 0 to 1, and their labels. Without `root`, it has 1,000 digits."""
 
     gives = "labelled pictures"
+    knows_its_samples = True
 
     def __init__(
         self,
@@ -112,7 +114,7 @@ class ImageFolder(lockstep.DataModule):
         return None if NO_LABEL in labels else [self.classes[label] for label in labels]
 
     def state_dict(self) -> dict[str, Any]:
-        own = ("classes", "class_counts", "size", "bits", "scales_first")
+        own = ("classes", "class_counts", "size", "crop", "bits", "scales_first")  # `crop` is for an export
         return {name: getattr(self, name) for name in own} | {"seen": self.seen.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -139,11 +141,11 @@ class ImageFolder(lockstep.DataModule):
             if self.fingerprint != hashlib.sha256(names.encode()).hexdigest():
                 return dict.fromkeys(("test", "predict"), given.get("test", pool))
 
-        def draw(size: int) -> dict[str, Tensor]:
+        def draw(groups: np.ndarray) -> dict[str, Tensor]:
             fractions = [self.val_fraction] if "test" in given else [self.val_fraction, self.test_fraction]
-            return dict(zip(SPLIT_WORDS, self.draw_split(size, *fractions), strict=False))
+            return dict(zip(SPLIT_WORDS, self.draw_split(len(groups), *fractions, groups=groups), strict=False))
 
-        splits, self.seen = split_pictures(given, lambda sample: sample.picture.content(), draw, self.seen)
+        splits, self.seen = split_pictures(given, lambda sample: sample.picture, draw, self.seen)
         if is_new_run:
             counts = Counter(sample.label for sample in splits["train"])
             self.class_counts = [counts[name] for name in self.classes]
@@ -201,7 +203,7 @@ class _Digit:
     def open(self) -> Image.Image:
         return Image.fromarray(self.pixels).convert("RGB")
 
-    def content(self) -> bytes:
+    def content(self, whole: bool = False) -> bytes:
         return self.pixels.tobytes()
 
 
@@ -216,6 +218,7 @@ def _read(root: Path) -> dict[str, list[Sample]]:
     paths = [name.split("/") for name in list_pictures(root, MAX_PICTURES)]
     folders = split_folders(root, paths)
     depth = 1 if folders else 0  # of the classes' folders
+    refuse_copy_of_itself(root, paths, depth)
     splits: dict[str, list[Sample]] = {}
     left_out = []
     for parts in paths:

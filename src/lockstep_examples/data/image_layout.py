@@ -1,6 +1,8 @@
 """Tells the folders of splits from the folders of classes."""
 
+import filecmp
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from lockstep import UsageError
@@ -25,6 +27,27 @@ def split_folders(root: Path, paths: list[list[str]]) -> dict[str, str]:
             "Set data.root to the folder that holds train/, and put the classes inside that."
         )
     return folders
+
+
+def refuse_copy_of_itself(root: Path, paths: list[list[str]], depth: int) -> None:
+    """Unpacking an archive twice leaves data/data/cats beside data/cats, which would count as one more class.
+
+    `depth` is that of the classes' folders.
+    """
+    originals = {tuple(parts[depth:]): parts for parts in paths if len(parts) == depth + 2}
+    by_folder = defaultdict(list)
+    for parts in paths:
+        if len(parts) > depth + 1:
+            by_folder["/".join(parts[: depth + 1])].append(parts)
+    for folder, files in by_folder.items():
+        twins = [(parts, originals.get(tuple(parts[-2:]))) for parts in files if parts[-2] != parts[depth]]
+        pairs = [(root.joinpath(*parts), root.joinpath(*twin)) for parts, twin in twins if twin]
+        if 2 * len(pairs) > len(files) and 2 * sum(filecmp.cmp(*pair, shallow=False) for pair in pairs) > len(files):
+            copy, original = (each.relative_to(root) for each in pairs[0])
+            raise UsageError(
+                f"{root} holds a copy of itself in {folder}/, which would count as a class: {copy} is also "
+                f"{original}. Delete the copy, or set data.root to it."
+            )
 
 
 def _split_named(folder: str) -> str | None:

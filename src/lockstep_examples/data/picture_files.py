@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lockstep import UsageError, notice
 
@@ -56,9 +56,11 @@ class Picture:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")
 
-    def content(self) -> bytes:
+    def content(self, whole: bool = False) -> bytes:
         """Enough of the file to tell it from others: its length, and pieces from all over it."""
         with open(self.path, "rb") as file:
+            if whole:
+                return file.read()
             length = os.fstat(file.fileno()).st_size
             step = max(length // PIECES, PIECE_BYTES)
             ends = range(length, 0, -step)[:PIECES]
@@ -105,12 +107,16 @@ def read_header(id: int | str, name: str, path: str, labelled_size: tuple[float,
 @contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=FORMATS) as file:
+        # Given a path, Pillow maps an uncompressed file into memory, and then gets a rotated TIFF's rows wrong.
+        with open(path, "rb") as content, Image.open(content, formats=FORMATS) as file:
             yield file
     except Image.DecompressionBombError as error:
         raise UsageError(f"{path} is too large: {error} Scale it down or cut it into tiles.") from error
-    except (OSError, SyntaxError, ValueError, TypeError, struct.error) as error:
-        raise UsageError(f"{path} cannot be read as a picture ({error}). Replace or remove it.") from error
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # each decoder has errors of its own
+        cause = "its format is unknown, or it is damaged" if isinstance(error, UnidentifiedImageError) else error
+        raise UsageError(f"{path} cannot be read as a picture ({cause}). Replace or remove it.") from error
 
 
 def list_files(folder: Path, suffixes: tuple[str, ...], limit: float = math.inf) -> list[str]:

@@ -4,12 +4,14 @@ import hashlib
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.utils.data import Dataset
 
 import lockstep
 from lockstep import UsageError, notice
 from lockstep.seen import row_fingerprints
+from lockstep.splits import copy_groups, equal_by_chance
 from lockstep_examples.data.table_cells import Cells
 from lockstep_examples.data.table_columns import (
     Column,
@@ -88,11 +90,11 @@ class Table(TableSource):
         codes = torch.randint(sizes["categories"] + 1, (7, width), generator=draw, dtype=torch.int32)
         return [torch.randn(7, sizes["numbers"], generator=draw), codes]
 
-    def load(self) -> dict[str, Dataset]:
+    def load_table(self) -> dict[str, Dataset]:
         cells, is_new = self._cells(), not self.columns
         target = self._read_target(cells)
         labelled = np.flatnonzero(target >= 0 if self.classifies else ~np.isnan(target))
-        left_out = self._fit(cells, self.draw_rows(cells, labelled)["train"]) if is_new else {}
+        left_out = self._fit(cells, labelled) if is_new else {}
         for name in self.columns:
             require(cells, name, "the model was trained on")
         arrays = (*encode(cells, self.columns), target)
@@ -142,21 +144,21 @@ class Table(TableSource):
         unique = [name for name in texts if len(cells.sheet.columns[name].unique()) == len(cells.sheet.lines)]
         self.reading |= {"numbers": cells.reading(), "ids": ids or unique[:1]}
 
-    def _fit(self, cells: Cells, rows: np.ndarray) -> dict[str, str]:
-        """Choose and fit the columns. Return the reason for each that is left out."""
+    def _fit(self, cells: Cells, labelled: np.ndarray) -> dict[str, str]:
+        """Choose the columns, split the rows, and fit on the training rows. Return why each other column is out."""
         for option in ("features", "ignore", "numeric", "categorical", "id"):
             for name in getattr(self, option):
                 require(cells, name, f"data.{option} names")
                 if name == self.target:
                     raise UsageError(f"'{name}' is the target, so it is no feature. Remove it from data.{option}.")
+        # Sorted, so that the file's order changes nothing.
+        kinds = {name: self._kind(cells, name) for name in sorted(set(cells.sheet.columns) - {self.target})}
+        rows = self.draw_rows(cells, labelled, self._copies(cells, kinds, labelled))["train"]
         self.target_column = self.target_column or fit(cells, self.target, "number", rows) or {}
         if not self.target_column:
             raise UsageError(f"'{self.target}' is the same in every training row. Choose another data.target.")
         left_out = {}
-        for name in sorted(
-            set(cells.sheet.columns) - {self.target}
-        ):  # sorted, so that the file's order changes nothing
-            kind = self._kind(cells, name)
+        for name, kind in kinds.items():
             if kind not in ("number", "category"):
                 left_out[name] = kind
             elif column := fit(cells, name, kind, rows):
@@ -170,6 +172,18 @@ class Table(TableSource):
                 "Name the ones to use in data.numeric or data.categorical."
             )
         return left_out
+
+    def _copies(self, cells: Cells, kinds: dict[str, str], rows: np.ndarray) -> np.ndarray:
+        """Rows are copies if their features are equal, and in regression their targets too."""
+        values = [cells.numbers(name) for name, kind in kinds.items() if kind == "number"]
+        values += [cells.labels(name) for name, kind in kinds.items() if kind == "category"]
+        if not self.classifies:
+            values.append(cells.numbers(self.target))
+        keys = np.zeros(len(rows), dtype=np.int64)
+        for column in values:
+            codes = pd.factorize(column[rows], use_na_sentinel=False)[0]
+            keys = pd.factorize(keys * len(rows) + codes)[0]
+        return copy_groups(keys, equal_by_chance(keys, (pd.factorize(column[rows])[0] for column in values)))
 
     def _kind(self, cells: Cells, name: str) -> str:
         if name in self.ignore:

@@ -6,7 +6,9 @@ from torch.utils.data import Dataset
 
 import lockstep
 from lockstep_examples.data.table import Table
-from lockstep_examples.data.table_file import Sheet, read_table
+from lockstep_examples.data.table_file import read_table
+from lockstep_examples.data.table_layout import Wanted
+from lockstep_examples.data.table_sheet import Sheet
 
 
 class BundledTable(Table):
@@ -14,10 +16,10 @@ class BundledTable(Table):
 
     file: str
 
-    def read(self, features: list[str], is_trained: bool) -> Sheet:
+    def read(self, features: list[str], is_trained: bool, text: str | None = None) -> Sheet:
         if self.path is not None:
-            return super().read(features, is_trained)
-        return read_table(Path(lockstep.__file__).with_name("sample_data") / self.file, [self.target])
+            return super().read(features, is_trained, text)
+        return read_table(Path(lockstep.__file__).with_name("sample_data") / self.file, Wanted([self.target]))
 
     def load(self) -> dict[str, Dataset]:
         splits = super().load()

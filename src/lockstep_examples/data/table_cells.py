@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lockstep import UsageError, notice
-from lockstep_examples.data.table_file import Sheet
 from lockstep_examples.data.table_layout import plain_name
 from lockstep_examples.data.table_numbers import MARKS, SCALES, Amounts, read_amounts
+from lockstep_examples.data.table_sheet import Sheet
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 NO_VALUE = ("", "?", "n/a", "n.a.", "<na>", "nan", "\\n", *SPREADSHEET_ERRORS)
@@ -65,8 +65,16 @@ class Cells:
 
     def amounts(self, name: str) -> Amounts:
         if name not in self._amounts:
-            self._amounts[name] = read_amounts(self.sheet.columns[name])
+            self._amounts[name] = self._read_amounts(name, slice(None))
         return self._amounts[name]
+
+    def _read_amounts(self, name: str, rows: slice) -> Amounts:
+        """A cell that is stored as a number has its value under either mark, and so shows none."""
+        amounts = read_amounts(self.sheet.columns[name][rows])
+        if name in self.sheet.stored_numbers:
+            is_stored = self.sheet.stored_numbers[name][rows]
+            amounts.by_mark["comma"] = np.where(is_stored, amounts.by_mark["point"], amounts.by_mark["comma"])
+        return amounts
 
     def distinct(self, name: str) -> tuple[list[str], np.ndarray]:
         """The different cells as they are written, with "" for a number in data.missing, and each row's among them."""
@@ -119,7 +127,7 @@ class Cells:
 
     @cached_property
     def _shown_marks(self) -> dict[str, str]:
-        marks = {name: read_amounts(text[:5000]).shown_mark for name, text in self.sheet.columns.items()}
+        marks = {name: self._read_amounts(name, slice(5000)).shown_mark for name in self.sheet.columns}
         return {name: mark for name, mark in marks.items() if mark}
 
     @cached_property

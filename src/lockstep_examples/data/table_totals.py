@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from lockstep import notice
 from lockstep_examples.data.table_cells import Cells
-from lockstep_examples.data.table_file import Sheet
 from lockstep_examples.data.table_layout import has_letters
 from lockstep_examples.data.table_numbers import matches
+from lockstep_examples.data.table_sheet import Sheet
 
 _WORD = r"(sub[ -]?)?tota(l|ls|le|al)|sum|(zwischen|gesamt)?summe|(ins)?gesamt"
 LABEL = rf"(?i)^(all|overall|({_WORD})([ :(-].*)?|.+[ (-]({_WORD})[:)]?)$"

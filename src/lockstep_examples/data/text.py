@@ -17,9 +17,9 @@ import lockstep
 from lockstep import UsageError, notice
 from lockstep_examples.data.text_file import BLOCK, TextFile
 from lockstep_examples.data.text_overlap import Passages
+from lockstep_examples.data.text_slots import SLOTS, Slots
 
 PADDING = -100  # cross_entropy's default ignore_index
-SLOTS = 100  # of each so many samples in a row, the same ones are held out
 MAX_LENGTH = 65_536
 MAX_BUFFER_BYTES = 2**30
 
@@ -28,6 +28,7 @@ class Text(lockstep.DataModule):
     """A batch is one tensor of byte values, with a row for each sample. configs/data/text.yaml explains the options."""
 
     gives = "text"
+    knows_its_samples = True
     preparation = "UTF-8 bytes as int64, with \\n for each line end. Shorter rows are filled up with -100 at the end."
 
     def __init__(
@@ -52,13 +53,16 @@ class Text(lockstep.DataModule):
         # Stored in the checkpoint.
         self.fingerprint = ""  # of the training text's samples and splits
         self.passages: Passages | None = None
+        self.by_content = True  # whether a sample's content decides its split, and not its place in the file
         self.in_order = False  # a checkpoint without `passages` is of a run that read its file from start to end
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.fingerprint} | ({"seen": self.passages.state} if self.passages else {})
+        state = {"fingerprint": self.fingerprint, "by_content": self.by_content}
+        return state | ({"seen": self.passages.state} if self.passages else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.fingerprint, self.in_order = state_dict["fingerprint"], "seen" not in state_dict
+        self.by_content = state_dict.get("by_content", False)
         self.passages = None if self.in_order else Passages(state_dict["seen"])
 
     def load(self) -> dict[str, "TextStream"]:
@@ -72,25 +76,29 @@ class Text(lockstep.DataModule):
             if not self.fingerprint:
                 raise UsageError(f"{self.path} is too short to split. Use a longer text, or a smaller data.length.")
             return self._other_text(file)
-        parts = zip(("train", "val", "test"), self.draw_split(len(first), *self.fractions), strict=True)
-        chosen = {name: [slot in slots for slot in range(len(first))] for name, slots in parts if len(slots)}
-        digest = hashlib.sha256(b"".join(first)).hexdigest() if self.in_order else self._survey(file, chosen)
+        slots = Slots.by_content(file.index()) if self.by_content else Slots(len(first))
+        parts = zip(("train", "val", "test"), self.draw_split(slots.count, *self.fractions), strict=True)
+        chosen = {name: [slot in own for slot in range(slots.count)] for name, own in parts if len(own)}
+        digest = hashlib.sha256(b"".join(first)).hexdigest() if self.in_order else self._survey(file, slots, chosen)
         self.fingerprint = self.fingerprint or digest
         if self.fingerprint != digest:
             return self._other_text(file)
         return {
-            name: TextStream(file, slots, self.batch_size, self.shuffle_buffer, shuffles=name == "train")
-            for name, slots in chosen.items()
+            name: TextStream(file, own, self.batch_size, self.shuffle_buffer, name == "train", slots)
+            for name, own in chosen.items()
         }
 
-    def _survey(self, file: TextFile, chosen: dict[str, list[bool]]) -> str:
+    def _survey(self, file: TextFile, slots: Slots, chosen: dict[str, list[bool]]) -> str:
         """Read the file once, to index it and to know it again. Returns its fingerprint."""
-        digest, is_test = hashlib.sha256(repr((chosen, self.length)).encode()), chosen.get("test", [False])
+        digest, is_test = (
+            hashlib.sha256(repr((chosen, self.length)).encode()),
+            chosen.get("test", [False] * slots.count),
+        )
 
         def used() -> Iterator[bytes]:
             for number, sample in enumerate(file.index()):
                 digest.update(sample)
-                if not is_test[number % len(is_test)]:
+                if not is_test[slots.of(number, sample)]:
                     yield sample
 
         passages = Passages.of(used(), self.length)
@@ -122,8 +130,15 @@ class TextStream(IterableDataset):
     """The samples in the `chosen` slots. If it `shuffles`, their order depends on the seed and the epoch alone."""
 
     def __init__(
-        self, file: TextFile, chosen: list[bool], batch_size: int, buffer: int | None = None, shuffles: bool = False
+        self,
+        file: TextFile,
+        chosen: list[bool],
+        batch_size: int,
+        buffer: int | None = None,
+        shuffles: bool = False,
+        slots: Slots | None = None,
     ) -> None:
+        self.slots = slots or Slots(len(chosen))
         self.file, self.chosen, self.batch_size, self.buffer, self.shuffles = file, chosen, batch_size, buffer, shuffles
         self.seed, self.epoch = os.environ.get("PL_GLOBAL_SEED", "0"), 0  # as seed_everything left it
 
@@ -137,7 +152,7 @@ class TextStream(IterableDataset):
     def __iter__(self) -> Iterator[Tensor]:
         seed = f"{self.seed} {self.epoch}" if self.shuffles else "held out"
         numbered = self.file.read(self._blocks(seed))
-        own = (sample for number, sample in numbered if self.chosen[number % len(self.chosen)])
+        own = (sample for number, sample in numbered if self.chosen[self.slots.of(number, sample)])
         worker = get_worker_info()
         for number, sample in enumerate(_shuffled(own, self.buffer or 1, seed) if self.shuffles else own):
             # A loader asks its workers for a batch in turn, so the batches are the same with any number of them.

@@ -1,10 +1,13 @@
 """Tells the encoding of a table, a text or an annotation file."""
 
+import tarfile
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import chardet
 
-from lockstep import notice
+from lockstep import UsageError, notice
 
 # Other code pages cannot be told apart by a few names among numbers, so they need data.encoding.
 ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
@@ -23,3 +26,12 @@ def announced_encoding(content: bytes, path: Path) -> str:
     if (encoding := find_encoding(content)) == "cp1252":
         notice(f"{path} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, set data.encoding.")
     return encoding
+
+
+def refuse_archive(path: Path) -> None:
+    """A tar file's headers and padding would pass for text."""
+    is_archive = False
+    with suppress(Exception):  # a damaged or unreadable file is named when it is read
+        is_archive = zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
+    if is_archive:
+        raise UsageError(f"{path} is a tar or zip archive. Unpack it, and set data.path to a file from it.")

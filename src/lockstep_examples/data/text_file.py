@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from xopen import xopen
 
 from lockstep import UsageError
-from lockstep_examples.data.text_encoding import announced_encoding
+from lockstep_examples.data.text_encoding import announced_encoding, refuse_archive
 
 BLOCK = 100  # samples that are read at a stretch
 START_BYTES = 2**20  # these tell the encoding
@@ -87,6 +87,7 @@ def _help_text() -> str:
 def _encoding(path: Path | None) -> str:
     if path is None:
         return "utf-8"
+    refuse_archive(path)
     with _reading(path), xopen(path, "rb", threads=0) as file:
         start = file.read(START_BYTES)
     encoding = announced_encoding(start, path)

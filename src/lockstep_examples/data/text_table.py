@@ -13,10 +13,11 @@ from torch import Tensor
 
 from lockstep import UsageError, extras, notice
 from lockstep.seen import fingerprints
+from lockstep.splits import copy_groups
 from lockstep_examples.data.table_cells import Cells
 from lockstep_examples.data.table_columns import class_numbers, fit_classes, require
-from lockstep_examples.data.table_file import TEXT, Sheet
 from lockstep_examples.data.table_layout import plain_name
+from lockstep_examples.data.table_sheet import TEXT, Sheet
 from lockstep_examples.data.table_source import TableSource
 
 PACKAGES = ("asyncio", "email", "logging", "xml")  # of Python's own library
@@ -62,9 +63,11 @@ class TextTable(TableSource):
         """So that `lockstep export` does not need the file."""
         return self.collate([("This text is made up. " * count, 0) for count in (1, 2, 3)])
 
-    def load(self) -> dict[str, Any]:
+    def load_table(self) -> dict[str, Any]:
         is_new = not self.classes
-        cells = Cells(_docstrings() if self.path is None else self.read([self.text], not is_new), self.missing)
+        cells = Cells(
+            _docstrings() if self.path is None else self.read([self.text], not is_new, self.text), self.missing
+        )
         require(cells, self.text, "data.text names")
         if is_new:
             require(cells, self.target, "data.target names")
@@ -75,6 +78,8 @@ class TextTable(TableSource):
         labelled, keys = np.flatnonzero(labels >= 0), fingerprints(map(plain_name, self._texts))
         notice(f"Read {len(labels):,} texts, of which {len(labelled):,} have one of {len(self.classes)} classes.")
         digest = hashlib.sha256(keys.tobytes() + labels.tobytes()).hexdigest()
+        if is_new:
+            self.draw_rows(cells, labelled, copy_groups(keys[labelled]))
         self.rows = self.settle_rows(cells, keys, digest, labelled)
         if self.path is not None:  # with no file of the user's to line up with, the test rows are predicted
             self.rows["predict"] = np.arange(len(labels))
@@ -104,6 +109,12 @@ class TextTable(TableSource):
                 f"Cannot get the tokenizer of {self.encoder} ({' '.join(str(error).split())[:200]}). Set model.encoder "
                 "to an encoder on the Hugging Face hub, such as distilbert/distilbert-base-uncased, or to its folder."
             ) from error
+        # Without any tokenizer files, transformers makes one that knows its special tokens and a space at most.
+        if len(fetched.get_vocab().keys() - fetched.get_added_vocab().keys() - set(fetched.all_special_tokens)) < 2:
+            raise UsageError(
+                f"{self.encoder} has no tokenizer files, so every word would be unknown. "
+                "Save the tokenizer into that folder too, with tokenizer.save_pretrained(FOLDER)."
+            )
         self.tokenizer.enable_truncation(min(self.max_length, fetched.model_max_length))
         self.architecture = config.to_json_string(use_diff=False)
 

@@ -37,10 +37,15 @@ class TextClassifier(ScoredByClass):
         from transformers import AutoModel
 
         try:
-            trained = AutoModel.from_pretrained(self.name, trust_remote_code=False)
-        except OSError as error:
+            trained, found = AutoModel.from_pretrained(self.name, trust_remote_code=False, output_loading_info=True)
+        except Exception as error:  # the hub, safetensors and torch share no narrower type
             cause = " ".join(str(error).split())[:200]
-            raise UsageError(f"Cannot get the weights of {self.name} ({cause}). Check model.encoder.") from error
+            raise UsageError(
+                f"Cannot get the weights of {self.name} ({cause}). Check model.encoder. "
+                "If its model.safetensors or pytorch_model.bin is damaged, copy or download that file again."
+            ) from error
+        if 2 * len(found["missing_keys"]) > len(trained.state_dict()):  # transformers would draw them at random
+            raise UsageError(f"The weights in {self.name} are not those of its config.json. Check model.encoder.")
         self.encoder.load_state_dict(trained.state_dict())
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:

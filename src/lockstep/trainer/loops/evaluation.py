@@ -7,7 +7,8 @@ from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
 from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.loops import common
-from lockstep.trainer.loops.common import agree, interrupt, keep, runner_of
+from lockstep.trainer.loops.common import agree, interrupt, keep, keepers_of, runner_of
+from lockstep.trainer.swaps import Swaps
 
 
 class FedLoop:
@@ -45,6 +46,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
     _results: Any
     samples = 0  # of the last evaluation
     values: dict[str, float]  # that it logged
+    _swaps: Swaps | None = None  # of a validation that a stop signal may cut short, to save
 
     def run(self) -> Any:
         trainer, runner = self.trainer, runner_of(self.trainer)
@@ -58,6 +60,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
         if trainer.state.fn == "fit":
             loop: Any = trainer.fit_loop.epoch_loop
             loop.before_validation = runner.carry.capture()
+            self._swaps = Swaps(trainer) if keepers_of(trainer) else None
         outputs = super().run()
         runner.agree_on_stop_and_save("the end of an evaluation")
         return outputs
@@ -80,7 +83,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
         signal, _ = runner.end_batch(f"the end of {stage} batch {batch_idx}", f"on_{stage}_batch_end")
         if signal and trainer.state.fn == "fit" and not trainer.sanity_checking:
             loop: Any = trainer.fit_loop.epoch_loop
-            if loop._should_accumulate():
+            if loop._should_accumulate() or (self._swaps and not self._swaps.undo()):
                 return
             loop.phase = "trained"  # a long validation would outlast the grace period, so it is done again later
             keep(trainer)

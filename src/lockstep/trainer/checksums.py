@@ -1,0 +1,29 @@
+"""Checksums that tell whether tensors have changed, without copying them to the host."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+CHUNK = 2**18  # words of a tensor that a checksum takes at a time
+
+
+@torch.no_grad()
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Each is computed on its own device. Whole numbers add up alike in any order."""
+    sums = []
+    factors_on: dict[torch.device, Tensor] = {}
+    for x in tensors:
+        if x.device not in factors_on:
+            factors_on[x.device] = _factors().to(x.device)
+        flat = x.detach().reshape(-1).contiguous() if x.numel() > 1 else x.detach().reshape(-1).repeat(1)
+        words = flat.view(torch.int32 if x.itemsize >= 4 else torch.uint8) if x.numel() else flat.long()
+        factors = factors_on[x.device]
+        sums.append(torch.stack([(each * factors[: len(each)]).sum() for each in words.split(CHUNK)]))
+    return [hash(tuple(each.tolist())) for each in sums]
+
+
+@cache
+def _factors() -> Tensor:
+    return torch.randint(2**62, (CHUNK,), generator=torch.Generator().manual_seed(0), device="cpu").bitwise_or_(1)

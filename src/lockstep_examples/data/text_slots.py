@@ -1,0 +1,38 @@
+"""Divides a text of any size into slots, which are then drawn for training, validation and the test."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from lockstep import notice
+
+SLOTS = 100
+SURVEYED = 10_000  # samples that set the slots' bounds, so that a short text fills its slots evenly too
+FEWEST = 3  # one for each split
+
+
+@dataclass(frozen=True)
+class Slots:
+    """With `bounds`, a sample's slot follows from a hash of it, so copies share one. Without, from its number."""
+
+    count: int
+    bounds: tuple[bytes, ...] = ()
+
+    @classmethod
+    def by_content(cls, samples: Iterable[bytes]) -> "Slots":
+        surveyed = list(map(_hash, islice(samples, SURVEYED)))
+        hashes = sorted(set(surveyed))
+        if len(hashes) < FEWEST:
+            notice("Warning: the text repeats itself too much to keep the splits apart. Its scores tell nothing.")
+            return cls(min(SLOTS, len(surveyed)))
+        count = min(SLOTS, len(hashes))
+        return cls(count, tuple(hashes[at * len(hashes) // count] for at in range(1, count)))
+
+    def of(self, number: int, sample: bytes) -> int:
+        return bisect_right(self.bounds, _hash(sample)) if self.bounds else number % self.count
+
+
+def _hash(sample: bytes) -> bytes:
+    return hashlib.blake2b(sample, digest_size=8).digest()
