@@ -53,7 +53,7 @@ def test_a_hugging_face_models_padded_loss_is_that_of_one_device_with_nothing_de
     config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
-    (tmp_path / "lines.txt").write_text("\n".join("ab" * 30 if at % 3 else "xy" for at in range(40)))
+    (tmp_path / "lines.txt").write_text("\n".join(f"{at}" + ("ab" * 30 if at % 3 else "xy") for at in range(40)))
 
     options = ("experiment=finetune", "model.name=tiny", "data.shards=null", "optimizer=sgd", "optimizer.lr=0.5")
     for name in ("single1", "dp3"):

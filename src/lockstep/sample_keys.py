@@ -88,7 +88,11 @@ class KeyedSplits:
     def rows_without_copies(self, earlier: Seen) -> dict[str, list[int]]:
         """For each data set with copies of training samples, its other rows. `earlier` is a run's `trained_samples`."""
         trained = np.concatenate([earlier.keys("train"), self._whole_keys[self.rows.get("train", [])]])
-        kept = splits.without_copies(self.rows, np.isin(self._whole_keys, trained) & ~self._by_chance)
+        is_trained_on = np.isin(self._whole_keys, trained) & ~self._by_chance
+        if is_trained_on.all() and 0 < len(np.unique(trained)) < splits.FEWEST and len(self.rows) > 1:
+            splits.warn_of_too_few()
+            return {}
+        kept = splits.without_copies(self.rows, is_trained_on)
         return {
             name: (kept[name] - rows[0]).tolist() for name, rows in self.rows.items() if len(kept[name]) < len(rows)
         }

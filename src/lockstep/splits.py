@@ -17,6 +17,7 @@ import torch
 from lockstep.messages import UsageError, notice
 
 COMMON = 5  # a row that chance alone would give so often is no copy
+FEWEST = 3  # different samples, one for each split. With fewer, the data is taken as it comes.
 
 
 def equal_by_chance(keys: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
@@ -70,16 +71,19 @@ def draw(groups: np.ndarray, fractions: Sequence[float], seed: int, folds: int |
 
     has_too_few = sum(map(len, parts[:2])) < folds if folds else not len(rest)
     if has_too_few:
-        notice(
-            f"Warning: the {size:,} samples are copies of {len(sizes):,}, too few to keep the splits apart. "
-            "The scores tell nothing about new data."
-        )
+        warn_of_too_few()
         return draw(np.arange(size), fractions, seed, folds, fold)
     if len(sizes) < size:
         notice(
             f"{size - len(sizes):,} of {size:,} samples are copies of others. Equal samples share a split.", once=True
         )
     return [np.flatnonzero(np.isin(groups, part)) for part in parts]
+
+
+def warn_of_too_few() -> None:
+    notice(
+        "Warning: too few samples differ to keep the splits apart. The scores tell nothing about new data.", once=True
+    )
 
 
 def _last_groups(sizes: np.ndarray, count: int) -> np.ndarray:

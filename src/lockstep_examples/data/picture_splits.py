@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep import notice
 from lockstep.seen import SPLITS, Seen, fingerprints
-from lockstep.splits import copy_groups, without_copies
+from lockstep.splits import FEWEST, copy_groups, warn_of_too_few, without_copies
 
 Item = TypeVar("Item")
 Rows = dict[str, np.ndarray]
@@ -62,8 +62,8 @@ def _apart(given: Rows, groups: np.ndarray, draw: Draw) -> Rows:
     if "train" not in given:
         return dict(given)
     if "val" in given and np.isin(groups[given["val"]], groups[given["train"]]).all():
-        if len(np.unique(groups[given["train"]])) < len(SPLITS):
-            notice("Warning: there are too few different pictures to keep the splits apart. The scores tell nothing.")
+        if len(np.unique(groups[given["train"]])) < FEWEST:
+            warn_of_too_few()
             return dict(given)
         notice("Every validation picture is also a training picture, so the validation is drawn from those instead.")
         given = {name: part for name, part in given.items() if name != "val"}

@@ -131,7 +131,8 @@ def _neatness(delimiter: str, rows: list[Record], wanted: Wanted) -> tuple[bool,
     full = [cells for _, cells in _full_rows(rows) if len(cells) > 1]
     numbers = sum(bool(NUMBER.fullmatch(cell.strip())) for cells in full for cell in cells)
     cuts_texts = wanted.text is not None and delimiter in GAPS
-    return len(full) > 0.9 * len(rows), not cuts_texts, numbers, len(full)
+    is_even = len(full) > 0.9 * len(rows)
+    return is_even, is_even and not cuts_texts, numbers, len(full)
 
 
 def _best_row(starts: dict[str, list[Record]], expected: Collection[str], neatest: str, least: int) -> Layout | None:

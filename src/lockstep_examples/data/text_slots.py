@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from lockstep import notice
+from lockstep.splits import FEWEST, warn_of_too_few
 
 SLOTS = 100
 SURVEYED = 10_000  # samples that set the slots' bounds, so that a short text fills its slots evenly too
-FEWEST = 3  # one for each split
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Slots:
         surveyed = list(map(_hash, islice(samples, SURVEYED)))
         hashes = sorted(set(surveyed))
         if len(hashes) < FEWEST:
-            notice("Warning: the text repeats itself too much to keep the splits apart. Its scores tell nothing.")
+            warn_of_too_few()
             return cls(min(SLOTS, len(surveyed)))
         count = min(SLOTS, len(hashes))
         return cls(count, tuple(hashes[at * len(hashes) // count] for at in range(1, count)))
