@@ -134,6 +134,14 @@ class DataModule(pl.LightningDataModule):
         if self.split_record["separates_copies"] and not self._is_other_data:
             self._leave_out_copies()
 
+    def splits_by_itself(self) -> bool:
+        """Whether nothing tells which samples a run has trained on: neither `split`, nor keys, nor `load`."""
+        return not (self.knows_its_samples or self._draws or "trained" in self.split_record)
+
+    def loaders_to_sketch(self) -> dict[str, DataLoader]:
+        loaders = {name: self._loader(name) for name in ("val", "test")}
+        return {name: loader for name, loader in loaders.items() if sketches.can_sketch(loader)}
+
     def _load_filled_splits(self) -> dict[str, Any]:
         loaded: Mapping[str, Any] = self.load()
         return {name: data for name, data in loaded.items() if isinstance(data, IterableDataset) or len(data)}
@@ -159,11 +167,10 @@ class DataModule(pl.LightningDataModule):
             self.split_record["parts"] = splits.as_text(parts, sum(map(len, parts)))
             self.splits = self._load_filled_splits()
             keyed = self._keyed(*SPLITS)
-        held_out = {name: self._loader(name) for name in ("val", "test")}
         self.split_record |= {
             "draws": list(self._draws),
             "seen": keyed.seen().state_dict(),
-            "sketches": {name: sketches.of(loader) for name, loader in held_out.items() if sketches.can_sketch(loader)},
+            "sketches": {name: sketches.of(loader) for name, loader in self.loaders_to_sketch().items()},
         }
 
     def _parts_with_copies_together(self, keyed: KeyedSplits) -> list[np.ndarray] | None:
@@ -203,10 +210,8 @@ class DataModule(pl.LightningDataModule):
             return True
         if seen != trained and (not sketched or not keyed.may_be_rounded(trained)):
             return False
-        loaders = {name: self._loader(name) for name in sketched}
-        return all(
-            sketches.can_sketch(each) and sketches.matches(each, sketched[name]) for name, each in loaders.items()
-        )
+        loaders = self.loaders_to_sketch()
+        return all(name in loaders and sketches.matches(loaders[name], sketched[name]) for name in sketched)
 
     def _leave_out_copies(self) -> None:
         """From splits that are the user's own. They are still predicted, so that `identifiers` lines up."""

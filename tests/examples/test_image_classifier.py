@@ -1,16 +1,20 @@
 import csv
+import re
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchvision
-from harness import evaluate, metrics, stock_trainer, train
-from PIL import Image
+from harness import Job, evaluate, metrics, stock_trainer, train
+from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader, TensorDataset
 
 from lockstep import UsageError
 from lockstep.callbacks.mistakes import Mistakes
+from lockstep.run import cli
 from lockstep_examples.data.digits import bundled_digits
 from lockstep_examples.models.image_classifier import ImageClassifier
 from lockstep_examples.pictures import confusion_matrix
@@ -124,3 +128,30 @@ def test_each_class_has_its_precision_and_recall_and_the_surest_mistake_is_drawn
     assert found == pytest.approx([1 / 3, 1 / 2, 0, 1, 1 / 2, 0])
     sheet = Image.open(tmp_path / "test_mistakes.png")
     assert (sheet.width, [sheet.getpixel((x, 80)) for x in (80, 240)]) == (328, [(204, 0, 0), (0, 153, 0)])
+
+
+def evaluate_and_note_the_text(arguments):
+    draw = ImageDraw.ImageDraw.text
+
+    def noting(self, place, text, *args, **kwargs):
+        with open("drawn", "a") as file:
+            print(text, file=file)
+        return draw(self, place, text, *args, **kwargs)
+
+    ImageDraw.ImageDraw.text = noting
+    return cli.evaluate(arguments)
+
+
+@pytest.mark.slow
+def test_each_mistake_is_drawn_with_its_files_name(tmp_path):
+    for at, pixels in enumerate(np.random.default_rng(0).integers(256, size=(36, 32, 32, 3), dtype=np.uint8)):
+        folder = tmp_path / "pets" / ("train", "val", "test")[at % 3] / ("cat", "dog")[at % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{at}.png")
+    options = "experiment=image_classifier", "data=image_folder", "data.root=pets", "data.batch_size=5"
+    train(*options, "trainer.max_epochs=1", "callbacks=none", "output_dir=run", cwd=tmp_path).succeeds()
+    evaluating = "ckpt_path=run/checkpoints/best.ckpt", "output_dir=eval", "strategy=dp", "trainer.gpus=2"
+    Job(evaluate_and_note_the_text, *evaluating, cwd=tmp_path).succeeds()
+    wrong = pd.read_csv(tmp_path / "eval/predictions.csv").query("label != target")
+    drawn = re.findall(r"true: (\w+)\n(test/.*)", (tmp_path / "drawn").read_text())
+    assert sorted(drawn) == sorted(zip(wrong.target, wrong.file, strict=True)) != []

@@ -27,6 +27,7 @@ ODD = [
     '"Fresh" is not the word',
     'a 12" pizza',
     "#1 soup",
+    "a\0b",
     "C:\\new",
 ]
 
@@ -83,6 +84,18 @@ def test_stray_quotes_far_down_join_no_rows(tmp_path, changes):
 def test_between_commas_a_quote_that_would_swallow_rows_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"quote on line 7 .* closed only on line 27"):
         read(tmp_path, joined(rows_of(texts_with({5: '"Never again', 25: ODD[1]})), ","))
+
+
+def test_rows_of_several_lines_are_counted(tmp_path, capsys):
+    read(tmp_path, joined(rows_of(texts_with({5: '"one\ntwo"', 9: '"one\n\nthree"'})), ","))
+    assert "several lines: 2. The longest is lines 12 to 14" in capsys.readouterr().err
+
+
+def test_a_quoted_tab_file_that_is_cut_off_is_refused(tmp_path):
+    content = io.StringIO()
+    csv.writer(content, delimiter="\t").writerows(rows_of(texts_with(dict.fromkeys((3, 20, 39), "one\ntwo"))))
+    with pytest.raises(UsageError, match="a quote that is not closed"):
+        read(tmp_path, content.getvalue()[:-4])
 
 
 def test_a_long_text_is_read_whole(tmp_path):

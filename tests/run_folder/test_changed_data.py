@@ -33,6 +33,11 @@ class Data(lockstep.DataModule):
         train, val, test = ([files[row] for row in rows] for rows in self.split(len(files), 0.15, 0.15))
         return {"train": Files(train, lambda: 0.1), "val": Files(val), "test": Files(test)}
 
+class Own(lockstep.DataModule):
+    def load(self):
+        parts = torch.utils.data.random_split(Files(sorted(Path("files").iterdir())), [42, 9, 9])
+        return dict(zip(("train", "val", "test"), parts))
+
 class Plain(pl.LightningDataModule):
     def train_dataloader(self):  # its noise grows with the epoch
         return DataLoader(Files(sorted(Path("files").iterdir())[:42], lambda: self.trainer.current_epoch / 9), 7, True)
@@ -43,7 +48,7 @@ class Model(subjects.Toy): ...
 """
 
 
-@pytest.mark.parametrize("kind", ["Data", pytest.param("Plain", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["Data", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Own", "Plain"))])
 def test_after_one_file_is_renamed_a_resume_is_refused_and_nothing_trained_on_is_scored(tmp_path, kind):
     (tmp_path / "mine.py").write_text(MINE)
     (tmp_path / "files").mkdir()
@@ -60,10 +65,10 @@ def test_after_one_file_is_renamed_a_resume_is_refused_and_nothing_trained_on_is
     before = (tmp_path / "run/checkpoints/last.ckpt").read_bytes()
     train(*options, cwd=tmp_path).refuses("estore the data")
     assert (tmp_path / "run/checkpoints/last.ckpt").read_bytes() == before
-    if kind == "Data":
-        assert "none is scored" in evaluate(best, "output_dir=other", cwd=tmp_path).succeeds().output
+    if kind != "Plain":
+        assert "none is scored" in evaluate(best, "output_dir=other", cwd=tmp_path).succeeds().output.lower()
         assert metrics(tmp_path / "other") == {}
-        assert len((tmp_path / "other/predictions.csv").read_text().splitlines()) == 1 + 60
+        assert len((tmp_path / "other/predictions.csv").read_text().splitlines()) == 1 + (60 if kind == "Data" else 9)
 
 
 class Made(Dataset):

@@ -1,4 +1,5 @@
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from subjects import TOY
 
 import lockstep
 from lockstep.run import resuming
-from lockstep.run_folder.secrets import redacted, redacted_overrides
+from lockstep.run_folder.secrets import redacted, redacted_overrides, refuse_redacted
 
 
 @pytest.mark.parametrize(
@@ -107,3 +108,17 @@ def test_a_run_that_stored_the_mark_for_a_plain_setting_resumes():
     resuming.check_unchanged("run", now | {"model": {"pool_token": "REDACTED"}}, now, 1)
     with pytest.raises(lockstep.UsageError, match="pool_token"):
         resuming.check_unchanged("run", now | {"model": {"pool_token": "mean"}}, now, 1)
+
+
+@pytest.mark.parametrize(
+    ("value", "given", "is_refused"),
+    [
+        ("[REDACTED]", ["model.note"], False),
+        ("[REDACTED]", ["model.other"], True),
+        ("REDACTED", ["model"], True),
+        ("redis://REDACTED@host", ["model"], True),
+    ],
+)
+def test_the_word_may_be_the_users_own_where_it_was_just_given(value, given, is_refused):
+    with pytest.raises(lockstep.UsageError, match=r"model\.note") if is_refused else nullcontext():
+        refuse_redacted({"model.note": value}, given)

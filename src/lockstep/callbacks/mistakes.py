@@ -61,15 +61,19 @@ class Mistakes(pl.Callback):
 
 
 def _named(draw: Callable[[], Image.Image], name: str) -> Image.Image:
-    """The picture with a file's name below it. Of a long one, the end tells most."""
+    """The picture with a file's name below it, in lines. Of a long name, the end tells most."""
     picture = draw()
     font = ImageFont.load_default(12)
+    name = name.encode(errors="replace").decode()
+    width = picture.width - GAP
+    while len(name) > 4 and font.getlength(name) > (NAME_LINES - 0.2) * width:  # a line's end may be left empty
+        name = "..." + name[4:]
     lines = [""]
-    for letter in reversed(name.encode(errors="replace").decode()):
-        if font.getlength(letter + lines[0]) > picture.width - GAP:
-            lines.insert(0, "")
-        lines[0] = letter + lines[0]
+    for letter in name:
+        if font.getlength(lines[-1] + letter) > width:
+            lines.append("")
+        lines[-1] += letter
     tile = ImageOps.expand(picture, (0, 0, 0, NAME_LINES * LINE_HEIGHT + GAP), "white")
-    for at, line in enumerate(lines[-NAME_LINES:]):
+    for at, line in enumerate(lines):
         ImageDraw.Draw(tile).text((2, picture.height + at * LINE_HEIGHT), line, "dimgrey", font)
     return tile

@@ -8,16 +8,14 @@ import hydra
 from hydra.errors import InstantiationException
 
 from lockstep import spelling
-from lockstep.config.settings import Config, flatten
+from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
 from lockstep.messages import UsageError
 from lockstep.module import Module
-from lockstep.run_folder.secrets import refuse_redacted
 
 
 def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> Any:
     """Hydra's, with short errors for a wrong name or argument. `optional` ones go only to a class that has them."""
-    refuse_redacted(flatten(config, f"{key}."))
     config = respelled(config)
     name = config["_target_"]
     arguments = {each: value for each, value in config.items() if not (each.startswith("_") and each.endswith("_"))}

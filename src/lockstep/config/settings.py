@@ -161,6 +161,11 @@ def flatten(config: Any, prefix: str = "") -> Config:
     return {name: value for key, item in config.items() for name, value in flatten(item, f"{prefix}{key}.").items()}
 
 
+def passed_to_code(config: Config) -> Config:
+    """Flat, and without the run's name and folder."""
+    return flatten({key: value for key, value in config.items() if key not in ("name", "output_dir")})
+
+
 def differences(before: Config, after: Config) -> str:
     """Of two flat configs. A value that was not stored may have been any."""
     keys = [key for key in before | after if before.get(key) not in (after.get(key), REDACTED)]
@@ -170,7 +175,7 @@ def differences(before: Config, after: Config) -> str:
 
 def check(config: Config) -> None:
     flat = flatten(config)
-    refuse_redacted({key: value for key, value in flat.items() if key not in ("name", "output_dir")})
+    refuse_redacted(passed_to_code(config), given=config)
     for rule, (valid, expected) in _RULES.items():
         key = rule.removesuffix("?")
         if key in flat and not (flat[key] is None and rule != key) and not valid(flat[key]):

@@ -90,7 +90,7 @@ def rerun(arguments: list[str]) -> int:
     rerun.register(run, stored, request.overrides)
     options.answer(request, flags)
     config = settings.resolve(request.compose())
-    rerun.check(stored, config, trusted)
+    rerun.check(stored, config, request.overrides, trusted)
     rerun.say_what_differs(run, config)
     return _train(request)
 

@@ -14,12 +14,14 @@ from lockstep.config import build, options, settings
 from lockstep.config.options import Request
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
+from lockstep.distributed import group
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run import stages
 from lockstep.run_folder import folder, predictions, provenance, stored
-from lockstep.run_folder.secrets import redacted
+from lockstep.run_folder.secrets import redacted, refuse_redacted
+from lockstep.run_folder.training_data import TrainingData
 
 
 def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:
@@ -31,6 +33,8 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         pl.seed_everything(config["seed"], verbose=False)
         data, from_data = stages.load_data(config, stored.data_state(checkpoint), spec, stored.split_record(checkpoint))
         data = _without_used_samples(data, config, checkpoint, spec)
+        if not _names_other_data(request):
+            _leave_unscored_if_dealt_anew(data, checkpoint)
         model = build.model(config, from_data)
         loggers = build.loggers(config)
         callbacks = build.instantiate_all(config, "callbacks")
@@ -66,7 +70,9 @@ def with_stored_config(own: Config, trained: Config, request: Request) -> Config
         raise UsageError(f"The config in {own['ckpt_path']} has no model or no data. The file is damaged.")
     taken["data"] = dict.fromkeys(options.SHARED_DATA_KEYS) | taken["data"]
     stored.check_harmless(taken, own["trust"])
-    config = own | _overridden(taken, request.on_stored_config)
+    taken = _overridden(taken, request.on_stored_config)
+    refuse_redacted(settings.flatten(taken), given=list(map(options.key_of, request.on_stored_config)))
+    config = own | taken
     flat = settings.flatten(trained)
     config["trainer"]["precision"] = own["trainer"]["precision"] or flat.get("trainer.precision")
     pictures, draw = own.get("callbacks", {}).get("pictures"), flat.get("callbacks.pictures.draw._target_")
@@ -109,6 +115,23 @@ def _without_used_samples(data: Any, config: Config, checkpoint: dict[str, Any],
     if not seen:
         notice("The training data is gone or has changed, so samples that it shares with this data are scored too.")
     return stages.load_data(config, state | {"seen": seen}, spec)[0] if seen else data
+
+
+def _names_other_data(request: Request) -> bool:
+    keys = [options.key_of(each) for each in request.on_stored_config if options.root_of(each) == "data"]
+    return any(key.removeprefix("data.") not in options.SHARED_DATA_KEYS for key in keys)
+
+
+def _leave_unscored_if_dealt_anew(data: Any, checkpoint: dict[str, Any]) -> None:
+    """For a data module that splits by itself, under the run's own options."""
+    record = TrainingData()
+    record.load_state_dict(checkpoint["lockstep"])
+    if group.current.broadcast("the check of the splits", record.may_be_dealt_anew(data)):
+        notice(
+            "Both the training and the held-out samples have changed since the run, so samples may have moved from one "
+            "to the other. None is scored. To score them all the same, give one of the data's own options again."
+        )
+        data.splits = {"predict": data.splits[data.predicted_split()]}
 
 
 def _known_of_samples(data: Any) -> tuple[Mapping[str, Sequence[Any]], Sequence[Any] | None]:

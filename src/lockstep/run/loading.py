@@ -17,6 +17,7 @@ from lockstep.datamodule import DataModule
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import stored
+from lockstep.run_folder.secrets import refuse_redacted
 
 
 def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, object] = {}) -> pl.LightningModule:
@@ -26,10 +27,12 @@ def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, ob
     that the run did not store, as in {"model.api_key": key}.
     """
     checkpoint, config = _read(path, trust, overrides)
+    refuse_redacted(flatten(config["model"], "model."), given=overrides)
     with pl.utilities.seed.isolate_rng(include_cuda=False):
         _seed(config["seed"])
         from_data = checkpoint["lockstep"].get("model_args")
         if from_data is None:
+            refuse_redacted(flatten(config["data"], "data."), given=overrides)
             from_data = _model_args_from_the_data(config, checkpoint, path)
         _seed(config["seed"])
         model = _build(config["model"], from_data)
@@ -45,6 +48,7 @@ def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, ob
 def load_data(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, object] = {}) -> Any:
     """The data module, with what it had fitted, such as classes or columns. It reads no file until `setup`."""
     checkpoint, config = _read(path, trust, overrides)
+    refuse_redacted(flatten(config["data"], "data."), given=overrides)
     return build.data(config, stored.data_state(checkpoint), stored.split_record(checkpoint))
 
 

@@ -17,6 +17,7 @@ from lockstep.config.settings import Config
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder, migration, provenance, sources
 from lockstep.run_folder.paths import OUTPUT_DIR
+from lockstep.run_folder.secrets import refuse_redacted
 from lockstep.run_folder.stored import may_train_with
 
 
@@ -87,8 +88,9 @@ def _link(config: Any, key: str, text: Any) -> None:
             OmegaConf.update(config, key, text, merge=False)
 
 
-def check(stored: Config, config: Config, trusted: list[str]) -> None:
+def check(stored: Config, config: Config, overrides: list[str], trusted: list[str]) -> None:
     """`config` has the overrides. What it still has of `stored` may come from a stranger."""
+    refuse_redacted(settings.passed_to_code(config), given=list(map(options.key_of, overrides)))
     for target in _targets(stored):
         if target in _targets(config) and not may_train_with(target, trusted):
             raise UsageError(

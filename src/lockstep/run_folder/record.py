@@ -7,7 +7,7 @@ from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.run_folder import folder, paths, provenance, sources, stored
-from lockstep.run_folder.secrets import REDACTED, redacted
+from lockstep.run_folder.secrets import redacted
 from lockstep.run_folder.training_data import TrainingData
 from lockstep.trainer.resume_state import is_plain
 
@@ -55,6 +55,10 @@ class RunRecord(pl.Callback):
         self._training_data.check(trainer)
         self._begin(trainer)
 
+    def on_validation_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero and not trainer.sanity_checking:
+            self._training_data.note_held_out(trainer.datamodule)
+
     def on_fit_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
         """A run that resumes after its last step trains nothing, and Lightning then skips `on_train_start`."""
         self._begin(trainer)
@@ -76,4 +80,4 @@ def _without_secrets(hyperparameters: Any) -> Any:
     cleaned = redacted(hyperparameters)
     if not isinstance(cleaned, dict):
         return cleaned
-    return {name: value for name, value in cleaned.items() if REDACTED not in str(value)}
+    return {name: value for name, value in cleaned.items() if str(value) == str(hyperparameters[name])}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from lockstep.messages import UsageError
@@ -53,10 +53,18 @@ def redacted_overrides(overrides: list[str]) -> list[str]:
     return ["".join((key, equals, *value.values())) for (key, equals, _), value in zip(parts, values, strict=True)]
 
 
-def refuse_redacted(flat: dict[str, Any]) -> None:
-    """No code may get the mark in place of a value: it would build another model, or read other data."""
+def refuse_redacted(flat: dict[str, Any], given: Collection[str]) -> None:
+    """No code may get the mark in place of a value: it would build another model, or read other data.
+
+    `given` are the keys whose values the user has just given. There the word may be their own text, unless it stands
+    where a secret would, as in a command that a run has printed.
+    """
     for key, value in flat.items():
-        if REDACTED in str(value):
+        if REDACTED not in str(value):
+            continue
+        is_given = any(f"{key}.".startswith(f"{each}.") for each in given)
+        with_secret = {key.rpartition(".")[2]: str(value).replace(REDACTED, "s3cret")}
+        if not is_given or value == REDACTED or redacted(with_secret) != with_secret:
             raise UsageError(
                 f"{key} was taken for a secret, so the run stored {REDACTED} in its place. "
                 f"Give it again: {key}=VALUE, or null if it is no longer needed. "

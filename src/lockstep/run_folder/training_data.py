@@ -1,4 +1,4 @@
-"""Refuses to resume a run on other training data, whatever its data module is."""
+"""Notices other training data than a run had, whatever its data module is."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from lockstep.batches import sketches
 from lockstep.batches.bookmarks import fingerprint
 from lockstep.batches.sketches import Sketch
+from lockstep.datamodule import DataModule
 from lockstep.distributed import group
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
@@ -22,14 +23,21 @@ class TrainingData:
     def __init__(self) -> None:
         self._samples: int | None = None
         self._sketches: list[Sketch] | None = None
+        self._held_out: dict[str, Sketch] = {}
         self._state = ""  # a fingerprint of the data module's state when the sketches were made
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self._samples, "sketches": self._sketches, "sketched_state": self._state}
+        return {
+            "samples": self._samples,
+            "sketches": self._sketches,
+            "held_out": self._held_out,
+            "sketched_state": self._state,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._samples = state["samples"]
+        self._samples = state.get("samples")
         self._sketches = state.get("sketches")
+        self._held_out = state.get("held_out", {})
         self._state = state.get("sketched_state", "")
 
     def check(self, trainer: pl.Trainer) -> None:
@@ -37,6 +45,21 @@ class TrainingData:
         problem = (self._other_length(trainer) or self._other_content(trainer)) if trainer.is_global_zero else None
         if problem := group.current.broadcast("the check of the training data", problem):
             raise UsageError(f"{problem} Restore the data, or start a new run from this one's weights with ckpt_path.")
+
+    def note_held_out(self, data: object) -> None:
+        """Call on the first rank, after a validation."""
+        if isinstance(data, DataModule) and data.splits_by_itself() and not self._held_out:
+            self._held_out = {name: sketches.of(loader) for name, loader in data.loaders_to_sketch().items()}
+
+    def may_be_dealt_anew(self, data: object) -> bool:
+        """Whether the training and the held-out data both differ, as when one more file shifts a random split."""
+        if not (isinstance(data, DataModule) and self._held_out and self._sketches and "train" in data.splits):
+            return False
+        now = data.loaders_to_sketch()
+        if all(sketches.matches(now[name], earlier) for name, earlier in self._held_out.items() if name in now):
+            return False
+        training = DataLoader(data.splits["train"], num_workers=data.num_workers)
+        return sketches.can_sketch(training) and not sketches.matches(training, self._sketches[0])
 
     def _other_length(self, trainer: pl.Trainer) -> str | None:
         samples = None

@@ -1,12 +1,11 @@
 """Reads a CSV, TSV, JSON Lines, Parquet or Excel file, as people save them, into columns of text."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from lockstep import UsageError
 from lockstep_examples.data.table_layout import Wanted, find_layout
-from lockstep_examples.data.table_records import Dialect, Opener, Record, check_no_rows_are_joined, records
+from lockstep_examples.data.table_records import Opener, checked_records, records
 from lockstep_examples.data.table_rows import as_sheet, data_rows, without_underline
 from lockstep_examples.data.table_sheet import Sheet, check_bytes, check_size
 from lockstep_examples.data.table_typed import is_json, read_json, read_parquet, read_workbook
@@ -46,18 +45,11 @@ def _read_text(path: Path, opened: Opener, wanted: Wanted) -> Sheet:
     layout, dialect = find_layout(path, opened, wanted)
     with opened() as file:  # counting lines is a hundred times as fast as reading their cells
         check_size(path, sum(block.count("\n") for block in iter(lambda: file.read(2**20), "")), len(layout.names))
-    rows = records(path, opened, dialect) if wanted.as_version_2 else _unjoined(path, opened, dialect)
+    rows = (
+        records(path, opened, dialect)
+        if wanted.as_version_2
+        else checked_records(path, opened, dialect, layout.line + 1)
+    )
     sheet = as_sheet(path, layout.names, data_rows(path, rows, layout, wanted))
     sheet.delimiter = layout.delimiter
     return without_underline(sheet)
-
-
-def _unjoined(path: Path, opened: Opener, dialect: Dialect) -> Iterator[Record]:
-    """All rows, with a check of the first that has several lines."""
-    rows = records(path, opened, dialect)
-    for row in rows:
-        yield row
-        if any(end in "".join(row[1]) for end in "\r\n"):
-            check_no_rows_are_joined(path, opened, dialect, row)
-            break
-    yield from rows

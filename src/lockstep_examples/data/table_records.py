@@ -1,10 +1,9 @@
 """Cuts the text of a table into rows of cells, and tells how it is quoted."""
 
 import csv
-import io
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from enum import Enum, auto
 from itertools import islice
 from pathlib import Path
@@ -59,21 +58,40 @@ def records(path: Path, opened: Opener, dialect: Dialect, strict: bool = True) -
 
 
 def find_dialect(path: Path, opened: Opener, delimiter: str) -> Dialect:
-    """A quoting must fit the whole file. Where no quoting fits too, CleverCSV decides."""
-    standard = Dialect(delimiter)
-    if not _has(opened, '"'):
+    """What fits the whole file. Where both the standard and no quoting do, CleverCSV decides."""
+    standard, backslash, unquoted = (Dialect(delimiter, quoting) for quoting in Quoting)
+    may_be_unquoted = delimiter in SELDOM_IN_TEXT and _has(opened, '"')
+    may_be_escaped = _has(opened, '\\"')
+    if not (may_be_unquoted or may_be_escaped):
         return standard
-    quoted = [standard, Dialect(delimiter, Quoting.BACKSLASH)] if _has(opened, '\\"') else [standard]
-    if len(quoted) == 1 and delimiter not in SELDOM_IN_TEXT:
-        return standard
-    fitting = next((each for each in quoted if _fits(path, opened, each)), None)
-    if delimiter not in SELDOM_IN_TEXT or (fitting and fitting != standard):
-        return fitting or standard
-    unquoted = Dialect(delimiter, Quoting.NONE)
-    if fitting is None:
-        return standard if _quotes_its_header(opened, delimiter) else unquoted
-    found = clevercsv.Detector().detect(_excerpt(path, opened, standard), delimiters=[delimiter])
-    return unquoted if found and found.delimiter == delimiter and not found.quotechar else standard
+    if _fits(path, opened, standard):
+        if not may_be_unquoted:
+            return standard
+        found = clevercsv.Detector().detect(_excerpt(path, opened, standard), delimiters=[delimiter])
+        return unquoted if found and found.delimiter == delimiter and not found.quotechar else standard
+    if may_be_escaped and _fits(path, opened, backslash):
+        return backslash
+    return unquoted if may_be_unquoted and not _is_quoted_and_damaged(path, opened, standard) else standard
+
+
+def _is_quoted_and_damaged(path: Path, opened: Opener, standard: Dialect) -> bool:
+    """Whether a file that the standard does not fit relies on quotes all the same, as one that was cut off."""
+    with opened() as file:
+        if all(re.fullmatch('"[^"]*"', cell) for cell in file.readline().strip().split(standard.delimiter)):
+            return True
+    widths = _widths(opened, standard.delimiter)
+    if len(set(widths)) == 1:
+        return False
+    with suppress(UsageError):
+        if any(_line_breaks(cells) for _, cells in records(path, opened, standard)):
+            return True
+    return widths[-1] < max(widths)
+
+
+def _widths(opened: Opener, delimiter: str, first_line: int = 1) -> list[int]:
+    """The number of cells in each line that is not empty, if a quote means nothing."""
+    with opened() as file:
+        return [line.count(delimiter) + 1 for line in islice(file, first_line - 1, None) if line.strip()]
 
 
 def _has(opened: Opener, text: str) -> bool:
@@ -90,19 +108,12 @@ def _fits(path: Path, opened: Opener, dialect: Dialect) -> bool:
     return True
 
 
-def _quotes_its_header(opened: Opener, delimiter: str) -> bool:
-    """Then the file does use quotes, and is damaged or cut off."""
-    with opened() as file:
-        cells = file.readline().strip().split(delimiter)
-    return all(re.fullmatch('"[^"]*"', cell) for cell in cells)
-
-
 def _excerpt(path: Path, opened: Opener, dialect: Dialect) -> str:
     """The rows that tell most, from anywhere in the file, since CleverCSV would take minutes for all of it."""
     telling: dict[str, list[str]] = {"several lines": [], "quotes": [], "plain": []}
     with opened() as file:
         for _, cells in records(path, opened, dialect):
-            count = 1 + sum(len(re.findall("\r\n?|\n", cell)) for cell in cells)
+            count = 1 + _line_breaks(cells)
             text = "".join(islice(file, count))
             rows = telling["several lines" if count > 1 else "quotes" if '"' in text else "plain"]
             if (
@@ -110,22 +121,37 @@ def _excerpt(path: Path, opened: Opener, dialect: Dialect) -> str:
                 and len(cells) > 1
                 and (not rows or len(text) < EXCERPT_CHARACTERS / EXCERPT_ROWS)
             ):
-                rows.append(text.rstrip("\r\n") + "\n")
+                rows.append(text.replace("\0", "").rstrip("\r\n") + "\n")  # it refuses a NUL
     return "".join([*telling["plain"], *telling["quotes"], *telling["several lines"]])
 
 
-def check_no_rows_are_joined(path: Path, opened: Opener, dialect: Dialect, row: Record) -> None:
-    """`row` has a cell of several lines. That is in doubt if each line of the file would also be a whole row."""
-    start, cells = row
-    with opened() as file:
-        widths = Counter(line.count(dialect.delimiter) + 1 for line in islice(file, start - 1, None) if line.strip())
-    if len(cells) == 1 or set(widths) != {len(cells)}:
+def checked_records(path: Path, opened: Opener, dialect: Dialect, first_row: int) -> Iterator[Record]:
+    """As `records`. Two stray quotes join all lines between them, so rows of several lines do not pass in silence.
+
+    `first_row` is the line on which the data begins.
+    """
+    spans = []  # the first and the last line of each
+    for line, cells in records(path, opened, dialect):
+        if breaks := _line_breaks(cells):
+            spans.append((line, line + breaks))
+        yield line, cells
+    if not spans:
         return
-    end = start + max(len(io.StringIO(cell, newline="").readlines()) for cell in cells) - 1
-    found = f"A quote on line {start} of {path} is closed only on line {end}"
-    if end - start > 1:
+    start, end = max(spans, key=lambda span: span[1] - span[0])
+    widths = set(_widths(opened, dialect.delimiter, first_row))
+    with opened() as file:
+        filled = sum(bool(line.strip()) for line in islice(file, start - 1, end))
+    if filled > 2 and len(widths) == 1 and widths != {1}:
         raise UsageError(
-            f"{found}, and the lines between look like rows. If they are, put the two cells that have a quote in "
-            'quotes, and double those inside: "12"" pizza". Or save the table as Parquet or JSON Lines.'
+            f"A quote on line {start} of {path} is closed only on line {end}, and the lines between look like rows. "
+            'If they are, put the two cells that have a quote in quotes, and double those inside: "12"" pizza". '
+            "Or save the table as Parquet or JSON Lines."
         )
-    notice(f"{found}, so the two lines are one row.")
+    notice(
+        f"Rows of {path} with a quoted cell of several lines: {len(spans):,}. The longest is lines {start} to {end}."
+    )
+
+
+def _line_breaks(cells: list[str]) -> int:
+    text = " ".join(cells)
+    return len(re.findall(r"\r\n?|\n", text)) if "\n" in text or "\r" in text else 0

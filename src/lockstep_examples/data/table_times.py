@@ -18,7 +18,8 @@ _SPELT = [
     for year in ("%Y", "%y")
     for month in ("%m", "%b")
 ]
-FORMATS = ("", "%y", "%d%b%Y", "%d%b%y", "%b%Y", "%b%y", *dict.fromkeys(_SPELT))  # "" is for times of day alone
+# "" is for times of day alone.
+FORMATS = ("", "%y", "%d%b%Y", "%d%b%y", "%b%Y", "%b%y", "%Y%m%dT%H%M%S", *dict.fromkeys(_SPELT))
 COMPACT = {8: ("%Y%m%d", "%d%m%Y", "%m%d%Y"), 6: ("%Y%m", "%m%Y", "%y%m%d", "%d%m%y", "%m%d%y")}  # by digits
 YEARS = 1500, 2200
 

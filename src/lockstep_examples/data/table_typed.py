@@ -1,6 +1,7 @@
 """Reads the formats whose cells have types: Parquet, Excel's workbooks and JSON."""
 
 import json
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -131,8 +132,9 @@ def _cell(value: object) -> str:
 
 def is_json(opened: Opener) -> bool:
     with opened() as file:
-        start = "".join(file.read(4096).split())
-    return start.removeprefix("[").startswith('{"')
+        return bool(
+            re.match(r'(\s*(#|//|```).*\n)*\s*\[?\s*\{\s*"', file.read(4096))
+        )  # a comment is refused by its line
 
 
 def read_json(path: Path, opened: Opener) -> Sheet:
@@ -141,6 +143,8 @@ def read_json(path: Path, opened: Opener) -> Sheet:
     for count, (_, row) in enumerate(_objects(path, opened), 1):
         keys.update(dict.fromkeys(row))
         check_size(path, count, len(keys))
+    if count == 1 and any(isinstance(value, list | dict) for value in row.values()):
+        raise UsageError(f"{path} holds one JSON object. Write one for each row, as pandas does with orient='records'.")
     rows = ((line, [_json_cell(row.get(key)) for key in keys]) for line, row in _objects(path, opened))
     return as_sheet(path, list(keys), rows, has_types=True)
 
