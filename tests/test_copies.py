@@ -1,5 +1,6 @@
 """Equal samples share a split and a fold, and no copy of a training sample is scored."""
 
+import hashlib
 import shutil
 from collections import Counter
 from itertools import combinations
@@ -236,6 +237,12 @@ def test_a_picture_run_that_was_drawn_by_row_keeps_its_split(tmp_path, monkeypat
         earlier = ready(ImageFolder(str(tmp_path)))
     assert set(shades(earlier, "train")) & set(shades(earlier, "test"))
     assert ready(ImageFolder(str(tmp_path)), state=earlier.state_dict()).samples == earlier.samples
+    names = sorted(sample.file for part in earlier.samples.values() for sample in part)
+    without_keys = earlier.state_dict() | {
+        "seen": None,
+        "fingerprint": hashlib.sha256(repr(names).encode()).hexdigest(),
+    }
+    assert ready(ImageFolder(str(tmp_path)), state=without_keys).samples == earlier.samples
 
 
 def test_given_folders_lose_their_copies_and_a_validation_of_nothing_else_is_drawn_anew(tmp_path, capsys):

@@ -135,7 +135,7 @@ class DataModule(pl.LightningDataModule):
             self._leave_out_copies()
 
     def splits_by_itself(self) -> bool:
-        """Whether nothing tells which samples a run has trained on: neither `split`, nor keys, nor `load`."""
+        """Whether `load` makes its splits without `split`, of samples that have no keys."""
         return not (self.knows_its_samples or self._draws or "trained" in self.split_record)
 
     def loaders_to_sketch(self) -> dict[str, DataLoader]:

@@ -111,7 +111,13 @@ def _without_used_samples(data: Any, config: Config, checkpoint: dict[str, Any],
     original, seen = config | {"data": trained}, None
     with suppress(UsageError):
         if "train" in (own := stages.load_data(original, state, spec)[0]).splits:  # so it is unchanged
-            seen = own.state_dict().get("seen") or stages.load_data(original, None, spec)[0].state_dict().get("seen")
+            seen = own.state_dict().get("seen")
+            if not seen:  # a text lists its samples only as it takes its fingerprint
+                seen = (
+                    stages.load_data(original, state | {"fingerprint": "", "seen": None}, spec)[0]
+                    .state_dict()
+                    .get("seen")
+                )
     if not seen:
         notice("The training data is gone or has changed, so samples that it shares with this data are scored too.")
     return stages.load_data(config, state | {"seen": seen}, spec)[0] if seen else data

@@ -68,6 +68,7 @@ class AnnotatedFiles(DetectionData):
         return files
 
     def load_labelled(self) -> dict[str, PictureSet]:
+        is_new_run = not self.categories
         files = self.read_splits()
         self._settle_categories(list(files.values()))
         labels = {name: label for label, name in enumerate(self.categories, 1)}
@@ -76,7 +77,7 @@ class AnnotatedFiles(DetectionData):
             with within_memory(file.source):
                 items[split] = list(zip(file.pictures, file.usable_boxes(labels), strict=False))
         self.bits = settle_bits((picture for file in files.values() for picture in file.pictures), self.bits)
-        items, self.seen = split_pictures(items, lambda item: item[0], self._hold_out, self.seen)
+        items, self.seen = split_pictures(items, lambda item: item[0], self._hold_out, self.seen, is_new_run)
         if "val" not in files and "train" in items and "val" in items:
             notice(f"No validation split: holding out {counted(len(items['val']), 'picture')} (data.val_fraction).")
         return {split: PictureSet(part) for split, part in items.items()}

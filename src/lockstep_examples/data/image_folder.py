@@ -145,7 +145,7 @@ class ImageFolder(lockstep.DataModule):
             fractions = [self.val_fraction] if "test" in given else [self.val_fraction, self.test_fraction]
             return dict(zip(SPLIT_WORDS, self.draw_split(len(groups), *fractions, groups=groups), strict=False))
 
-        splits, self.seen = split_pictures(given, lambda sample: sample.picture, draw, self.seen)
+        splits, self.seen = split_pictures(given, lambda sample: sample.picture, draw, self.seen, is_new_run)
         if is_new_run:
             counts = Counter(sample.label for sample in splits["train"])
             self.class_counts = [counts[name] for name in self.classes]

@@ -20,9 +20,13 @@ class Readable(Protocol):
 
 
 def split_pictures(
-    given: Mapping[str, Sequence[Item]], picture_of: Callable[[Item], Readable], draw: Draw, seen: Seen
+    given: Mapping[str, Sequence[Item]],
+    picture_of: Callable[[Item], Readable],
+    draw: Draw,
+    seen: Seen,
+    is_new_run: bool,
 ) -> tuple[dict[str, list[Item]], Seen]:
-    """The splits to use, and what a checkpoint must know of them. `seen` is that, or empty for a new run.
+    """The splits to use, and what a checkpoint must know of them. `seen` is that, if there is a checkpoint.
 
     If there is no "val" among the `given` splits, `draw` divides the rows of "train".
     """
@@ -33,8 +37,11 @@ def split_pictures(
     keys = fingerprints(each.content() for each in pictures)
 
     chosen = None
-    if not seen:
+    if is_new_run:
         chosen = _apart(rows, _copy_groups(pictures, keys), draw)
+        seen = Seen.of(keys, chosen)
+    elif not seen:  # a run from before checkpoints had keys
+        chosen = _drawn(rows, np.arange(len(keys)), draw)
         seen = Seen.of(keys, chosen)
     elif np.array_equal(np.unique(keys), np.unique(seen.keys(*SPLITS))):
         chosen = _as_in_the_run(rows, pictures, keys, draw, seen)

@@ -16,7 +16,8 @@ from lockstep import UsageError, notice
 GAPS = (" ", "  ")  # columns that are lined up, with at least so many spaces between them
 SELDOM_IN_TEXT = ("\t", "|")  # so files with these separators are often written without any quoting
 LONGEST_CELL = 2**31 - 1
-EXCERPT_ROWS, EXCERPT_CHARACTERS = 50, 200_000
+EXCERPT_ROWS = 50  # of each kind
+EXCERPT_ROW_CHARACTERS = 4000  # a longer row is taken only as the first of its kind
 
 Record = tuple[int, list[str]]  # the line on which a row begins, and its cells
 Opener = Callable[[], IO[str]]
@@ -116,11 +117,8 @@ def _excerpt(path: Path, opened: Opener, dialect: Dialect) -> str:
             count = 1 + _line_breaks(cells)
             text = "".join(islice(file, count))
             rows = telling["several lines" if count > 1 else "quotes" if '"' in text else "plain"]
-            if (
-                len(rows) < EXCERPT_ROWS
-                and len(cells) > 1
-                and (not rows or len(text) < EXCERPT_CHARACTERS / EXCERPT_ROWS)
-            ):
+            has_room = not rows or (len(rows) < EXCERPT_ROWS and len(text) < EXCERPT_ROW_CHARACTERS)
+            if has_room and len(cells) > 1:
                 rows.append(text.replace("\0", "").rstrip("\r\n") + "\n")  # it refuses a NUL
     return "".join([*telling["plain"], *telling["quotes"], *telling["several lines"]])
 

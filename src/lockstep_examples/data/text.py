@@ -63,7 +63,7 @@ class Text(lockstep.DataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.fingerprint, self.in_order = state_dict["fingerprint"], "seen" not in state_dict
         self.by_content = state_dict.get("by_content", False)
-        self.passages = None if self.in_order else Passages(state_dict["seen"])
+        self.passages = Passages(state_dict["seen"]) if state_dict.get("seen") else None
 
     def load(self) -> dict[str, "TextStream"]:
         if self.path is not None and not self.path.is_file():
