@@ -48,7 +48,8 @@ class Model(subjects.Toy): ...
 """
 
 
-@pytest.mark.parametrize("kind", ["Data", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Own", "Plain"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Data", "Own", "Plain"])
 def test_after_one_file_is_renamed_a_resume_is_refused_and_nothing_trained_on_is_scored(tmp_path, kind):
     (tmp_path / "mine.py").write_text(MINE)
     (tmp_path / "files").mkdir()

@@ -87,6 +87,7 @@ def load(arguments):
     return lockstep.load(arguments[0], overrides={"model.api_key": "plum-pudding"}).training
 
 
+@pytest.mark.slow
 def test_no_code_gets_the_mark_in_place_of_a_value(tmp_path):
     (tmp_path / "keyed.py").write_text(KEYED)
     options = *TOY, "model._target_=keyed.Model", "+model.pool_token=cls", "output_dir=run", "resume=true"

@@ -86,6 +86,7 @@ def test_it_works_before_the_first_commit_and_committed_code_needs_none(tmp_path
     assert (last["git_commit"], last["git_snapshot"]) == (git(tmp_path, "rev-parse", "HEAD"), None)
 
 
+@pytest.mark.slow
 def test_outside_git_only_digests_are_stored(tmp_path):
     start = run(tmp_path)
     stored = start["code"] | start["configs"]
