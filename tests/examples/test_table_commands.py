@@ -5,17 +5,32 @@ import pandas as pd
 import pytest
 from harness import evaluate, metrics, train
 
+from lockstep.run.loading import load_data
+
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("file", "target", "r2"),
-    [("auto_mpg/auto-mpg.csv", "mpg", 0.78), ("wine_quality/winequality-white.csv", "quality", 0.38)],
-)
-def test_the_defaults_fit_a_real_table(tmp_path, real_data, file, target, r2):
-    options = "data=table", f"data.path={real_data / file}", f"data.target={target}", f"output_dir={tmp_path}"
+def fitted(folder, path, target):
+    options = "data=table", f"data.path={path}", f"data.target={target}", f"output_dir={folder}"
     train("experiment=regression", *options).succeeds()
-    assert metrics(tmp_path)["test/r2"] >= r2
+    return metrics(folder)["test/r2"]
+
+
+def test_the_defaults_fit_a_real_table(tmp_path, real_data):
+    assert fitted(tmp_path, real_data / "auto_mpg/auto-mpg.csv", "mpg") >= 0.78
+
+
+def test_on_a_real_table_with_copies_the_defaults_beat_least_squares_on_wines_that_are_new(tmp_path, real_data):
+    path = real_data / "wine_quality/winequality-white.csv"
+    r2 = fitted(tmp_path, path, "quality")
+    data = load_data(tmp_path / "checkpoints" / "best.ckpt")
+    data.setup("fit")
+    wines = pd.read_csv(path, sep=";").assign(one=1.0)
+    trained, tested = (wines.iloc[data.rows[name]] for name in ("train", "test"))
+    assert (wines.duplicated().sum(), len(trained.merge(tested))) == (937, 0)
+    weights = np.linalg.lstsq(trained.drop(columns="quality"), trained.quality)[0]
+    errors = tested.drop(columns="quality") @ weights - tested.quality
+    assert r2 >= 1 - (errors**2).mean() / tested.quality.var(ddof=0) + 0.04
 
 
 def test_a_model_of_the_bundled_cars_predicts_each_row_of_a_german_file(tmp_path):
