@@ -54,11 +54,12 @@ def test_a_column_that_one_format_fits_is_put_in_order(tmp_path, times, spelling
     [
         [f"Q{at % 4 + 1} {2001 + at // 4}" for at in range(60)],
         [f"{at / 8 - 2}" for at in range(60)],
+        [f"{1960 + at}" for at in range(60)],
         [f"{at + 1:03}" for at in range(60)],
         [f"2024-03-01 {12 - at % 2 * 5 + at // 60}:{at:02}{'-05:00' if at % 2 else '+00:00'}" for at in range(60)],
         [f"{time:%Y-%m-%d %H:%M}".removesuffix(" 00:00") for time in HOURS],
     ],
-    ids=["quarters", "numbers", "counted", "zones", "no midnight"],
+    ids=["quarters", "numbers", "years", "counted", "zones", "no midnight"],
 )
 def test_other_times_are_put_in_order(tmp_path, cells):
     assert is_in_order(table(tmp_path, cells))
@@ -70,6 +71,8 @@ def test_other_times_are_put_in_order(tmp_path, cells):
         (MONTHS, "%b-%y", "%b-%y"),
         (MONTHS, "%m/%y", "%m/%y"),
         (MONTHS, "%-m.%Y", "%m.%Y"),
+        (MONTHS, "%m%y", "%m%y"),
+        ([month.replace(year=month.year - 22) for month in MONTHS], "%y%m", "%y%m"),
         (HOURS, "%d/%m/%y %H:%M", "%d/%m/%y"),
         ([datetime.datetime(2020, 1 + at // 10, 1 + at % 10) for at in range(60)], "%d.%m.%Y", "%d.%m.%Y"),
     ],

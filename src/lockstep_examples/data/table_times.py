@@ -20,7 +20,11 @@ _SPELT = [
 ]
 # "" is for times of day alone.
 FORMATS = ("", "%y", "%d%b%Y", "%d%b%y", "%b%Y", "%b%y", "%Y%m%dT%H%M%S", *dict.fromkeys(_SPELT))
-COMPACT = {8: ("%Y%m%d", "%d%m%Y", "%m%d%Y"), 6: ("%Y%m", "%m%Y", "%y%m%d", "%d%m%y", "%m%d%y")}  # by digits
+COMPACT = {  # by the number of digits
+    8: ("%Y%m%d", "%d%m%Y", "%m%d%Y"),
+    6: ("%Y%m", "%m%Y", "%y%m%d", "%d%m%y", "%m%d%y"),
+    4: ("%y%m", "%m%y", "%m%d", "%d%m"),
+}
 YEARS = 1500, 2200
 
 _TIME_OF_DAY = r"(?<!\d)\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AP]M)?"
@@ -49,7 +53,7 @@ def read_times(cells: Cells, name: str, rows: np.ndarray, time_format: str | Non
 
     amounts = cells.amounts(name)
     are_numbers = time_format is None and (amounts.is_number & ~amounts.has_letters)[rows].all()
-    if are_numbers and not (fitting and text.str.match("0[0-9]").any()):  # no program writes a number as 01.2019
+    if are_numbers and not (fitting and text.str.match("0[0-9].{3}").any()):  # no program writes a number as 01.2019
         values = pd.Series(cells.numbers(name)[rows]).groupby(numbers).first()
         fitting.insert(0, Reading(NUMBER, values.rank(method="dense").to_numpy()))
 
@@ -82,11 +86,13 @@ def _as_dates(text: pd.Series) -> list[Reading]:
     """Under each format that fits the first cell or the last."""
     days, clocks = _days_and_clocks(text)
     formats = list(FORMATS)
-    if days.str.fullmatch("[0-9]{5,8}").all():
-        width = 6 if days.str.len().max() <= 6 else 8
+    if days.str.fullmatch("[0-9]{4,8}").all():
+        width = min(each for each in COMPACT if each >= days.str.len().max())
         days = days.str.zfill(width)  # a spreadsheet drops the zero of 01022019
         formats = list(COMPACT[width])
-        if _days(days, formats[0]).notna().all():  # else each of its days would be a 19th or a 20th
+        if (
+            formats[0].startswith("%Y") and _days(days, formats[0]).notna().all()
+        ):  # else each of its days would be a 19th or a 20th
             formats = formats[:1]
     ends = days.iloc[[0, -1]]
     return [Reading(each, _ranks(_days(days, each) + clocks)) for each in formats if _days(ends, each).notna().any()]
