@@ -10,7 +10,6 @@ from lockstep.batches.generators import Generators
 from lockstep.batches.randomness import derive, host_generators, set_host_generators
 from lockstep.distributed import one_rank, processes
 from lockstep.distributed.group import Group
-from lockstep.messages import UsageError
 from lockstep.sharding import batch_state
 from lockstep.sharding.mesh import Mesh
 
@@ -108,30 +107,41 @@ def copied(samples: Any) -> Any:
     return [dict(each) if type(each) is dict else each for each in samples] if type(samples) is list else samples
 
 
+class _Stuck(processes.Interrupted):
+    """Raised on all ranks at once: a stop signal has found the loader of one of them stuck."""
+
+    def __init__(self, numbers: list[int]) -> None:
+        super().__init__(max(numbers))
+
+
 def unless_stuck(batches: Iterator, group: Group, may_stop: Callable[[], bool], save: Callable[[], None]) -> Iterator:
     """The batches, until a stop signal finds a rank's loader stuck. All ranks then `save` and stop.
 
-    They agree on that before each step, since a rank that has begun one has no state left to resume from.
+    A rank that has begun a step has no state left to resume from. But the ranks exchange whatever they have loaded, so
+    the others still wait for the stuck one, and serve its request.
     """
+
+    def stop(numbers: list[int]) -> None:
+        raise _Stuck(numbers)
+
+    def next_unless_stuck() -> Any:
+        try:
+            with processes.abandonable(may_leave=lambda: not group.is_talking):
+                return next(batches, None)
+        except _Stuck:
+            raise
+        except processes.Interrupted:  # held until after the save, since freeing a loader waits for its workers
+            group.request("stop", processes.received)
+            stop([processes.received])  # a single rank serves no requests
+
+    group.servers["stop"] = stop
     while True:
-        if not may_stop():
-            batch = next(batches, None)
-        else:
-            batch, stuck = None, None
-            try:
-                try:
-                    with processes.abandonable():
-                        batch = next(batches, None)
-                except processes.Interrupted as stop:
-                    stuck = stop  # kept until after the save, since freeing a loader waits for its workers
-                number = max(group.exchange("the loading of a batch", processes.received if stuck else 0))
-            except UsageError:  # on all ranks at once, if the stuck one has missed an exchange of the loader's own
-                if not (number := processes.received):
-                    raise
-            if number:
-                save()
-                processes.received = 0
-                raise processes.Interrupted(number)
+        try:
+            batch = next_unless_stuck() if may_stop() else next(batches, None)
+        except _Stuck:
+            save()
+            processes.received = 0
+            raise
         if batch is None:
             return
         yield batch

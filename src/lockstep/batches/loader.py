@@ -175,7 +175,10 @@ class IndexedLoader(Loader):
         if self._maker is Maker.THIS_PROCESS:
             yield from (partial(collation.unchanged, batch) for [batch] in loaded)
         elif self._maker is Maker.EACH_SHARD:
-            yield from (partial(self._join, job, next(loaded)) for job in jobs)
+            assert self.mesh is not None
+            for job in jobs:
+                parts = whole.exchanged(self.mesh, len(job.groups[0]), next(loaded), self.original.collate_fn)
+                yield partial(self._join, job, parts)
         else:
             made = (self._from_pieces(job, loaded) for job in self._turns(jobs)) if self._loads_pieces else loaded
             of_collate = bindings.stamp(self.original.collate_fn)
@@ -225,10 +228,10 @@ class IndexedLoader(Loader):
         samples = [sample for _ in self._pieces(job) for sample in handover.unpacked(next(loaded))]
         return self._fetcher.parcel(job.seed, job.groups[0], samples)
 
-    def _join(self, job: Job, parts: list) -> Any:
+    def _join(self, job: Job, parts: whole.Parts) -> Any:
         assert self.mesh is not None
         try:
-            return whole.joined(self.mesh, len(job.groups[0]), parts, self.original.collate_fn)
+            return whole.joined(self.mesh, parts)
         except NeedsWhole as reason:
             self._give_up_shards(str(reason))
         if self.group.size == 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,19 +21,32 @@ def own_rows(items: Sequence, shards: int, local_ids: range) -> list:
     return [items[start:stop] for start, stop in edges[local_ids.start : local_ids.stop] if stop > start]
 
 
-def joined(mesh: Mesh, rows: int, parts: list[Any], function: Callable) -> Any:
-    """From what the collate function made of this process's shards. Raises NeedsWhole, on every rank, if they clash."""
-    is_default, runs = function is default_collate, even(rows, mesh.shard_count)
+class Parts(NamedTuple):
+    """What the collate function has made of each shard's samples."""
+
+    outlines: list[Outline]  # of all shards
+    tensors: dict[int, list[Tensor]]  # of this process's
+    is_default: bool  # the function is torch's
+
+
+def exchanged(mesh: Mesh, rows: int, batches: list[Any], function: Callable) -> Parts:
+    """From the batches of this process's shards. All ranks call this together."""
+    is_default = function is default_collate
+    runs = even(rows, mesh.shard_count)
     tensors: dict[int, list[Tensor]] = {shard: [] for shard in mesh.local_ids}
     own = [
-        Outline(shard, runs[shard], _outline(part, tensors[shard], is_default))
-        for shard, part in zip(mesh.local_ids, parts, strict=False)
+        Outline(shard, runs[shard], _outline(batch, tensors[shard], is_default))
+        for shard, batch in zip(mesh.local_ids, batches, strict=False)
     ]
     everyones = mesh.peers.exchange("a batch", own) if mesh.peers else [own]
-    outlines = [each for of_rank in everyones for each in of_rank]
-    if reasons := [each.value for each in outlines if isinstance(each.value, NeedsWhole)]:
+    return Parts([each for of_rank in everyones for each in of_rank], tensors, is_default)
+
+
+def joined(mesh: Mesh, parts: Parts) -> Any:
+    """The whole batch. Raises NeedsWhole, on every rank, if the parts clash."""
+    if reasons := [each.value for each in parts.outlines if isinstance(each.value, NeedsWhole)]:
         raise reasons[0]
-    return Joiner(mesh, tensors).join(outlines, is_default)
+    return Joiner(mesh, parts.tensors).join(parts.outlines, parts.is_default)
 
 
 def _outline(part: Any, tensors: list[Tensor], is_default: bool) -> Any:
@@ -53,9 +66,10 @@ def why_not_by_shard(collate: Collate, samples: list) -> str | None:
         want = collate.function(copied(samples))
         if collate.generators.state() != before:
             return "it draws random numbers"
-        parts = [collate(0, [], own) for own in own_rows(samples, 2, range(2))]
+        halves = [collate(0, [], own) for own in own_rows(samples, 2, range(2))]
+        parts = exchanged(stage, len(samples), halves, collate.function)
         try:
-            per_shard.check_same(joined(stage, len(samples), parts, collate.function), want)
+            per_shard.check_same(joined(stage, parts), want)
         except NeedsWhole as reason:
             return str(reason)
     return None

@@ -3,17 +3,19 @@
 import sys
 import threading
 import time
+import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lockstep.distributed import buckets, pickling
+from lockstep.distributed.paths import Mark, Paths
 from lockstep.messages import UsageError
 from lockstep.sharding.memory import without_repeats
 
@@ -24,11 +26,21 @@ FRAME = 760  # bytes of a message that an exchange carries in its first round
 SHARED_BYTES = 64 * 2**20
 STORE_BYTES = 4 * 2**20  # of one value in the store, which refuses more than 8 MB
 REQUEST = "a request"
+# torch has renamed it, and warns of the old name.
+ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 TRANSFER_TAG = 1  # so that `transfer` never takes a message of `sum_in_order`
 
 
 class PeerLostError(RuntimeError):
     """Another rank is gone. This is the echo of a fault, not the fault."""
+
+
+class Progress(NamedTuple):
+    """How far a rank has got."""
+
+    exchanges: int  # that are over
+    trail_length: int
+    is_exchanging: bool
 
 
 class Group:
@@ -44,6 +56,11 @@ class Group:
         self.servers: dict[str, Callable[[list], None]] = {}  # by kind of request
         self._control: Any = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT) if size > 1 else None
         self.torch_group: Any = dist.group.WORLD if size > 1 else None  # kept, since a run hides it
+        self._for_host: Any = self.torch_group  # NCCL takes no tensors from the host
+        if self._for_host is not None and self._for_host.name() == "nccl":
+            self._for_host = dist.new_group(backend="gloo", timeout=BACKEND_TIMEOUT)
+        self.paths = Paths()
+        self._exchanging = threading.Lock()  # see `join_exchange`
         self._works: list[Any] = []
         self._blocked = False
         self._queued: deque[tuple[Any, Any]] = deque()  # CUDA events before and after each collective on a GPU
@@ -54,22 +71,52 @@ class Group:
         # NCCL returns at once. Python then blocks at its next read of a value, which looks like a stall of its own.
         return self._blocked or any(before.query() and not after.query() for before, after in list(self._queued))
 
+    @property
+    def is_talking(self) -> bool:
+        """Whether the main thread is in the middle of something that the other ranks take part in."""
+        return self._blocked or self._exchanging.locked()
+
     def exchange(self, topic: str, value: Any = None, where: str = "") -> list[Any]:
         """Every rank's value. All must give the same `topic`. In a step, `where` is the user's line, for the error."""
         if self.size == 1:
             return [value]
         while True:
-            topics, places, values = zip(*self._exchange((topic, where, value)), strict=True)
+            with self._exchanging:
+                topics, places, values = self._exchange_marked(Mark(topic, where), value)
             if REQUEST not in topics:
                 break
             requests = [each for other, each in zip(topics, values, strict=True) if other == REQUEST]
             for kind in sorted({kind for kind, _ in requests}):
-                self.servers[kind]([wanted for other, wanted in requests if other == kind])
+                with self.paths.followed(False):  # the rank that asks is outside a step
+                    self.servers[kind]([wanted for other, wanted in requests if other == kind])
             if topic == REQUEST:
                 return []
         if len(set(topics)) > 1:
             raise UsageError(_parted(topics, places))
         return list(values)
+
+    def announce(self, kind: tuple, topic: str, where: str, size: int = 0, may_pad: bool = False) -> int:
+        """Call before a collective, with a `topic` as for `exchange`. Returns its size. See Note [Known paths]."""
+        topic = f"{topic} ({zlib.crc32(repr((kind, size)).encode()):x})"
+        padded = self.paths.advance(kind, size, may_pad, Mark(topic, where))
+        if padded is not None:
+            return padded
+        self.exchange(topic, None, where)
+        self.paths.learn(kind, size, may_pad)
+        return size
+
+    def progress(self) -> Progress:
+        return Progress(self.traffic["exchanges"], len(self.paths.trail), self._exchanging.locked())
+
+    def join_exchange(self, progress: Progress) -> UsageError | None:
+        """For another thread than the main one, which was stuck at `progress` with a longer trail than others have."""
+        with self._exchanging:
+            if self.traffic["exchanges"] == progress.exchanges:
+                try:
+                    self._exchange_marked(self.paths.trail[-1], None)
+                except UsageError as error:
+                    return error
+        return None
 
     def request(self, kind: str, wanted: Any) -> None:
         """Have all ranks run `servers[kind]` together. The others do so at their next exchange, and then go on."""
@@ -127,8 +174,7 @@ class Group:
         return total
 
     def _carrier(self, tensor: Tensor) -> Any:
-        """NCCL takes no tensors from the host."""
-        return self._control if tensor.is_cpu and self.torch_group.name() == "nccl" else self.torch_group
+        return self._for_host if tensor.is_cpu else self.torch_group
 
     @torch.no_grad()
     def share(self, tensors: list[Tensor]) -> None:
@@ -139,20 +185,23 @@ class Group:
         for bucket in buckets.plan(tensors, range(len(tensors)), SHARED_BYTES):
             with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
                 flat, views = bucket.pack(tensors, tensors[bucket.members[0]].device)
-            with self.collective(flat):
-                dist.broadcast(flat.view(torch.uint8), group=self._carrier(flat), group_src=0)
+            self.broadcast_bytes(flat.view(torch.uint8), 0)
             torch._foreach_copy_([tensors[at].detach() for at in views], list(views.values()))
 
-    def gather_tensors(self, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Every rank's 1-D tensor, bit for bit and on this rank's device. All ranks give the same `sizes`."""
-        if self.size == 1 or not any(sizes):
-            return [tensor.detach()] * self.size
+    def broadcast_bytes(self, message: Tensor, source: int) -> None:
+        """Overwrite a contiguous tensor with the source's."""
+        with self.collective(message):
+            dist.broadcast(message, group=self._carrier(message), group_src=source)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, bit for bit, stacked. They are contiguous, of one shape, and not empty."""
         with torch.inference_mode(False):
-            sent, received = tensor.new_zeros(max(sizes)), tensor.new_empty(self.size, max(sizes))
-            sent[: sizes[self.rank]] = tensor.detach()
-            with self.collective(sent):
-                dist.all_gather(list(received.view(torch.uint8)), sent.view(torch.uint8), self._carrier(sent))
-        return [row[:size] for row, size in zip(received, sizes, strict=True)]
+            received = tensor.new_empty(self.size, *tensor.shape)
+            with self.collective(tensor):
+                ALL_GATHER(
+                    received.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8), self._carrier(tensor)
+                )
+        return received
 
     def transfer(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
         """Send and receive contiguous CPU tensors, each with its peer. Two ranks list theirs in the same order."""
@@ -228,6 +277,20 @@ class Group:
                 raise
             said = str(error).partition("\n")[0].partition(". ")[0]
             raise PeerLostError(f"Rank {self.rank} lost contact with another rank ({said}).") from error
+
+    def _exchange_marked(self, mark: Mark, value: Any) -> tuple[tuple, tuple, tuple]:
+        """Every rank's topic, line and value. Raises if the ranks have parted since the last exchange."""
+        trail = list(self.paths.trail)
+        digest = len(trail), zlib.crc32(" ".join(each.topic for each in trail).encode())
+        digests, *columns = zip(*self._exchange((digest, *mark, value)), strict=True)
+        self.traffic["exchanges"] += 1
+        self.paths.note_exchange()
+        if len(set(digests)) > 1:
+            trails = self._exchange(tuple(map(tuple, (*trail, mark))))
+            marks = next(each for each in zip(*trails, strict=False) if len({topic for topic, _ in each}) > 1)
+            raise UsageError(_parted(*zip(*marks, strict=True)))
+        topics, places, values = columns
+        return topics, places, values
 
     def _exchange(self, own: tuple) -> list[tuple]:
         message = pickling.dumps(own, self._key)

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -21,7 +21,7 @@ supervised = False  # under Lockstep's own launcher, which ends whatever is left
 deferring = False  # training has begun, so a supervised rank stops only where all ranks do
 saves_on_signal = False  # a script's training writes a checkpoint before it stops
 received = 0  # the stop signal that the next step boundary will act on
-_abandonable = False
+_abandonable: Callable[[], bool] | None = None
 _alarm = ExitStack()  # puts back the alarm that the program had
 _loader_workers: list[Any] = []
 
@@ -42,26 +42,26 @@ def receive(number: int) -> None:
 
 
 @contextmanager
-def abandonable() -> Iterator[None]:
+def abandonable(may_leave: Callable[[], bool] = lambda: True) -> Iterator[None]:
     """For a wait that may never end. `PATIENCE` seconds after a stop signal, it is left with `Interrupted`."""
     global _abandonable
-    _abandonable = threading.current_thread() is threading.main_thread()
+    _abandonable = may_leave if threading.current_thread() is threading.main_thread() else None
     try:
         if received and _abandonable:
             _start_alarm()
         yield
     finally:
-        _abandonable = False
+        _abandonable = None
         _alarm.close()
 
 
 def _start_alarm() -> None:
     def give_up(_number: int, _frame: FrameType | None) -> None:
-        if _abandonable:
+        if _abandonable and _abandonable():
             raise Interrupted(received)
 
     _alarm.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
-    _alarm.callback(signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, PATIENCE))
+    _alarm.callback(signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, PATIENCE, PATIENCE))
 
 
 def defer_stop_signals(ctrl_c: bool) -> None:

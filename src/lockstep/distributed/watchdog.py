@@ -26,7 +26,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from lockstep.distributed import activity, processes
+from lockstep.distributed import activity, parting, processes
 from lockstep.distributed.cpu_timer import CpuTimer
 from lockstep.distributed.group import Group
 
@@ -100,7 +100,7 @@ class Watchdog:
         self._main = threading.get_ident()
         _running.append(self)
         # Apart, because a GPU's driver and the store can each block.
-        jobs: list[Callable] = [self._count]
+        jobs: list[Callable] = [self._count, self._end_if_parted] if self.group.size > 1 else [self._count]
         if self.timeout:
             jobs += [self._look, self._tell] if self.group.size > 1 else [self._look]
         arguments = (self._stopped, self.timeout or math.inf)
@@ -174,6 +174,14 @@ class Watchdog:
                     if (looks := looks + 1) == notice_at:
                         notice_at *= 2
                         self._say_still_working()
+
+    def _end_if_parted(self, stopped: threading.Event, _timeout: float) -> None:
+        if error := parting.watch(self.group, stopped):
+            try:
+                self.group.report_failure(str(error))
+                pulse.ended = True
+            finally:
+                os._exit(1)
 
     def _note_work(self) -> None:
         self._idle, self._worked = 0.0, self._worked + 1

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from lockstep.sharding.gpu_copies import GpuCopies
 from lockstep.sharding.mirrors import Mirrors
 from lockstep.sharding.operands import Operands
 
 if TYPE_CHECKING:
-    from lockstep.sharding.costs import Costs
     from lockstep.sharding.hooks import ShardsHook
     from lockstep.sharding.mesh import Mesh
     from lockstep.sharding.tensor import LocalShards, Sharded
@@ -36,10 +36,13 @@ class ModelState:
 
     module: nn.Module = field(default_factory=nn.Module)  # whose weights `per_shard` replicates
     weights: WeightReplicator | None = None
+    is_compiled: bool = False  # something has been, so far
+    copies: GpuCopies = field(default_factory=GpuCopies)
     agreed: set[int] = field(default_factory=set)  # ids of the weights whose gradients are sums over all shards
     per_shard_norms: set[int] = field(default_factory=set)  # ids of tensors of BatchNorms that see one shard at a time
-    verdicts: dict[tuple, bool] = field(default_factory=dict)  # whether a function of `per_shard` may run on shards
-    costs: Costs | None = None  # measures what runs on the whole batch
+    verdicts: dict[tuple, bool] = field(
+        default_factory=dict
+    )  # of rehearsals and probes: whether shards may do the work
 
 
 class Call(NamedTuple):
@@ -62,6 +65,7 @@ class BatchState:
     def __init__(self) -> None:
         self.model = ModelState()
         self.rows = 0
+        self.gathered = 0  # elements, since the run began
         self.in_step = False  # all ranks run the same code, so rules apply
         self.in_per_shard = False  # `per_shard` is running a function on one shard
         self.call: Call | None = None  # that a rule is working on

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from lockstep.messages import UsageError
@@ -45,6 +45,9 @@ def replicate(mesh: Mesh, x: Tensor) -> LocalShards:
         return replicas
     if is_tracked:
         copies = LocalShards(_Replicate.apply(mesh, x))
+    elif isinstance(x, nn.Parameter) and has_plain_memory(x):  # of a model that is not the module's
+        with torch.inference_mode(False):  # they outlast this call
+            return LocalShards([mesh.batch.model.copies.on(x, device) for device in mesh.devices_for(x.device)])
     else:
         copies = LocalShards([x.to(device) for device in mesh.devices_for(x.device)])
     if mesh.spans_devices and torch.is_grad_enabled():
@@ -103,10 +106,23 @@ def local_shards_of(x: Any, dim: int | None, partition: Partition) -> Any:
         is_alike = x.shard_dim == dim and (x.partition is partition or x.partition.runs == partition.runs)
         if is_alike and x.replicated is None:
             return x.local_shards
+        has_same_owner = partition.owner is not None and partition.owner == x.partition.owner
+        if has_same_owner and dim is not None and x.replicated is None:
+            return _split_anew(x, dim, partition)
         x = full_tensor(x)
     if not isinstance(x, Tensor):
         return x
     return replicate(partition.mesh, x) if dim is None else scatter(x, dim, partition)
+
+
+def _split_anew(x: Sharded, dim: int, partition: Partition) -> LocalShards:
+    """Along another dimension. One shard has all of the tensor either way, so only the empty ones change."""
+    empty_shape = list(x.shape)
+    empty_shape[dim] = 0
+    pairs = zip(partition.mesh.local_ids, x.local_shards, strict=True)
+    return LocalShards(
+        shard if shard_id == partition.owner else shard.reshape(empty_shape) for shard_id, shard in pairs
+    )
 
 
 def for_each_shard(mesh: Mesh, func: Callable, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -159,8 +175,7 @@ Join.full_tensor = staticmethod(full_tensor)
 
 def _gathered(spec: GatherSpec, value: Tensor | None, line: str = "") -> Tensor:
     if value is None:
-        spec.mesh.sync.check_in_sync(line)
-        [value] = transport.all_gather([spec])
+        [value] = transport.all_gather([spec], line)
     if spec.local_shards[0].requires_grad and torch.is_grad_enabled():
         return _AllGather.apply([value], spec.shard_dim, spec.partition, *spec.local_shards)
     return value

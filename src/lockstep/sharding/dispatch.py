@@ -1,7 +1,6 @@
-"""What happens when a function is called on a sharded tensor: it runs by its rule, or else on whole tensors."""
+"""What happens when a function is called on a sharded tensor: it runs by its rule's plan, or else on whole tensors."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -12,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from lockstep.sharding import fallback, lifetime, peeking, transforms, views
 from lockstep.sharding.batch_state import Call
-from lockstep.sharding.fallback import facts_of
-from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded, natively
+from lockstep.sharding.collectives import all_reduce, local_shards_of
+from lockstep.sharding.mesh import Mesh, Partition
+from lockstep.sharding.planning import RULES, Entry, describe, entry_for
+from lockstep.sharding.plans import Layout, OnShards, Placement, Rewrite, Sum, Views
+from lockstep.sharding.tensor import Sharded, Source, from_local, natively, wrap
 
-RULES: dict[Callable, Callable] = {}  # by function. A rule may return NotImplemented, and the function then runs whole.
-OPERATOR_RULES: dict[Callable, Callable] = {}  # by ATen operator, for code that goes round `__torch_function__`
 WRAPPER_RULES: dict[Callable, Callable] = {}  # they get the wrappers as they are, in a step or not
 NATIVE: set[Callable] = set()  # questions that the wrapper can answer
 
@@ -27,97 +26,173 @@ def call(func: Callable, args: tuple, kwargs: dict) -> Any:
         x = args[0]
         with natively():
             return func(x if getattr(x, "replicated", None) is None else views.refresh_link(x), *args[1:], **kwargs)
-    facts = facts_of(func)
-    marks = [facts.number]
-    found: list[Sharded] = []
-    is_stale = _survey((*args, *kwargs.values()) if kwargs else args, marks, found)
-    if not found:  # it lies deeper than any rule looks
+    if not args and "input" in kwargs:  # so that the tensor which is written to or viewed is always the first
+        kwargs = dict(kwargs)
+        args = (kwargs.pop("input"),)
+    found, entry = _look_up(func, args, kwargs)
+    if entry is None:  # the sharded tensor lies deeper than any rule looks
         return fallback.run_replicated(func, args, kwargs)
+
     mesh = found[0].partition.mesh
+    marks = [entry.mark]
+    is_stale = False
+    for x in found:
+        marks.append(x.op_hash)
+        is_stale |= x.link_is_stale
     if func in WRAPPER_RULES:
         mesh.sync.begin_op(*marks)
         return WRAPPER_RULES[func](func, *args, **kwargs)
     if transforms.are_active(mesh):
         return transforms.call(mesh, func, args, kwargs)
 
+    writes = entry.facts.writes
     own_args = args
     own_kwargs = kwargs
-    is_split = True
     if not mesh.batch.in_step:
         if mesh.batch.peek is not None:
-            return peeking.call(func, args, kwargs, facts.writes)
+            return peeking.call(func, args, kwargs, writes)
         lifetime.touch(found)
     if is_stale or not mesh.batch.in_step:
-        split: list[Sharded] = []
-        own_args = _refreshed(args, split, facts.writes)
-        own_kwargs = dict(zip(kwargs, _refreshed(tuple(kwargs.values()), split, facts.writes), strict=True))
-        is_split = bool(split)
+        own_args = _refreshed(args, writes)
+        own_kwargs = dict(zip(kwargs, _refreshed(tuple(kwargs.values()), writes), strict=True))
+        found, entry = _look_up(func, own_args, own_kwargs)
 
     mesh.sync.begin_op(*marks)
-    rule = RULES.get(func) if is_split and "out" not in kwargs else None
-    if rule is not None and (not facts.writes or _writes_to_shards(own_args[0])):
-        result = _by_rule(rule, mesh, func, own_args, own_kwargs)
+    if entry is None:  # all have been replicated
+        return fallback.run_replicated(func, args, kwargs)
+    if entry.plan is not None and not (writes and _needs_whole_target(args[0])):
+        result = _run(entry, found, func, own_args, own_kwargs)
         if result is not NotImplemented:
-            if facts.writes:
+            if writes:
                 views.written(own_args[0])
             return result
-    if is_split and type(func) is FunctionType and (body := _body(func)) is not None:
+    if type(func) is FunctionType and (body := _body(func)) is not None:
         return body(*args, **kwargs)  # the functions that it calls may have rules
     return fallback.run_replicated(func, args, kwargs)
 
 
-def _writes_to_shards(target: object) -> bool:
-    return type(target) is Sharded and not views.misses_copies(target)
+def by_rule(func: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """For a `Rewrite`: the result of a call if it runs on the shards, and otherwise NotImplemented."""
+    found, entry = _look_up(func, args, kwargs)
+    if entry is None or entry.plan is None:
+        return NotImplemented
+    return _run(entry, found, func, args, kwargs)
 
 
-def _survey(values: Sequence, marks: list[int], found: list[Sharded]) -> bool:
-    """Find the sharded tensors, and what identifies the call (see Note [Handshakes]). Has one of them a stale link?"""
-    is_stale = False
-    for x in values:
-        kind = type(x)
-        if kind is Sharded:
-            found.append(x)
-            marks.append(x.op_hash)
-            is_stale |= x.link_is_stale
-        elif kind is int:
-            marks.append(x)
-        elif kind is float:
-            fraction, exponent = math.frexp(x)  # rounded, since a GPU's last bits may differ between ranks
-            marks.append(round(fraction * 256) + 512 * exponent if math.isfinite(x) else 0)
-        elif kind is tuple or kind is list:
-            is_stale |= _survey(x, marks, found)
-    return is_stale
+def _look_up(func: Callable, args: tuple, kwargs: dict) -> tuple[list[Sharded], Entry | None]:
+    """A call's sharded tensors, and its entry if there are any."""
+    key = [func, *kwargs]
+    found: list[Sharded] = []
+    describe(args, key, found)
+    if kwargs:
+        describe(kwargs.values(), key, found)
+    return found, entry_for(found[0].partition.mesh, key, func, args, kwargs) if found else None
 
 
-def _refreshed(values: Any, split: list[Sharded], writes: bool) -> Any:
-    """The values as a rule should get them. Those that are still sharded are appended to `split`."""
+def _needs_whole_target(target: object) -> bool:
+    return type(target) is Sharded and (target.replicated is not None or views.misses_copies(target))
+
+
+def _refreshed(values: Any, writes: bool) -> Any:
+    """The values as a plan should get them: a tensor that has been replicated gives way to its whole."""
     results = []
     for x in values:
         result = x
         if type(x) in (tuple, list):
-            result = _refreshed(x, split, writes)
+            result = _refreshed(x, writes)
         elif type(x) is Sharded and x.link_is_stale:
             result = views.refresh_link(x)
             if not writes and views.stays_split(x):
                 result = x
-        if type(result) is Sharded:
-            split.append(result)
         results.append(result)
     return type(values)(results)
 
 
-def _by_rule(rule: Callable, mesh: Mesh, func: Callable, args: tuple, kwargs: dict) -> Any:
-    batch = mesh.batch
-    outer = batch.call
-    batch.call = Call(func, args, kwargs)
+# Running a plan
+
+
+def _run(entry: Entry, found: list[Sharded], func: Callable, args: tuple, kwargs: dict) -> Any:
+    plan = entry.plan
+    assert plan is not None
+    leader = found[0]
+    mesh = leader.partition.mesh
+    if isinstance(plan, Rewrite):
+        return _as_call(mesh, Call(func, args, kwargs), plan.run, *args, **kwargs)
+
+    results = _on_shards(plan, entry, leader.partition, args, kwargs)
+    first = results[0]
+    output = plan.output
+    if type(output) is Placement:
+        if first is leader.local_shards[0]:  # the call was in place, or had nothing to do
+            return leader
+        if first is NotImplemented:  # an operator such as `+` leaves the work to its other operand
+            return NotImplemented
+        if output.partition.fewest < 2:
+            return _as_call(mesh, Call(func, args, kwargs), _placed, results, output)
+        return _placed(results, output)
+    if type(output) is Views:
+        return _as_views(results, output, Source(args[0], func, args[1:], kwargs))
+    if type(output) is Sum:
+        return all_reduce(mesh, results)
+    assert type(output) is Layout
+    return wrap(results, *output)
+
+
+def _as_call(mesh: Mesh, current: Call, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Meanwhile a new tensor whose shards are too short to show its strides gets those of the call's result."""
+    outer = mesh.batch.call
+    mesh.batch.call = current
     try:
-        return rule(func, *args, **kwargs)
-    except TypeError as error:
-        if error.__traceback__.tb_next is None:  # type: ignore[union-attr]
-            return NotImplemented  # the rule's signature does not know one of the arguments
-        raise
+        return function(*args, **kwargs)
     finally:
-        batch.call = outer
+        mesh.batch.call = outer
+
+
+def _on_shards(plan: OnShards, entry: Entry, partition: Partition, args: tuple, kwargs: dict) -> list[Any]:
+    """The result of each local shard."""
+    values = [*args, *kwargs.values()]
+    placements = iter(entry.placements)
+    columns = [_column(values[at], placements, partition) for at in entry.positions]
+    results = []
+    for number in range(len(partition.local_extents)):
+        for at, column in zip(entry.positions, columns):  # noqa: B905  # `strict` would take as long as the loop
+            values[at] = column[number]
+        run = plan.run[number] if isinstance(plan.run, list) else plan.run
+        if kwargs:
+            results.append(run(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))))
+        else:
+            results.append(run(*values))
+    return results
+
+
+def _column(value: Any, placements: Iterator[Placement | None], partition: Partition) -> Sequence:
+    """An argument as each local shard gets it."""
+    if isinstance(value, Tensor):
+        placement = next(placements)
+        if placement is None:
+            return local_shards_of(value, None, partition)
+        return local_shards_of(value, placement.shard_dim, placement.partition)
+    if type(value) in (tuple, list) and value:
+        columns = [_column(each, placements, partition) for each in value]
+        return [type(value)(items) for items in zip(*columns, strict=True)]
+    return [value] * len(partition.local_extents)
+
+
+def _placed(results: list[Any], placement: Placement) -> Any:
+    """From each shard's tensor, or tuple of tensors."""
+    first = results[0]
+    if isinstance(first, Tensor):
+        return from_local(results, placement.shard_dim % first.ndim, placement.partition, placement.order)
+    return type(first)([_placed(list(shards), placement) for shards in zip(*results, strict=True)])
+
+
+def _as_views(results: list[Any], output: Views, source: Source) -> Sharded | tuple[Sharded, ...]:
+    if isinstance(output.layouts, Layout):
+        return views.note_view(wrap(results, *output.layouts), source)
+    return tuple(
+        views.note_view(wrap([of_shard[at] for of_shard in results], *layout), source._replace(position=at))
+        for at, layout in enumerate(output.layouts)
+    )
 
 
 @cache
@@ -143,11 +218,11 @@ def call_operator(func: torch._ops.OpOverload, args: tuple, kwargs: dict) -> Any
         return peeking.call(func, args, kwargs, func._schema.is_mutable)
     if not mesh.batch.in_step:
         lifetime.touch(wrappers)
-    mesh.sync.begin_op(facts_of(func).number, *[x.op_hash for x in wrappers])
+    mesh.sync.begin_op(fallback.facts_of(func).number, *[x.op_hash for x in wrappers])
     with torch.no_grad(), torch._C._EnableTorchFunction():
         result = NotImplemented
-        if func in OPERATOR_RULES and all(x.replicated is None for x in wrappers):
-            result = _by_rule(OPERATOR_RULES[func], mesh, func, args, kwargs)
+        if func in RULES and all(x.replicated is None for x in wrappers):
+            result = by_rule(func, *args, **kwargs)
         if result is NotImplemented:
             return fallback.run_operator(func, args, kwargs, wrappers)
     for x in tree_leaves(result):

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -61,15 +60,13 @@ def run_replicated(func: Callable, args: tuple, kwargs: dict) -> Any:
     targets = [x for x in tree_leaves(kwargs.get("out", args[:1] if changes_first else ())) if type(x) is Sharded]
     if facts.shares_memory:
         targets = list(wrappers.values())
-    gathers = any(x.replicated is None for x in wrappers.values())
-    with batch.model.costs.timing() if batch.model.costs and gathers else nullcontext():
-        for x in targets:
-            views.make_replicated(x)
-        copies = {key: _whole(x) for key, x in wrappers.items()}
-        versions = {key: version(copy) for key, copy in copies.items()}
-        places = [_place(copies[id(x)]) for x in targets]
-        own_args, own_kwargs = tree_map_only(Sharded, lambda x: copies[id(x)], (args, kwargs))
-        result = func(*own_args, **own_kwargs)
+    for x in targets:
+        views.make_replicated(x)
+    copies = {key: _whole(x) for key, x in wrappers.items()}
+    versions = {key: version(copy) for key, copy in copies.items()}
+    places = [_place(copies[id(x)]) for x in targets]
+    own_args, own_kwargs = tree_map_only(Sharded, lambda x: copies[id(x)], (args, kwargs))
+    result = func(*own_args, **own_kwargs)
 
     results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
     for key, x in wrappers.items():

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding import views
-from lockstep.sharding.tensor import Context, LocalShards, Sharded, natively
+from lockstep.sharding.memory import has_plain_memory, tensors_on
+from lockstep.sharding.tensor import Context, LocalShards, Sharded, in_function, natively
 
 _STATE = set(Sharded.__annotations__)  # any other attribute is the user's, and stays with its object
 
@@ -39,6 +40,26 @@ def become_view(x: Sharded, view: Sharded) -> Sharded:
     assert x.source is not None
     x.source = x.source._replace(is_former_self=True)
     return x
+
+
+def is_replaceable(x: Tensor) -> bool:
+    """Whether nothing but this object leads to the tensor's memory: no view, no hook, and nothing autograd saved."""
+    if in_function() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return False  # a checkpoint's second run might find otherwise
+    if type(x) is Sharded:
+        is_viewed = any(reference() is not None for reference in x.views)
+        return x.source is None and x.replicated is None and x.leaf is None and not (is_viewed or x.hooks)
+    if type(x) is not Tensor or not has_plain_memory(x) or x.requires_grad or x._base is not None:
+        return False
+    return x._use_count() == 1 and tensors_on(x.untyped_storage()) == 1  # type: ignore[attr-defined]
+
+
+def become(x: Tensor, result: Sharded) -> None:
+    """Turn a replaceable tensor into a new one, which nobody else holds."""
+    tensors = result.partition.mesh.batch.tensors
+    if type(x) is not Sharded:  # otherwise both objects are in the list, and stay sharded
+        tensors[result.serial] = weakref.ref(x)  # type: ignore[arg-type]
+    _swap(x, result)
 
 
 def leave_family(x: Sharded) -> None:

@@ -5,6 +5,7 @@ first touched, by a request that the other ranks serve at their next exchange. O
 someone still holds become plain tensors in place.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
@@ -17,7 +18,7 @@ from lockstep.sharding import collectives, identity, peeking, transport, views
 from lockstep.sharding.batch_state import Name
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded
+from lockstep.sharding.tensor import Sharded, wrap
 
 T = TypeVar("T")
 
@@ -41,6 +42,30 @@ def alive(mesh: Mesh) -> dict[Name, Sharded]:
         seen[x.op_hash] += 1
         found[x.op_hash, seen[x.op_hash], totals[x.op_hash]] = x
     return found
+
+
+def release(mesh: Mesh) -> dict[Name, Sharded]:
+    """Call when the batch is over on this rank. Returns the tensors that someone still holds.
+
+    A hook on another rank may yet ask for the others, so new tensors on the same shards take their places in `held`.
+    """
+    batch = mesh.batch
+    if mesh.peers is None:
+        return alive(mesh)
+    remains = {
+        name: (weakref.ref(x), x.local_shards, (x.shard_dim, x.partition, x.shape, x.strides))
+        for name, x in batch.held.items()
+        if type(x) is Sharded and x.replicated is None
+    }
+    batch.held = {}
+    survivors = {}
+    for name, (reference, shards, layout) in remains.items():
+        x = reference()
+        if x is None:
+            batch.held[name] = wrap([shard.detach() for shard in shards], *layout)
+        else:
+            batch.held[name] = survivors[name] = x
+    return survivors
 
 
 def touch(tensors: Sequence[Sharded]) -> None:
@@ -77,7 +102,6 @@ def to_replicated(value: T) -> T:
         touch(found)
     elif roots := [views.root_of(x) for x in found if x.replicated is None]:
         mesh.sync.begin_op(*[x.op_hash for x in roots])
-        mesh.sync.check_in_sync()
         replicate_all(roots)
     return apply_to_collection(value, Sharded, views.refresh_link, allow_frozen=True)
 
@@ -89,16 +113,16 @@ def serve(mesh: Mesh, requests: list[list[Name]]) -> None:
     names = sorted({name for request in requests for name in request})
     have = [name in held and getattr(held[name], "replicated", True) is None for name in names]
     everywhere = map(all, zip(*mesh.peers.exchange("a hook's reading of the batch", have), strict=True))
-    replicate_all([held[name] for name, found in zip(names, everywhere, strict=True) if found])
+    replicate_all([held[name] for name, found in zip(names, everywhere, strict=True) if found], is_agreed=True)
 
 
-def replicate_all(roots: Sequence[Sharded]) -> None:
-    """One collective for each kind of device."""
+def replicate_all(roots: Sequence[Sharded], is_agreed: bool = False) -> None:
+    """One collective for each kind of device. `is_agreed` is as for `transport.all_gather`."""
     roots = list({id(x): x for x in roots}.values())
     for kind in sorted({x.device.type for x in roots}):
         here = [x for x in roots if x.device.type == kind]
         with here[0].partition.mesh.sync.aside():  # a rank may be serving in the middle of a handshake
-            values = transport.all_gather([collectives.gather_spec(x) for x in here])
+            values = transport.all_gather([collectives.gather_spec(x) for x in here], is_agreed=is_agreed)
             for x, value in zip(here, values, strict=True):
                 views.make_replicated(x, value)
 
@@ -106,7 +130,7 @@ def replicate_all(roots: Sequence[Sharded]) -> None:
 def end_batch(mesh: Mesh, survivors: dict[Name, Sharded], of_all_ranks: list[list[Name]]) -> None:
     """Make plain what every rank still holds. What only some hold has lost shards, and fails when it is used."""
     everywhere = [survivors[name] for name in sorted(set(survivors).intersection(*of_all_ranks))]
-    replicate_all([x for x in everywhere if x.replicated is None])
+    replicate_all([x for x in everywhere if x.replicated is None], is_agreed=True)
     identity.become_plain([x for x in wrappers(mesh) if x.source is None and x.replicated is not None])
     mesh.batch.tensors = []
     mesh.batch.mirrors.clear()

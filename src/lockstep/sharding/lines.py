@@ -33,6 +33,17 @@ def user_line() -> str:
     return library or "the step"
 
 
+def library_line() -> str:
+    """The innermost line of an installed library other than torch, if the user's code has called one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_step.__code__:
+        file = frame.f_code.co_filename
+        if not file.startswith((_OURS, _TORCH, "<frozen", "<eval_with_key")):
+            return f"{file}:{frame.f_lineno}" if file.startswith(_INSTALLED) else ""
+        frame = frame.f_back
+    return ""
+
+
 def call_step(function: Callable, *args: Any, **kwargs: Any) -> Any:
     """Marks where a step begins on the stack, so that `user_line` does not blame the script that started the run."""
     return function(*args, **kwargs)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lockstep.sharding import gradients, lifetime
+from lockstep.sharding import costs, gradients, lifetime
 from lockstep.sharding.tensor import Join, Sharded
 
 _SETTERS = {name for name, value in vars(torch._C.TensorBase).items() if type(value) is GetSetDescriptorType}
@@ -21,15 +21,15 @@ _SETTERS = {name for name, value in vars(torch._C.TensorBase).items() if type(va
 def install(undo: ExitStack) -> None:
     """Until `undo` is closed."""
     graph = torch.autograd.graph
-    _patch(Tensor, "__setattr__", set_attribute, undo)
-    _patch(Tensor, "set_", _set_memory, undo)
-    _patch(nn.TransformerEncoder, "__call__", _call_encoder, undo)
-    _patch(nn.SyncBatchNorm, "forward", _BatchNorm.forward, undo)  # its own refuses CPUs once it finds a process group
-    _patch(graph, "_get_grad_fn_or_grad_acc", partial(_node_of, graph._get_grad_fn_or_grad_acc), undo)
-    _patch(torch._C, "_will_engine_execute_node", partial(_will_execute, torch._C._will_engine_execute_node), undo)
+    patch(Tensor, "__setattr__", set_attribute, undo)
+    patch(Tensor, "set_", _set_memory, undo)
+    patch(nn.TransformerEncoder, "__call__", _call_encoder, undo)
+    patch(nn.SyncBatchNorm, "forward", _BatchNorm.forward, undo)  # its own refuses CPUs once it finds a process group
+    patch(graph, "_get_grad_fn_or_grad_acc", partial(_node_of, graph._get_grad_fn_or_grad_acc), undo)
+    patch(torch._C, "_will_engine_execute_node", partial(_will_execute, torch._C._will_engine_execute_node), undo)
 
 
-def _patch(owner: object, name: str, value: Callable, undo: ExitStack) -> None:
+def patch(owner: object, name: str, value: Callable, undo: ExitStack) -> None:
     if name in vars(owner):
         undo.callback(setattr, owner, name, getattr(owner, name))
     else:
@@ -60,6 +60,8 @@ def _call_encoder(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> 
         given = inspect.signature(encoder.forward).bind(*args, **kwargs).arguments
         if given.get("src_key_padding_mask") is not None and given.get("mask") is None:
             args, kwargs = lifetime.to_replicated((args, kwargs))
+            with costs.uncounted():  # it takes another path under any function mode
+                return nn.Module.__call__(encoder, *args, **kwargs)
     return nn.Module.__call__(encoder, *args, **kwargs)
 
 

@@ -24,12 +24,11 @@ class _Pass:
     """One backward pass. Weights and buckets go by their numbers."""
 
     def __init__(self, expected: list[int], bucket_of: list[int]) -> None:
-        self.expected = expected  # the weights that the pass will reach
+        self.mark = hash(tuple(expected))  # stands for the weights that the pass will reach
         self.missing = Counter(bucket_of[number] for number in expected)
         self.terms: defaultdict[int, dict[int, list[Tensor]]] = defaultdict(dict)  # of buckets that have not started
         self.sums: dict[int, Tensor] = {}
         self.waits: list[Callable[[], None]] = []  # the sums hold their values once these have been called
-        self.is_checked = False
 
 
 class Reducer:
@@ -84,11 +83,8 @@ class Reducer:
         peers = self.mesh.peers
         assert peers is not None
         numbers, terms = zip(*sorted(this.terms.pop(bucket).items()), strict=True)
-        # One handshake for each pass is enough, and more would queue behind the buckets on a slow link.
-        if not this.is_checked:
-            this.is_checked = True
-            self.mesh.sync.begin_op(*numbers, *this.expected)
-            self.mesh.sync.check_in_sync("the backward pass")
+        self.mesh.sync.begin_op(*numbers, this.mark)
+        self.mesh.sync.announce(("gradients", *numbers), "the backward pass")
 
         places = []
         length = 0

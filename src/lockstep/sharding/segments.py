@@ -3,6 +3,8 @@
 Note [Segments]: Dynamo captures code on whole shapes. A segment is a stretch of its graph in which no value passes
 between shards. It is run on fake sharded tensors, and what the rules do to their shards is recorded and compiled. Every
 other node runs eagerly on the real tensors, which is always right. So at the first doubt a node is left out.
+
+Where Dynamo has seen a size vary, such as a sequence's length, the fakes have a symbol, and one recording serves all.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from lockstep.sharding import collectives, views
+from lockstep.sharding.forms import Match, Symbols, form_of, plain_tensors, rebuilt, symbols_in
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.reducer import BUCKET_BYTES
-from lockstep.sharding.tensor import Sharded, version, wrap
+from lockstep.sharding.tensor import Sharded, version
 
-_CONSTANTS = (int, float, bool, torch.Size, type(None))
+_CONSTANTS = (int, torch.SymInt, float, bool, torch.Size, type(None))
 
 
 def call(node: fx.Node, values: Any) -> Any:
@@ -42,13 +44,6 @@ def filled_in(argument: Any, values: Any) -> Any:
     return fx.map_arg(argument, values.__getitem__)
 
 
-def layout_of(x: Any) -> Any:
-    """All that a recording depends on."""
-    if type(x) is Sharded:
-        return x.shard_dim, x.partition, x.shape, x.strides, x.dtype, x.device
-    return (x.shape, x.layout, x.dtype, x.device, x.is_sparse or x.stride()) if isinstance(x, Tensor) else (type(x), x)
-
-
 class Trial:
     """Runs nodes on fake tensors, up to the first that no segment can hold."""
 
@@ -57,8 +52,9 @@ class Trial:
         self.inputs: list[fx.Node] = []
         self.refused: fx.Node | None = None
         self.values: dict[fx.Node, Any] = {}
+        self.symbols = Symbols(mesh)
         weights = 0
-        with _sealed(mesh), FakeTensorMode(allow_non_fake_inputs=True):
+        with _sealed(mesh), self.symbols.mode:
             for node in nodes:
                 new = [each for each in node.all_input_nodes if each not in self.values]
                 if not self._runs(node, {each: real[each] for each in new}):
@@ -77,17 +73,14 @@ class Trial:
             return False
         try:
             for each, x in new.items():
-                fakes = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in _plain([x])]
-                [self.values[each]] = _rebuilt([_place(x)], fakes)
+                self.values[each] = self.symbols.fake(x, each.meta.get("example_value"))
             self.values[node] = result = call(node, self.values)
-        except (
-            Exception
-        ):  # a collective, or a value that a fake lacks. A mistake in the model is raised by the eager run.
+        except Exception:  # a collective, or a value that a fake lacks. The eager run raises the model's mistakes.
             return False
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         if any(x.requires_grad or (type(x) is Sharded and not x.partition.fewest) for x in results):
             return False
-        return not any(map(version, _plain([self.values[each] for each in (*self.inputs, *new)])))
+        return not any(map(version, plain_tensors([self.values[each] for each in (*self.inputs, *new)])))
 
     def stuck(self, outputs: Sequence[fx.Node], trained: set[fx.Node]) -> set[fx.Node]:
         """The outputs that must be made eagerly: views, whose writes have to reach their source, and replicated tensors
@@ -108,65 +101,50 @@ class Trial:
 
 
 class Segment:
-    """A trial's nodes, compiled for inputs of one layout."""
+    """A trial's nodes, compiled for the inputs that fit its `pattern`."""
 
-    def __init__(self, mesh: Mesh, trial: Trial, outputs: list[fx.Node], real: dict, backend: Callable) -> None:
-        self.mesh, self.length, self.inputs, self.outputs = mesh, len(trial.nodes), trial.inputs, outputs
-        self.replicates = trial.is_cut and mesh.peers is not None
-        given = [real[node] for node in self.inputs]
-        self.layouts = list(map(layout_of, given))
-        self.places = [_place(trial.values[node]) for node in outputs]
+    def __init__(self, mesh: Mesh, trial: Trial, outputs: list[fx.Node], backend: Callable) -> None:
+        self.length = len(trial.nodes)
+        self.inputs = trial.inputs
+        self.outputs = outputs
+        self._mesh = mesh
+        self._replicates = trial.is_cut and mesh.peers is not None
+        fakes = [trial.values[node] for node in self.inputs]
+        forms = list(map(form_of, fakes))
+        symbols = symbols_in(forms)
 
-        def on_local_shards(*plain: Tensor) -> list[Tensor]:
-            values = dict(zip(self.inputs, _rebuilt(list(map(_place, given)), plain), strict=True))
+        def on_local_shards(*sizes_and_tensors: Any) -> list[Tensor]:
+            values = dict(zip(self.inputs, rebuilt(mesh, forms, sizes_and_tensors[len(symbols) :]), strict=True))
             for node in trial.nodes:
                 values[node] = call(node, values)
-            return _plain([values[node] for node in outputs])
+            return plain_tensors([values[node] for node in outputs])
 
-        with _sealed(mesh):
-            record = make_fx(on_local_shards, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)
-            recording = record(*[x.detach() for x in _plain(given)])
+        with _sealed(mesh), trial.symbols.mode:
+            recording = make_fx(on_local_shards, pre_dispatch=True)(*symbols, *plain_tensors(fakes))
         recording.graph.eliminate_dead_code()
         recording.recompile()
-        self.compiled = torch.compile(recording, backend=backend, dynamic=False)
+        self.pattern = trial.symbols.pattern(forms, [form_of(trial.values[node]) for node in outputs])
+        self._compiled = torch.compile(recording, backend=backend, dynamic=None if symbols else False)
 
-    def __call__(self, given: list[Any]) -> list[Any]:
-        mesh = self.mesh
+    def __call__(self, given: list[Any], match: Match) -> list[Any]:
+        mesh = self._mesh
         mesh.sync.begin_op(self.length, *[x.op_hash for x in given if type(x) is Sharded])
-        if self.replicates:
-            given = [
-                collectives.replicate(mesh, x)[0] if isinstance(x, Tensor) and type(x) is not Sharded else x
-                for x in given
-            ]
-        return _rebuilt(self.places, self.compiled(*_plain(given)))
-
-
-def _plain(values: Sequence[Any]) -> list[Tensor]:
-    return [each for x in values if isinstance(x, Tensor) for each in (x.local_shards if type(x) is Sharded else [x])]
-
-
-def _place(x: Any) -> Any:
-    """What `_rebuilt` needs, beside the plain tensors."""
-    return (
-        [x.shard_dim, x.partition, x.shape, x.strides] if type(x) is Sharded else Tensor if isinstance(x, Tensor) else x
-    )
-
-
-def _rebuilt(places: Sequence[Any], plain: Sequence[Tensor]) -> list[Any]:
-    rest = iter(plain)
-    return [
-        wrap([next(rest) for _ in at[1].local_extents], *at) if type(at) is list else next(rest) if at is Tensor else at
-        for at in places
-    ]
+        tensors: list[Tensor] = []
+        for x in given:
+            if type(x) is Sharded:
+                tensors += x.local_shards
+            elif isinstance(x, Tensor):
+                tensors.append(collectives.replicate(mesh, x)[0] if self._replicates else x)
+        return rebuilt(mesh, match.outputs, self._compiled(*match.sizes, *tensors))
 
 
 @contextmanager
 def _sealed(mesh: Mesh) -> Iterator[None]:
     """Meanwhile a collective raises, and the run's own state is left alone."""
     batch = mesh.batch
-    tensors, costs = batch.tensors, batch.model.costs
+    tensors = batch.tensors
+    gathered = batch.gathered
     batch.tensors = []
-    batch.model.costs = None
     trains = torch.is_grad_enabled()
     try:
         # Outside inference mode, since inference tensors do not count writes.
@@ -174,4 +152,4 @@ def _sealed(mesh: Mesh) -> Iterator[None]:
             yield
     finally:
         batch.tensors = tensors
-        batch.model.costs = costs
+        batch.gathered = gathered

@@ -57,13 +57,13 @@ def split(mesh: Mesh, x: Tensor, number: int = 0, is_mirrored: bool = True) -> T
     """
     if type(x) is Sharded and x.replicated is not None:
         x = x.replicated
-    if type(x) not in (Tensor, FakeTensor) or x.layout != torch.strided or x.is_nested or not x.ndim or len(x) < 2:
+    if type(x) not in (Tensor, FakeTensor) or x.layout != torch.strided or x.is_nested or not x.ndim or x.shape[0] < 2:
         return x
     if torch._C._functorch.is_functorch_wrapped_tensor(x):
         return x
-    partition = mesh.even(len(x))
+    partition = mesh.even(x.shape[0])
     order = range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride())
-    mesh.sync.begin_op(number, *x.shape)
+    mesh.sync.begin_op(number, *(() if mesh.sync.is_sealed else x.shape))  # a symbol has no hash
     result = from_local([shard.clone() for shard in collectives.scatter(x, 0, partition)], 0, partition, order)
     if is_mirrored and torch.is_grad_enabled():
         mesh.batch.mirrors.release_unshared()
@@ -150,6 +150,6 @@ def cut_if_worth(x: Tensor, width: int) -> Tensor:
     if isinstance(x, FakeTensor) and not mesh.sync.is_sealed:  # Dynamo only wants the result's shape
         return x
     if not width:  # positions are the same for all samples, and are not cut
-        return split(mesh, x) if len(x) == mesh.batch.rows else x
-    is_large = x.numel() * width > WORTH_CUTTING and len(x) >= mesh.shard_count
-    return split(mesh, x) if is_large or len(x) % max(mesh.batch.rows, 1) == 0 else x
+        return split(mesh, x) if x.shape[0] == mesh.batch.rows else x
+    is_large = x.shape[0] >= mesh.shard_count and x.numel() * width > WORTH_CUTTING
+    return split(mesh, x) if is_large or x.shape[0] % max(mesh.batch.rows, 1) == 0 else x

@@ -1,7 +1,7 @@
 """The check that all ranks are at the same place in a step.
 
-Note [Handshakes]: a collective that one rank skips hangs, and two that are swapped mix up their tensors. So before
-each, the ranks compare three hashes:
+Note [Handshakes]: a collective that one rank skips hangs, and two that are swapped mix up their tensors. So the
+ranks compare three hashes for each, at once or later, as Note [Known paths] says:
 
     op_hash               the calls, numbers and weights that led to the tensor
     backward_order_hash   the order in which collectives were set up for the backward pass
@@ -9,7 +9,7 @@ each, the ranks compare three hashes:
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -29,7 +29,9 @@ class Peers(Protocol):
 
     def exchange(self, topic: str, value: Any = None, where: str = "") -> list[Any]: ...
     def request(self, kind: str, wanted: Any) -> None: ...
-    def gather_tensors(self, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]: ...
+    def announce(self, kind: tuple, topic: str, where: str, size: int = 0, may_pad: bool = False) -> int: ...
+    def all_gather(self, tensor: Tensor) -> Tensor: ...
+    def broadcast_bytes(self, message: Tensor, source: int) -> None: ...
     def start_sum(self, tensor: Tensor) -> Callable[[], None]: ...
     def sum_in_order(self, terms: list[Tensor]) -> Tensor: ...
 
@@ -47,11 +49,13 @@ class SyncCheck:
         """Call before each batch."""
         self.op_hash = 0
         self._backward_order_hash = 0
-        self.exchanges = 0
+        self.calls = 0
+        self.collectives = 0
 
     def begin_op(self, *marks: int) -> None:
         """Start the hash of a call, from numbers that identify it and are the same on every rank."""
         self.op_hash = hash(marks)
+        self.calls += 1
 
     def extend_op(self, mark: int) -> None:
         """Add one more of the call's operands."""
@@ -90,18 +94,27 @@ class SyncCheck:
         if self.is_sealed:
             raise RuntimeError("A collective cannot be compiled.")
 
-    def check_in_sync(self, line: str = "") -> None:
-        """Stop the run, with each rank's line, unless all are about to do the same with the same tensor."""
-        self.all_gather_object(None, line)
+    def announce(self, kind: tuple, line: str = "", size: int = 0, may_pad: bool = False) -> int:
+        """Call before a collective. The run stops, with each rank's line, unless all do the same with the same tensor.
+
+        Two collectives of one `kind` and `size` must fit each other. Returns the size to use, which with `may_pad` can
+        be larger.
+        """
+        self.check_unsealed()
+        assert self._peers is not None
+        self.collectives += 1
+        return self._peers.announce(kind, self._digest(), line or user_line(), size, may_pad)
 
     def all_gather_object(self, value: T, line: str = "") -> list[T]:
         """Every rank's value. It travels with the hashes, so this checks that the ranks are in sync too."""
         self.check_unsealed()
         if self._peers is None:
             return [value]
-        self.exchanges += 1
-        digest = hash((self.op_hash, self._backward_order_hash, *self._generator_states()))
-        return self._peers.exchange(f"{digest:x}", value, line or user_line())
+        self.collectives += 1
+        return self._peers.exchange(self._digest(), value, line or user_line())
+
+    def _digest(self) -> str:
+        return f"{hash((self.op_hash, self._backward_order_hash, *self._generator_states())):x}"
 
     def _generator_states(self) -> list[int]:
         states = [zlib.crc32(torch.get_rng_state().numpy().data)]

@@ -20,6 +20,7 @@ from lockstep.sharding import strides
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.mirrors import Copy
+from lockstep.sharding.plans import Placement
 
 if TYPE_CHECKING:
     from lockstep.sharding.hooks import ShardsHook
@@ -53,14 +54,6 @@ class Source(NamedTuple):
         return result if self.position is None else result[self.position]
 
 
-class Placement(NamedTuple):
-    """The last arguments of `from_local`."""
-
-    shard_dim: int
-    partition: Partition
-    order: Sequence[int]
-
-
 class Sharded(Tensor):
     """A tensor of the whole batch's shape and strides, of which this process stores `local_shards`.
 
@@ -71,6 +64,7 @@ class Sharded(Tensor):
     shard_dim: int
     partition: Partition
     strides: tuple[int, ...] | None  # None for a contiguous tensor
+    description: tuple  # all that a plan can depend on; see planning.py
     op_hash: int  # see Note [Handshakes]
     serial: int  # counts the batch's sharded tensors
 
@@ -162,15 +156,18 @@ def wrap(
     batch = mesh.batch
     dtype = first.dtype
     device = first.device
+    if type(shape) is not torch.Size:
+        shape = torch.Size(shape)
     x = _wrapper(shape, steps, dtype, device)
     x.__dict__ = {
         "local_shards": LocalShards(shards),
         "shard_dim": shard_dim,
         "partition": partition,
         "strides": steps,
+        "description": (shape, steps, dtype, device, shard_dim, partition),
         "op_hash": mesh.sync.hash_of_result(),
         "serial": len(batch.tensors),
-        "shape": shape if type(shape) is torch.Size else torch.Size(shape),
+        "shape": shape,
         "ndim": len(shape),
         "dtype": dtype,
         "device": device,

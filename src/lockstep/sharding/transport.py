@@ -1,6 +1,8 @@
-"""Sums and gathers the shards' values, without autograd. collectives.py makes these differentiable."""
+"""Sums and gathers the shards' values, without autograd. collectives.py makes these differentiable.
 
-import math
+A rank runs the same few operators for each, however many ranks there are.
+"""
+
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -8,12 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.sharding import strides
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Mesh, Partition
 
 ALIGNMENT = 16  # bytes, the size of the widest number
-SMALL_BYTES = 64  # a CPU tensor up to this size travels with the handshake
 
 
 class GatherSpec(NamedTuple):
@@ -28,17 +28,29 @@ class GatherSpec(NamedTuple):
     def mesh(self) -> Mesh:
         return self.partition.mesh
 
+    def new_whole(self) -> Tensor:
+        """Memory for the result."""
+        like = self.local_shards[0]
+        shape = list(like.shape)
+        shape[self.shard_dim] = self.partition.length
+        order = tuple(self.order or range(like.ndim))
+        return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
 
 class _Slot(NamedTuple):
-    """Where one shard lies in a rank's message."""
+    """Where a rank's rows of one tensor lie in its message. There is room for as many as any rank has."""
 
-    spec_number: int
-    span: slice
+    start: int
     dtype: torch.dtype
-    shape: tuple[int, ...]
+    shape: torch.Size  # with the shard dimension first
 
-    def within(self, message: Tensor) -> Tensor:
-        return message[self.span].view(self.dtype).view(self.shape)
+    @property
+    def stop(self) -> int:
+        return self.start + self.shape.numel() * self.dtype.itemsize
+
+    def within(self, messages: Tensor) -> Tensor:
+        """Of one message, or of a row for each rank."""
+        return messages[..., self.start : self.stop].view(self.dtype).view(*messages.shape[:-1], *self.shape)
 
 
 @torch.no_grad()
@@ -49,10 +61,10 @@ def all_reduce(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
     terms = [term.to(first.device) for term in terms]
     if mesh.peers is None:
         return reduce(torch.add, terms)
-    if first.is_sparse or (first.is_cpu and first.nbytes <= SMALL_BYTES):
+    if first.is_sparse:
         by_rank = mesh.sync.all_gather_object(terms, line)
         return reduce(torch.add, [term.to(first.device) for of_rank in by_rank for term in of_rank])
-    mesh.sync.check_in_sync(line)
+    mesh.sync.announce(("sum", first.dtype, first.is_cpu), line, first.numel())
     if mesh.ordered:
         return mesh.peers.sum_in_order(terms)
     with torch.inference_mode(False):  # the backend's own thread may not write to inference tensors
@@ -63,51 +75,123 @@ def all_reduce(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
 
 
 @torch.no_grad()
-def all_gather(specs: Sequence[GatherSpec]) -> list[Tensor]:
-    """The whole values of tensors on one device, by one collective. The caller checks that the ranks are in sync."""
+def all_gather_terms(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
+    """All shards' terms, stacked. `terms` has a contiguous one for each local shard, and all have one shape."""
+    first = terms[0]
+    if mesh.peers is None or mesh.peers.size != mesh.shard_count:
+        return all_gather([GatherSpec([term[None] for term in terms], 0, mesh.even(mesh.shard_count))], line)[0]
+    mesh.sync.announce(("terms", first.dtype, first.is_cpu), line, first.numel())
+    return mesh.peers.all_gather(first)
+
+
+def all_gather_numbers(mesh: Mesh, numbers: list[list[int]], device: torch.device) -> list[list[int]]:
+    """Every shard's list, from those of the local shards. They travel by the backend of this device."""
+    mesh.sync.check_unsealed()
+    if mesh.peers is None:
+        return numbers
+    return all_gather_terms(mesh, torch.tensor(numbers, device=device).unbind()).tolist()
+
+
+@torch.no_grad()
+def all_gather(specs: Sequence[GatherSpec], line: str = "", is_agreed: bool = False) -> list[Tensor]:
+    """The whole values of tensors on one device, by one collective.
+
+    is_agreed: the ranks have just exchanged which tensors these are, so there is no need to announce them.
+    """
     mesh = specs[0].mesh
+    mesh.sync.check_unsealed()
     try:
-        all_shards = _from_peers(specs, mesh) if mesh.peers else [spec.local_shards for spec in specs]
-        return [assemble(shards, spec) for shards, spec in zip(all_shards, specs, strict=True)]
+        if mesh.peers is None:
+            results = [assemble(spec.local_shards, spec) for spec in specs]
+        elif len(specs) == 1 and specs[0].partition.owner is not None and not is_agreed:
+            results = [_from_owner(specs[0], line)]
+        else:
+            results = _from_peers(specs, line, is_agreed)
     except torch.OutOfMemoryError as error:
         error.add_note(f"The line at {user_line()} needs the whole batch on one device. See docs/performance.md.")
         raise
+    mesh.batch.gathered += sum(each.numel() for each in results)
+    return results
 
 
 def assemble(shards: Sequence[Tensor], spec: GatherSpec) -> Tensor:
-    """The whole tensor, from the shards of all ranks."""
-    result = torch.cat([shard.to(shards[0].device) for shard in shards], spec.shard_dim)
-    if not spec.partition.in_order:
-        result = result.index_select(spec.shard_dim, spec.partition.positions(result.device).argsort())
-    return strides.laid_out(result, spec.order) if spec.order else result.contiguous()
+    """The whole tensor, from all of its shards."""
+    whole = spec.new_whole()
+    shards = [shard.to(whole.device) for shard in shards]
+    if spec.partition.in_order:
+        torch._foreach_copy_(whole.split(spec.partition.extents, spec.shard_dim), shards)
+        return whole
+    places = spec.partition.table(_places_in_shards, whole.device)
+    return whole.copy_(torch.cat(shards, spec.shard_dim).index_select(spec.shard_dim, places))
 
 
-def _from_peers(specs: Sequence[GatherSpec], mesh: Mesh) -> list[list[Tensor]]:
-    """All shards of each tensor. They travel as bytes, so any dtypes can share a collective."""
+def _from_owner(spec: GatherSpec, line: str) -> Tensor:
+    """For a tensor that one shard has all of."""
+    mesh = spec.mesh
+    owner = spec.partition.owner
+    assert mesh.peers is not None and owner is not None
+    source = next(rank for rank, shard_ids in enumerate(mesh.ids_by_rank) if owner in shard_ids)
+    whole = spec.new_whole()
+    slot = _Slot(0, whole.dtype, whole.shape)
+    size = mesh.sync.announce(("broadcast", source, whole.is_cpu), line, _aligned(slot.stop), may_pad=True)
+    message = _new_message(size, whole.device)
+    if source == mesh.peers.rank:
+        slot.within(message).copy_(spec.local_shards[mesh.local_ids.index(owner)])
+    mesh.peers.broadcast_bytes(message, source)
+    return whole.copy_(slot.within(message))
+
+
+def _from_peers(specs: Sequence[GatherSpec], line: str, is_agreed: bool) -> list[Tensor]:
+    """The tensors travel as bytes, so any dtypes can share a collective."""
+    mesh = specs[0].mesh
     assert mesh.peers is not None
-    slots_by_rank, sizes = zip(*[_slots(specs, shard_ids) for shard_ids in mesh.ids_by_rank], strict=True)
-    local_shards = [shard for spec in specs for shard in spec.local_shards]
-    sent = local_shards[0].new_zeros(sizes[mesh.peers.rank], dtype=torch.uint8)
-    for slot, shard in zip(slots_by_rank[mesh.peers.rank], local_shards, strict=True):
-        slot.within(sent).copy_(shard)
-
-    all_shards: list[list[Tensor]] = [[] for _ in specs]
-    for slots, message in zip(slots_by_rank, mesh.peers.gather_tensors(sent, sizes), strict=True):
-        for slot in slots:
-            all_shards[slot.spec_number].append(slot.within(message))
-    return all_shards
-
-
-def _slots(specs: Sequence[GatherSpec], shard_ids: range) -> tuple[list[_Slot], int]:
-    """The layout of the message that holds these shards, and its size in bytes."""
+    device = specs[0].local_shards[0].device
     slots = []
-    end = 0
-    for number, spec in enumerate(specs):
-        like = spec.local_shards[0]
-        for shard_id in shard_ids:
-            shape = list(like.shape)
-            shape[spec.shard_dim] = spec.partition.extents[shard_id]
-            size = math.prod(shape) * like.itemsize
-            slots.append(_Slot(number, slice(end, end + size), like.dtype, tuple(shape)))
-            end += size + -size % ALIGNMENT
-    return slots, end
+    size = 0
+    for spec in specs:
+        like = spec.local_shards[0].movedim(spec.shard_dim, 0)
+        slots.append(_Slot(size, like.dtype, torch.Size([max(_rows_by_rank(spec.partition)), *like.shape[1:]])))
+        size = _aligned(slots[-1].stop)
+    if not is_agreed:
+        size = mesh.sync.announce(("gather", device.type), line, size, may_pad=True)
+
+    message = _new_message(size, device)
+    for spec, slot in zip(specs, slots, strict=True):
+        start = 0
+        for shard, extent in zip(spec.local_shards, spec.partition.local_extents, strict=True):
+            slot.within(message).narrow(0, start, extent).copy_(shard.movedim(spec.shard_dim, 0))
+            start += extent
+    messages = mesh.peers.all_gather(message)
+
+    results = []
+    for spec, slot in zip(specs, slots, strict=True):
+        rows = slot.within(messages).flatten(0, 1)
+        if not spec.partition.in_order or len(rows) != spec.partition.length:
+            rows = rows.index_select(0, spec.partition.table(_places_in_messages, device))
+        results.append(spec.new_whole().copy_(rows.movedim(0, spec.shard_dim)))
+    return results
+
+
+def _aligned(size: int) -> int:
+    return max(size + -size % ALIGNMENT, ALIGNMENT)
+
+
+def _new_message(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # the backend's own thread may not write to inference tensors
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def _rows_by_rank(partition: Partition) -> list[int]:
+    return [sum(partition.extents[shard_ids.start : shard_ids.stop]) for shard_ids in partition.mesh.ids_by_rank]
+
+
+def _places_in_shards(partition: Partition) -> Tensor:
+    """For each row of the whole, its number among the rows of all shards, end to end."""
+    return partition.positions().argsort()
+
+
+def _places_in_messages(partition: Partition) -> Tensor:
+    """The same where each rank's rows are padded to the length of the longest."""
+    rows = torch.tensor(_rows_by_rank(partition), device="cpu")
+    is_row = torch.arange(int(rows.max()), device="cpu") < rows[:, None]
+    return is_row.flatten().nonzero()[:, 0][_places_in_shards(partition)]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.sharding import collectives, transport
-from lockstep.sharding.gpu_copies import GpuCopies
 from lockstep.sharding.memory import has_plain_memory
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.reducer import Reducer
@@ -38,7 +37,6 @@ class Weights:
         self._numbers = {id(weight): number for number, weight in enumerate(self._weights)}
         self._replicas: dict[int, _Replicas] = {}
         self._used: set[int] = set()  # in this batch
-        self._copies = GpuCopies()
         self.reducer = Reducer(mesh, self._weights)
 
     def replicate(self, weight: Tensor) -> LocalShards | None:
@@ -66,7 +64,7 @@ class Weights:
 
     def end_batch(self) -> None:
         self._used.clear()
-        self._copies.expire()
+        self.mesh.batch.model.copies.expire()
         self.reducer.end_batch()
 
     def close(self) -> None:
@@ -92,11 +90,12 @@ class Weights:
                         replicas.tracked[at].data = values
             else:
                 for device in set(self.mesh.devices_for(weight.device)) - {weight.device}:
-                    self._copies.refresh(weight, device)
+                    self.mesh.batch.model.copies.refresh(weight, device)
         return replicas
 
     def _values(self, weight: Tensor) -> list[Tensor]:
-        return [self._copies.on(weight, device) for device in self.mesh.devices_for(weight.device)]
+        copies = self.mesh.batch.model.copies
+        return [copies.on(weight, device) for device in self.mesh.devices_for(weight.device)]
 
     def _track(self, number: int, replicas: _Replicas) -> None:
         replicas.tracked = LocalShards()  # first, so that torch's own node for the weight is made anew too

@@ -1,6 +1,5 @@
 """Runs a batch that is cut: the same step as on one device, on sharded tensors."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,6 +45,8 @@ class CutRunner(Runner):
 
     mesh: Mesh
     _is_arriving = False  # between the opening of a batch and its transfer
+    _has_met = False  # the ranks have had an exchange for this batch's hooks or its backward pass
+    _has_stepped = False  # in this batch
 
     def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
         super().__init__(trainer, layout, watchdog, skip_nonfinite)
@@ -54,7 +55,7 @@ class CutRunner(Runner):
         self._weights = Weights(mesh, self.module.parameters())
         self._accumulation = self._weights.reducer.accumulation
         self._layers = steps.layers_of(self.module)
-        mesh.batch.model = ModelState(self.module, self._weights, per_shard_norms=self._local_norms(), costs=Costs())
+        mesh.batch.model = ModelState(self.module, self._weights, per_shard_norms=self._local_norms())
         self.undo.callback(self._let_go)
 
         # Adding up in shard order, and taking back a batch that is skipped, need each batch's own gradient.
@@ -72,7 +73,8 @@ class CutRunner(Runner):
 
         check_round_trip(layout.devices)
         self._unlike_gpus = unlike_gpus(self.group, self.device)
-        compiling.take_over(self.undo)
+        self._costs = Costs(mesh)
+        self._dynamo = compiling.Dynamo(mesh, self.undo)
         patches.install(self.undo)
         add_torchvision()
 
@@ -100,18 +102,30 @@ class CutRunner(Runner):
         if self.mesh.batch.in_step:
             yield
             return
-        with self._effects.as_on_one_device(), steps.stepping(self.mesh), steps.cutting_at(self._layers):
+        with (
+            self._effects.as_on_one_device(),
+            self.group.paths.followed(),
+            steps.stepping(self.mesh),
+            steps.cutting_at(self._layers),
+        ):
             yield
 
     def _begin(self, batch: Batch) -> Any:
         mesh = self.mesh
         mesh.batch.rows = batch.rows
         mesh.sync.reset()
-        self._batches[self.trainer.state.stage] += 1
-        if mesh.peers and is_checked(self._batches[self.trainer.state.stage]):
-            mesh.batch.operands = Operands(self.module.parameters())
-        self._started = time.perf_counter()
+        stage = self.trainer.state.stage
+        self._batches[stage] += 1
+        if mesh.peers:
+            checks = is_checked(self._batches[stage])
+            mesh.batch.operands = Operands(self.module.parameters()) if checks else None
+            self.group.paths.begin_batch(
+                (stage, self._loader, self._defers and internals.accumulates(self.trainer)), checks
+            )
+        self._dynamo.listen()
         self._is_arriving = True
+        self._has_met = False
+        self._has_stepped = False
         self.reseed(self._key)  # a loader may have left each rank's generators elsewhere
         self._before_hooks.enter_context(self._stepping())  # so that Lightning's transfer moves the shards
         return super()._begin(batch)
@@ -120,12 +134,14 @@ class CutRunner(Runner):
         if not self._is_arriving:  # the user's own call of `batch_to_device`
             return data
         data = steps.split_batch(self.mesh, data)
+        self._costs.begin_batch(data)
         self._is_arriving = False
         hook = "on_train_batch_start"
         self._before_hooks.close()
         self._before_batch_hooks("start")
         if self.mesh.peers and self.trainer.training and not hooks.is_lightnings(self.module, hook):
-            internals.replace_method(self.module, hook, hooks.SkipTogether(self.module, self.group), self._before_hooks)
+            together = hooks.SkipTogether(self.module, partial(self._meet_after_start, hook))
+            internals.replace_method(self.module, hook, together, self._before_hooks)
         return data
 
     # Hooks may run on one rank alone
@@ -145,8 +161,17 @@ class CutRunner(Runner):
 
     def after_start_hooks(self, hook: str) -> None:
         self._before_hooks.close()
-        if self._state is not None and self.uses[hook].reads:
-            self._state.mend(self.group.exchange(hook, self._state.report()))
+        if self._state is not None and not self._has_met and self.uses[hook].reads:
+            self._meet_after_start(hook)
+
+    def _meet_after_start(self, hook: str, skips: bool = False) -> bool:
+        """Returns whether any rank wants to skip the batch."""
+        assert self._state is not None
+        self._before_hooks.close()
+        skipping, states = zip(*self.group.exchange(hook, (skips, self._state.report())), strict=True)
+        self._state.mend(states)
+        self._has_met = True
+        return any(skipping)
 
     def evaluate(self, hook: str, arguments: tuple) -> Any:
         output = super().evaluate(hook, arguments)
@@ -160,7 +185,10 @@ class CutRunner(Runner):
     # The step
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
-        with self._stepping(), self._effects.watching_logs():
+        if self._has_stepped or (self.trainer.training and self.uses["optimizer_step"].writes):
+            self.group.paths.doubt()  # the user's code has run since the last exchange
+        self._has_stepped = True
+        with self._stepping(), self._effects.watching_logs(), self._costs.counting():
             output = call_step(step, *arguments)
         if self._unlike_gpus and torch.cuda.default_generators[self.device.index].get_offset():
             raise UsageError(
@@ -168,6 +196,21 @@ class CutRunner(Runner):
                 f"({self._unlike_gpus}), so they would draw different ones. Use GPUs of one kind, or strategy=dp."
             )
         return output
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        if self.mesh.peers and (self._follows_hooks() or not self._has_met):
+            self.group.paths.doubt()
+        self._has_met = True
+        super().backward(*args, **kwargs)
+
+    def _follows_hooks(self) -> bool:
+        """Whether the user's code may have run on some ranks between the step and this backward pass."""
+        if self.mesh.batch.in_step:
+            return False
+        uses = self.uses
+        return (
+            uses["on_before_zero_grad"].reads or uses["optimizer_zero_grad"].writes or uses["on_before_backward"].reads
+        )
 
     def _backward(self, backward: Callable[[], None]) -> None:
         with self._stepping(), ExitStack() as stack:
@@ -187,22 +230,22 @@ class CutRunner(Runner):
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
         values = super()._probe(loss, [grad for grad in grads if type(grad) is not Unsummed])
         if own := [grad.own for grad in grads if type(grad) is Unsummed]:
-            self.mesh.sync.begin_op()
-            theirs = transport.all_reduce(
-                self.mesh, [super()._probe(loss, own)[1:].sum(0, True)], "the check of the gradients"
-            )
-            values = torch.cat([values, theirs])
+            values = torch.cat([values, self._sum_of_probes(super()._probe(loss, own)[1:])])
         return values
 
-    def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
+    def _sum_of_probes(self, values: Tensor) -> Tensor:
+        """For gradients of which each rank has a part. All ranks must find the same."""
+        self.mesh.sync.begin_op()
+        with self.group.paths.followed():
+            return transport.all_reduce(self.mesh, [values.sum(0, True)], "the check of the gradients")
+
+    def end_batch(self, topic: str, save: bool = False) -> tuple[int, bool]:
         mesh = self.mesh
-        if self.uses[hook].reads:
-            self.group.exchange(hook)  # what a hook on another rank reads must be at hand until then
+        self._costs.end_batch()
         mesh.batch.at_end.close()
-        mesh.batch.held = {}
         mesh.batch.model.agreed.clear()
         self._weights.end_batch()
-        survivors = mesh.batch.held = lifetime.alive(mesh)
+        survivors = lifetime.release(mesh)
         drift = self._drift if self.trainer.training else None
         operands = mesh.batch.operands
         mesh.batch.operands = None
@@ -224,6 +267,4 @@ class CutRunner(Runner):
             self._state.mend(states)
         if drift:
             drift.mend(drifts)
-        if mesh.batch.model.costs and not mesh.batch.model.costs.add_step(time.perf_counter() - self._started):
-            mesh.batch.model.costs = None
         return signal, save

@@ -59,7 +59,7 @@ class Drift:
         changed = [at for at, stamp in others.items() if stamp != _stamp(self._weights[at].grad)]
         if changed := [at for at in changed if id(self._weights[at]) not in agreed]:
             self.mesh.sync.begin_op(*changed)
-            self.mesh.sync.check_in_sync(line="the backward pass")
+            self.mesh.sync.announce(("the first rank's gradients", *changed), "the backward pass")
             self.group.share([self._weights[at].grad for at in changed])
 
     def report(self, is_checked: bool) -> tuple:

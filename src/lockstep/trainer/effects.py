@@ -71,8 +71,8 @@ class Effects:
     def _log(self, log: Callable, name: str, *args: Any, **kwargs: Any) -> None:
         if self.mesh.batch.in_per_shard:
             raise lifetime.NeedsWhole("it logs a value")
-        if self.mesh.sync.exchanges != self._meetings:  # else its value has not come from the other ranks just now
-            self._meetings = self.mesh.sync.exchanges
+        if self.mesh.sync.collectives != self._meetings:  # else its value has not come from the other ranks just now
+            self._meetings = self.mesh.sync.collectives
             self._logs[name] = self._meetings, user_line()
         log(name, *args, **kwargs)
 

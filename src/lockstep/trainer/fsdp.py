@@ -40,11 +40,8 @@ class _ShardedRunner(CutRunner):
             self._model.backward(backward)
 
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
-        """Each rank has slices of the gradients, and all must find the same."""
-        own = super()._probe(loss, [grad.to_local() for grad in grads])  # type: ignore[attr-defined]
-        return torch.stack(self.group.exchange("the check of the gradients", torch.stack([own[0], own[1:].sum()]))).sum(
-            0
-        )
+        values = super()._probe(loss, [grad.to_local() for grad in grads])  # type: ignore[attr-defined]
+        return torch.cat([values[:1], self._sum_of_probes(values[1:])])
 
     def can_latch(self) -> bool:
         return False  # `found_inf` is a plain tensor, which the optimizer would have to mix with DTensors

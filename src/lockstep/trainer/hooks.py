@@ -2,10 +2,10 @@
 
 import inspect
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
-from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.trainer.internals import replace_method
 
@@ -32,11 +32,12 @@ def pass_over_empty(trainer: Any, undo: ExitStack) -> None:
 class SkipTogether:
     """Takes the place of a module's `on_train_batch_start`. If that returns -1 on any rank, all end the epoch."""
 
-    def __init__(self, module: pl.LightningModule, group: Group) -> None:
-        self._hook, self._group = module.on_train_batch_start, group
+    def __init__(self, module: pl.LightningModule, on_any_rank: Callable[[bool], bool]) -> None:
+        self._hook = module.on_train_batch_start
+        self._on_any_rank = on_any_rank
 
     def __call__(self, *arguments: Any) -> int | None:
-        return -1 if -1 in self._group.exchange("on_train_batch_start", self._hook(*arguments)) else None
+        return -1 if self._on_any_rank(self._hook(*arguments) == -1) else None
 
     def __reduce__(self) -> Any:
         """A callback may copy the module meanwhile. The copy gets the module's own hook."""

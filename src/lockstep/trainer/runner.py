@@ -17,7 +17,7 @@ from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
-from lockstep.sharding import batch_state
+from lockstep.sharding import batch_state, rnn_dropout
 from lockstep.sharding.mesh import Mesh
 from lockstep.trainer import finite, hooks, internals, latch
 from lockstep.trainer.modes import Modes
@@ -61,6 +61,8 @@ class Runner:
         internals.replace_method(plugin, "backward", self.backward, self.undo)
         internals.replace_method(plugin, "convert_input", self._convert_input, self.undo)
         hooks.pass_over_empty(trainer, self.undo)
+        if self.device.type == "cuda":
+            self.undo.enter_context(rnn_dropout.in_layers())
         self._before_hooks = ExitStack()  # what holds while a batch arrives
         self._before_step: tuple | None = None  # what a skipped step is taken back to
         self._statistics: Statistics | None = None
@@ -183,8 +185,8 @@ class Runner:
             for name, values in buffers:
                 self.module.get_buffer(name).data = values
 
-    def end_batch(self, topic: str, hook: str, save: bool = False) -> tuple[int, bool]:
-        """Call once the loop has let go of the data and the outputs, which `hook` was the last to see."""
+    def end_batch(self, topic: str, save: bool = False) -> tuple[int, bool]:
+        """Call once the loop has let go of the data and the outputs."""
         return self.agree_on_stop_and_save(topic, save)
 
     def agree_on_stop_and_save(self, topic: str, save: bool = False) -> tuple[int, bool]:

@@ -19,11 +19,10 @@ from torch.utils._pytree import tree_map_only
 
 from lockstep.distributed.fsdp.tensors import slice_of
 from lockstep.distributed.fsdp.weights import Weight
-from lockstep.distributed.group import Group
+from lockstep.distributed.group import ALL_GATHER, Group
 from lockstep.messages import UsageError
 
-# torch has renamed both, and warns of the old names.
-_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+# torch has renamed it, and warns of the old name.
 _REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
@@ -45,7 +44,7 @@ class _Collective:
             return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> None:
-        self.group.exchange(self.topic)
+        self.group.announce((self.topic,), self.topic, "")
         with self.group.collective(input_tensor):
             self.function(output_tensor, input_tensor, **options | {"async_op": False})
 
@@ -71,7 +70,7 @@ class Block:
         self.holder = cast(Any, fully_shard(self.holder, mesh=mesh))
         self.holder.set_reshard_after_backward(not self.is_root, recurse=False)  # a checkpoint has a pass of its own
         name = weights[0].name if weights else "the model"
-        self.holder.set_custom_all_gather(_Collective(group, _ALL_GATHER, f"the weights of {name}"))
+        self.holder.set_custom_all_gather(_Collective(group, ALL_GATHER, f"the weights of {name}"))
         self.holder.set_custom_reduce_scatter(_Collective(group, _REDUCE_SCATTER, f"the gradient of {name}"))
         for weight in self._sliced:
             weight.take_over(getattr(self.holder, str(weight.number)))

@@ -2,16 +2,18 @@
 
 from lockstep.sharding.rules import (  # noqa: F401
     attention,
+    batch_norm,
     draws,
     in_place,
     indexing,
+    joins,
     layers,
     losses,
     metadata,
-    norms,
     pointwise,
     products,
     recurrent,
     reductions,
-    shapes,
+    views,
+    writing,
 )

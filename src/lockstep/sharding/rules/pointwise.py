@@ -1,39 +1,36 @@
 """Functions of each element alone, and conversions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.sharding.collectives import for_each_shard
-from lockstep.sharding.dispatch import OPERATOR_RULES
-from lockstep.sharding.rules.table import broadcast, existing, first_sharded, on_local_shards, rule, wrapped
+from lockstep.sharding import strides
+from lockstep.sharding.plans import Placement, Plan, Rewrite, ShardedSpec, TensorSpec
+from lockstep.sharding.rules.table import broadcasting, existing, first_sharded, keeping_placement, rewrite, rule
 from lockstep.sharding.tensor import Sharded, from_local
 
-
-def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
-    x = first_sharded(*args, *kwargs.values())
-    if x is None:
-        return NotImplemented
-    back, partition = x.ndim - x.shard_dim, x.partition
-    if (aligned := broadcast(x, back, (*args, *kwargs.values()))) is None:
-        return NotImplemented
-    if not kwargs and len(partition.local_extents) == 1:  # the commonest call of all
-        results = [func(*[value[0] if type(value) is type(x.local_shards) else value for value in aligned])]
-    else:
-        results = for_each_shard(
-            partition.mesh, func, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True))
-        )
-    first = results[0]
-    if first is x.local_shards[0] or first is NotImplemented:
-        return NotImplemented if first is NotImplemented else x
-    return wrapped(results, (first if isinstance(first, Tensor) else first[0]).ndim - back, partition)
+aten = torch.ops.aten
 
 
-def _tagged() -> list[Any]:
+def pointwise(func: Callable, /, *args: object, **kwargs: object) -> Plan:
+    values = (*args, *kwargs.values())
+    plan = broadcasting(func, *values)
+    if plan is None or not isinstance(plan.output, Placement) or plan.output.partition.fewest > 1:
+        return plan
+    # Short shards do not show the result's strides. Finding them out is slow, so the common case is settled here.
+    tensors = [each for each in values if isinstance(each, TensorSpec)]
+    if all(each.strides == strides.dense(each.shape, range(each.ndim)) for each in tensors):
+        return plan._replace(output=plan.output._replace(order=range(max(each.ndim for each in tensors))))
+    return plan
+
+
+def _tagged() -> list[torch._ops.OpOverload]:
     """The operators that torch itself calls pointwise."""
     names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    operators = [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
+    operators = [getattr(getattr(aten, name), overload or "default") for name, _, overload in names]
     return [
         each
         for each in operators
@@ -43,7 +40,6 @@ def _tagged() -> list[Any]:
 
 
 _OPERATORS = _tagged()
-OPERATOR_RULES.update({each: pointwise for each in _OPERATORS if not each._schema.is_mutable})
 _UNTAGGED = """fill fill_ zero_ floor_divide hardswish log_sigmoid absolute negative multiply divide subtract
     greater less greater_equal less_equal not_equal arccos arcsin arctan arctan2 arccosh arcsinh arctanh fix isclose
     isreal heaviside masked_fill special_expit special_logit special_erf special_erfc special_erfinv special_ndtr
@@ -51,7 +47,7 @@ _UNTAGGED = """fill fill_ zero_ floor_divide hardswish log_sigmoid absolute nega
     polar"""
 _NAMES = {each._opname.rstrip("_") for each in _OPERATORS if not each._opname.startswith("__")}
 _ARITHMETIC = "add sub mul truediv floordiv div mod pow and or xor lshift rshift".split()
-rule(_UNTAGGED)(pointwise)
+rule(_UNTAGGED, *(each for each in _OPERATORS if not each._schema.is_mutable))(pointwise)
 # Not every operator is a function too, or has a form in place.
 rule(existing(f"{name}{ending}" for name in (*_NAMES, *_UNTAGGED.split()) for ending in ("", "_")))(pointwise)
 rule(existing(f"__{kind}{name}__" for name in _ARITHMETIC for kind in ("", "r", "i")))(pointwise)
@@ -59,50 +55,63 @@ rule("__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __neg__ __abs__")(poi
 
 
 @rule("copy_")
-def copy(func: Any, input: Sharded, other: Any, non_blocking: bool = False) -> Any:
-    """See `_wait_for_host_copies`."""
-    return pointwise(func, input, other, non_blocking and not input.is_cpu)
+def copy(func: Callable, input: TensorSpec, other: object, non_blocking: bool = False) -> Plan:
+    if input.device.type == "cpu":  # see `_wait_for_host_copies`
+        return broadcasting(lambda input, other, non_blocking=False: func(input, other), input, other)
+    return broadcasting(func, input, other)
 
 
 @rule("where")
-def where(func: Any, first: Any, second: Any, other: Any) -> Any:
+def where(func: Callable, first: TensorSpec, second: object, other: object) -> Plan:
     return pointwise(func, first, second, other)
 
 
-@rule("float double half bfloat16 long int short char byte bool clone zeros_like ones_like empty_like full_like")
-def same_shape(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(input) is not Sharded or first_sharded(*args, *kwargs.values()) is not None:
-        return NotImplemented
-    wanted = kwargs.pop("requires_grad", False)
-    result = on_local_shards(func, input, *args, **kwargs)
-    _wait_for_host_copies(input, result.device)
-    return result.requires_grad_() if wanted else result
+@rule(
+    "float double half bfloat16 long int short char byte bool clone zeros_like ones_like empty_like full_like",
+    aten.clone.default,
+    aten._to_copy.default,
+)
+def same_shape(func: Callable, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+    if not isinstance(input, ShardedSpec) or first_sharded(*args, *kwargs.values()) is not None:
+        return None
+    if "requires_grad" in kwargs or "device" in kwargs:
+        return Rewrite(partial(_made_anew, func))
+    return keeping_placement(func, input)
 
 
-OPERATOR_RULES.update(dict.fromkeys((torch.ops.aten.clone.default, torch.ops.aten._to_copy.default), same_shape))
+def _made_anew(func: Callable, input: Sharded, *args: object, requires_grad: bool = False, **kwargs: object) -> Tensor:
+    shards = [func(shard, *args, **kwargs) for shard in input.local_shards]
+    _wait_for_host_copies(input, shards[0].device)
+    result = from_local(shards, input.shard_dim, input.partition)
+    return result.requires_grad_() if requires_grad else result
 
 
-@rule("to cpu cuda type type_as")
-def convert(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+@rewrite("to cpu cuda type type_as")
+def convert(func: Callable, input: Tensor, *args: object, **kwargs: Any) -> Tensor | str:
     """Another tensor among the arguments gives only its dtype and device."""
-
-    def stand_in(value: Any) -> Any:
-        return value.local_shards[0].new_empty(0) if type(value) is Sharded else value
-
-    args, kwargs = tuple(map(stand_in, args)), {key: stand_in(value) for key, value in kwargs.items()}
-    if type(input) is not Sharded:
+    args = tuple(map(_stand_in, args))
+    kwargs = {name: _stand_in(value) for name, value in kwargs.items()}
+    if not isinstance(input, Sharded):
         return func(input, *args, **kwargs)
-    if (layout := kwargs.pop("memory_format", torch.preserve_format)) != torch.preserve_format:
-        return func(input, *args, **kwargs).contiguous(memory_format=layout)
+    memory_format = kwargs.pop("memory_format", torch.preserve_format)
+    if memory_format != torch.preserve_format:
+        return func(input, *args, **kwargs).contiguous(memory_format=memory_format)
+
     first = func(input.local_shards[0], *args, **kwargs)
-    if first is input.local_shards[0] or isinstance(first, str):
-        return first if isinstance(first, str) else input
-    homes, quick = input.partition.mesh.devices_for(first.device), kwargs.get("non_blocking", False)
-    others = [
-        shard.to(home, first.dtype, quick, True) for shard, home in zip(input.local_shards[1:], homes[1:], strict=True)
-    ]
+    if isinstance(first, str):  # `x.type()` names the type
+        return first
+    if first is input.local_shards[0]:
+        return input
+    devices = input.partition.mesh.devices_for(first.device)
+    shards = [first]
+    for shard, device in zip(input.local_shards[1:], devices[1:], strict=True):
+        shards.append(shard.to(device, first.dtype, kwargs.get("non_blocking", False), copy=True))
     _wait_for_host_copies(input, first.device)
-    return from_local([first, *others], input.shard_dim, input.partition)
+    return from_local(shards, input.shard_dim, input.partition)
+
+
+def _stand_in(value: object) -> object:
+    return value.local_shards[0].new_empty(0) if type(value) is Sharded else value
 
 
 def _wait_for_host_copies(source: Sharded, target: torch.device) -> None:
@@ -112,13 +121,9 @@ def _wait_for_host_copies(source: Sharded, target: torch.device) -> None:
             torch.cuda.current_stream(shard.device).synchronize()
 
 
-@rule("new_zeros new_ones new_full new_empty new_tensor new_empty_strided")
-def factory(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(input) is not Sharded or first_sharded(*args, *kwargs.values()) is not None:
-        return NotImplemented
-    return func(input.local_shards[0], *args, **kwargs)
-
-
-@rule("new")
-def new(func: Any, input: Any, *args: Any) -> Any:
-    return factory(func, input, *args)
+@rule("new new_zeros new_ones new_full new_empty new_tensor new_empty_strided")
+def factory(func: Callable, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+    """The result is replicated, and takes only the dtype and the device of `input`."""
+    if not isinstance(input, ShardedSpec) or first_sharded(*args, *kwargs.values()) is not None:
+        return None
+    return Rewrite(lambda input, *args, **kwargs: func(input.local_shards[0], *args, **kwargs))

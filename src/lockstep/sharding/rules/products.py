@@ -1,97 +1,136 @@
 """Matrix products and einsum."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lockstep.sharding.collectives import all_reduce, for_each_shard, local_shards_of
-from lockstep.sharding.rules.pointwise import pointwise
-from lockstep.sharding.rules.table import broadcast, first_sharded, rule
+from lockstep.sharding.collectives import for_each_shard, full_tensor
+from lockstep.sharding.dispatch import by_rule
+from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, Sum, TensorSpec
+from lockstep.sharding.rules.table import broadcast, first_sharded, rewrite, rule
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 
 @rule("matmul __matmul__ mm bmm mv")
-def product(func: Any, input: Any, other: Any) -> Any:
-    a, b, x = input, other, first_sharded(input, other)
-    if not (isinstance(b, Tensor) and a.ndim and b.ndim and a.layout == b.layout == torch.strided):
-        return NotImplemented
-    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        return NotImplemented
-    back, partition, mesh = x.ndim - x.shard_dim, x.partition, x.partition.mesh
-    if back > 2 and min(a.ndim, b.ndim) > 1:  # a batch of matrices
-        if func.__name__ == "bmm" and a.shape[0] != b.shape[0]:
-            return NotImplemented
-        return pointwise(func, a, b)
-    if x is a and back > 1 and (back == 2 or b.ndim == 1):  # the rows of the left factor
-        results = for_each_shard(mesh, func, a.local_shards, b)
-        return from_local(results, results[0].ndim - back + (b.ndim == 1), x.partition)
-    if x is b and back == 1 and b.ndim > 1:  # the columns of the right factor
-        results = for_each_shard(mesh, func, a, b.local_shards)
-        return from_local(results, results[0].ndim - 1, partition)
-    if back == (1 if x is a else min(2, b.ndim)):  # the dimension that is summed over, as in a covariance
-        factors = local_shards_of(a, a.ndim - 1, x.partition), local_shards_of(b, max(b.ndim - 2, 0), x.partition)
-        return all_reduce(mesh, for_each_shard(mesh, func, *factors))
-    return NotImplemented
+def product(func: Callable, input: TensorSpec, other: object) -> Plan:
+    left = input
+    right = other
+    x = first_sharded(left, right)
+    if x is None or not isinstance(right, TensorSpec) or not (left.strides and right.strides):
+        return None
+    if left.shape[-1] != right.shape[-min(2, right.ndim)]:
+        return None
+    back = x.ndim - x.shard_dim
+    partition = x.partition
+    if back > 2 and min(left.ndim, right.ndim) > 1:  # a batch of matrices
+        if func.__name__ == "bmm" and left.shape[0] != right.shape[0]:
+            return None
+        inputs = broadcast(x, back, (left, right))
+        return None if inputs is None else OnShards(func, inputs, Placement(-back, partition))
+    if x is left and back > 1 and (back == 2 or right.ndim == 1):  # the rows of the left factor
+        return OnShards(func, {x: x.placement}, Placement(-back + (right.ndim == 1), partition))
+    if x is right and back == 1 and right.ndim > 1:  # the columns of the right factor
+        return OnShards(func, {x: x.placement}, Placement(-1, partition))
+    if back == (1 if x is left else min(2, right.ndim)):  # the dimension that is summed over, as in a covariance
+        inputs = {left: Placement(left.ndim - 1, partition), right: Placement(max(right.ndim - 2, 0), partition)}
+        return OnShards(func, inputs, Sum(partition))
+    return None
 
 
 @rule("addmm")
-def addmm(func: Any, input: Tensor, mat1: Any, mat2: Tensor, **factors: Any) -> Any:
-    if type(mat1) is not Sharded or mat1.shard_dim != 0:
-        return NotImplemented
-    aligned = broadcast(mat1, 2, [_if_read(input, factors)])
-    if aligned is None:
-        return NotImplemented
-    return from_local(
-        for_each_shard(mat1.partition.mesh, func, aligned[0], mat1.local_shards, mat2, **factors), 0, mat1.partition
-    )
+def addmm(func: Callable, input: TensorSpec, mat1: TensorSpec, mat2: TensorSpec, **factors: object) -> Plan:
+    if not isinstance(mat1, ShardedSpec) or mat1.shard_dim != 0:
+        return None
+    if _is_unread(input, factors):
+        return Rewrite(partial(_with_zeros, func))
+    inputs = broadcast(mat1, 2, [input])
+    return None if inputs is None else OnShards(func, inputs | {mat1: mat1.placement}, mat1.placement)
 
 
 @rule("baddbmm")
-def baddbmm(func: Any, input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Any:
+def baddbmm(func: Callable, input: TensorSpec, batch1: TensorSpec, batch2: TensorSpec, **factors: object) -> Plan:
     x = first_sharded(batch1, batch2)
-    if x is None or x.shard_dim != 0 or len(batch1) != len(batch2):
-        return NotImplemented
-    return pointwise(func, _if_read(input, factors), batch1, batch2, **factors)
+    if x is None or x.shard_dim != 0 or batch1.shape[0] != batch2.shape[0]:
+        return None
+    if _is_unread(input, factors):
+        return Rewrite(partial(_with_zeros, func))
+    inputs = broadcast(x, 3, (input, batch1, batch2))
+    return None if inputs is None else OnShards(func, inputs, x.placement)
 
 
-def _if_read(input: Tensor, factors: dict[str, Any]) -> Tensor:
+def _is_unread(input: TensorSpec, factors: dict[str, object]) -> bool:
     """With beta=0, attention layers pass uninitialised memory, which the check of operands would find to differ."""
-    is_unread = factors.get("beta") == 0 and type(input) is Tensor and not input.requires_grad
-    return input.new_zeros(()).expand(input.shape) if is_unread else input
+    return factors.get("beta") == 0 and not isinstance(input, ShardedSpec) and any(input.strides or ())
+
+
+def _with_zeros(func: Callable, input: Tensor, *args: Tensor, **kwargs: object) -> Tensor:
+    zero = input.flatten()[:0].sum()  # which gives `input` a gradient of zeros, as torch does
+    return by_rule(func, zero.expand(input.shape), *args, **kwargs)
 
 
 @rule("einsum")
-def einsum(func: Any, equation: str, operands: Any, *, path: Any = None) -> Any:
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    terms, x = inputs.split(","), first_sharded(*operands)
-    if not arrow or len(terms) != len(operands) or len(terms) == 1:  # of one operand, the result may be a view
-        return NotImplemented
+def einsum(func: Callable, equation: str, operands: Sequence[TensorSpec], *, path: object = None) -> Plan:
+    given, arrow, wanted = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    x = first_sharded(*operands)
+    if x is None or not arrow or len(terms) != len(operands):
+        return None
+    if len(terms) == 1:  # the result may be a view
+        return None
+    labels = {operand: _labels(term, operand.ndim) for term, operand in zip(terms, operands, strict=True)}
+    if any(len(own) != operand.ndim for operand, own in labels.items()):
+        return None
 
-    def labels(term: str, ndim: int) -> list[Any]:
-        """A letter for each dimension, or its place from the right among those of the ellipsis."""
-        before, dots, after = term.partition("...")
-        return [*before, *range(ndim - len(before) - len(after) if dots else 0, 0, -1), *after]
+    label = labels[x][x.shard_dim]
+    inputs = {}
+    for operand, own in labels.items():
+        length = operand.shape[own.index(label)] if label in own else 1
+        if own.count(label) > 1 or length not in (1, x.partition.length):
+            return None
+        if length != 1:
+            inputs[operand] = Placement(own.index(label), x.partition)
+    in_ellipsis = max(sum(isinstance(each, int) for each in own) for own in labels.values())
+    output = _labels(wanted, len(wanted.replace("...", "")) + in_ellipsis)
+    return OnShards(func, inputs, Placement(output.index(label), x.partition) if label in output else Sum(x.partition))
 
-    named = [labels(term, each.ndim) for term, each in zip(terms, operands, strict=True)]
-    if any(len(own) != each.ndim for own, each in zip(named, operands, strict=True)):
-        return NotImplemented
-    label, columns = next(own for own, each in zip(named, operands, strict=True) if each is x)[x.shard_dim], []
-    for own, operand in zip(named, operands, strict=True):
-        shard_dim = own.index(label) if label in own and operand.shape[own.index(label)] != 1 else None
-        if own.count(label) > 1 or (shard_dim is not None and operand.shape[shard_dim] != x.partition.length):
-            return NotImplemented
-        columns.append(local_shards_of(operand, shard_dim, x.partition))
-    results = for_each_shard(x.partition.mesh, func, equation, LocalShards(zip(*columns, strict=True)), path=path)
-    output_labels = labels(output, results[0].ndim)
-    if label not in output_labels:
-        return all_reduce(x.partition.mesh, results)
-    return from_local(results, output_labels.index(label), x.partition)
+
+def _labels(term: str, ndim: int) -> list[str | int]:
+    """A letter for each dimension, or its place from the right among those of the ellipsis."""
+    before, dots, after = term.partition("...")
+    in_ellipsis = ndim - len(before) - len(after) if dots else 0
+    return [*before, *range(in_ellipsis, 0, -1), *after]
 
 
 @rule("cdist")
-def cdist(func: Any, x1: Any, x2: Tensor, *args: Any) -> Any:
+def cdist(func: Callable, x1: TensorSpec, x2: TensorSpec, *options: object) -> Plan:
     """torch picks its formula by the number of rows, and the two differ by more than rounding near zero."""
-    if type(x1) is not Sharded or x1.shard_dim >= x1.ndim - 2:
+    if not isinstance(x1, ShardedSpec) or x1.shard_dim >= x1.ndim - 2:
+        return None
+    inputs = broadcast(x1, x1.ndim - x1.shard_dim, (x1, x2))
+    return None if inputs is None else OnShards(func, inputs, Placement(x1.shard_dim - x1.ndim, x1.partition))
+
+
+@rewrite("_grouped_mm")
+def grouped_product(
+    func: Callable,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A mixture of experts: the rows up to `offs[0]` meet `mat2[0]`, and so on. A shard counts its own of each."""
+    if not isinstance(input, Sharded) or (input.ndim, input.shard_dim, mat2.ndim) != (2, 0, 3):
         return NotImplemented
-    return pointwise(func, x1, x2, *args)
+    partition = input.partition
+    if offs is None or bias is not None or not partition.fewest:
+        return NotImplemented
+    ends = full_tensor(offs)
+    own_ends = LocalShards()
+    for at, shard in enumerate(input.local_shards):
+        own_rows = partition.local_positions(ends.device, at)
+        own_ends.append(torch.searchsorted(own_rows, ends.long()).to(shard.device, ends.dtype))
+    shards = for_each_shard(partition.mesh, func, input.local_shards, mat2, offs=own_ends, out_dtype=out_dtype)
+    return from_local(shards, 0, partition, range(2))

@@ -1,20 +1,22 @@
-"""What rules are written with.
+"""What rules are written with. See Note [Rules and plans].
 
 A rule takes the function and then its arguments, under torch's names for them. A call that does not fit the rule's
-signature runs whole, and so does one for which the rule returns NotImplemented.
+signature runs whole.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lockstep.sharding.collectives import for_each_shard, local_shards_of
-from lockstep.sharding.dispatch import RULES
-from lockstep.sharding.mesh import Partition
-from lockstep.sharding.tensor import Sharded, from_local
+from lockstep.sharding.planning import RULES, Rule, accepts
+from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec
+
+Function = TypeVar("Function", bound=Callable)
+Dims = int | Sequence[int] | None
 
 _HOMES = (*(getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")), Tensor)
 
@@ -33,56 +35,81 @@ def existing(names: Iterable[str]) -> str:
 
 
 def _named(name: str) -> list[Callable]:
-    found: list[Any] = [getattr(home, name, None) for home in (*_HOMES, torch)]
+    found = [getattr(home, name, None) for home in (*_HOMES, torch)]
     is_operator = name.startswith("__")  # some of those are written in Python
     return [each for each in found if callable(each) and (is_operator or type(each) is not FunctionType)]
 
 
-def rule(names: str = "", *more: Any) -> Callable:
-    def register(function: Callable) -> Callable:
+def rule(names: str = "", *more: Callable) -> Callable[[Rule], Rule]:
+    """Declare the rule for the functions of these names, and for `more`."""
+
+    def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys((*functions(names), *more), function))
         return function
 
     return register
 
 
-def first_sharded(*values: Any) -> Any:
-    for x in values:
-        if type(x) is Sharded:
-            return x
-    return None
+def rewrite(names: str = "", *more: Callable) -> Callable[[Function], Function]:
+    """Declare a function that is the `Rewrite` of every call that fits its signature. It gets the real tensors."""
+
+    def register(function: Function) -> Function:
+        @rule(names, *more)
+        def plan(func: Callable, /, *args: object, **kwargs: object) -> Plan:
+            return Rewrite(partial(function, func)) if accepts(function, func, *args, **kwargs) else None
+
+        return function
+
+    return register
 
 
-def wrapped(results: list[Any], shard_dim: int, partition: Partition) -> Any:
-    """From each shard's tensor or tuple of tensors."""
-    if isinstance(results[0], Tensor):
-        return from_local(results, shard_dim, partition)
-    return type(results[0])([from_local(list(shards), shard_dim, partition) for shards in zip(*results, strict=True)])
+def first_sharded(*values: object) -> ShardedSpec | None:
+    return next((x for x in values if isinstance(x, ShardedSpec)), None)
 
 
-def on_local_shards(func: Callable, x: Sharded, /, *args: Any, **kwargs: Any) -> Any:
+def keeping_placement(func: Callable, x: ShardedSpec) -> OnShards:
     """For a function that treats the rows of `x` alone, and leaves the shard dimension where it is."""
-    results = for_each_shard(x.partition.mesh, func, x.local_shards, *args, **kwargs)
-    return x if results[0] is x.local_shards[0] else wrapped(results, x.shard_dim, x.partition)
+    return OnShards(func, {x: x.placement}, x.placement)
 
 
-def broadcast(x: Sharded, back: int, values: Sequence[Any]) -> list[Any] | None:
-    """The values as arguments for `for_each_shard`, where tensors broadcast against dimension `-back` of `x`."""
-    partition, aligned = x.partition, []
+def unchanged(input: Tensor, *_: object, **__: object) -> Tensor:
+    """The `Rewrite` of a call that has nothing to do."""
+    return input
+
+
+def broadcast(x: ShardedSpec, back: int, values: Iterable[object]) -> dict[TensorSpec, Placement] | None:
+    """How to split tensors that broadcast against one which is split as `x` is, along dimension `-back`."""
+    inputs = {}
     for value in values:
-        if type(value) is Sharded and value.partition is partition and value.ndim - value.shard_dim == back:
-            aligned.append(value.local_shards)
-        elif not isinstance(value, Tensor):
-            aligned.append(value)
-        elif value.layout != torch.strided or (value.ndim >= back and value.shape[-back] not in (1, partition.length)):
+        if not isinstance(value, TensorSpec):
+            continue
+        length = value.shape[-back] if value.ndim >= back else 1
+        if value.strides is None or length not in (1, x.partition.length):
             return None
-        else:
-            is_cut = value.ndim >= back and value.shape[-back] != 1
-            aligned.append(local_shards_of(value, value.ndim - back if is_cut else None, partition))
-    return aligned
+        if length != 1:
+            inputs[value] = Placement(value.ndim - back, x.partition)
+    return inputs
 
 
-def dims_of(x: Tensor, dim: Any) -> list[int] | None:
+def broadcasting(run: Callable, *values: object) -> OnShards | None:
+    """For a function whose tensors broadcast against each other, as far as the shard dimension is concerned."""
+    sharded = [each for each in values if isinstance(each, ShardedSpec)]
+    if not sharded:
+        return None
+    x = sharded[0]
+    if x.partition.owner is not None:  # in `x[0] - x`, the result should be spread as the batch is
+        x = max(sharded, key=lambda each: each.ndim)
+    back = x.ndim - x.shard_dim
+    inputs = broadcast(x, back, values)
+    return None if inputs is None else OnShards(run, inputs, Placement(-back, x.partition))
+
+
+def is_int(value: object) -> bool:
+    """While code is compiled for any length, a size is a symbol."""
+    return type(value) is int or type(value) is torch.SymInt
+
+
+def dims_of(x: TensorSpec | Tensor, dim: object) -> list[int] | None:
     """Counted from the front. None if torch would refuse them."""
     dims = [dim] if type(dim) is int else dim
     if not isinstance(dims, list | tuple) or not all(type(d) is int and -x.ndim <= d < x.ndim for d in dims):

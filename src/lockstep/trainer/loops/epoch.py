@@ -54,11 +54,11 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
                 super().advance(data_fetcher)
         except StopIteration:
             if self._is_in_batch:  # `on_train_batch_start` has returned -1
-                runner.end_batch("the end of a shortened epoch", "on_train_batch_start")
+                runner.end_batch("the end of a shortened epoch")
             raise
         self.phase, is_logged, keepers = "trained", connector.should_update_logs, keepers_of(trainer)
         due = any(each.due() for each in keepers)
-        signal, due = runner.end_batch(f"the end of step {self.global_step}", "on_train_batch_end", due)
+        signal, due = runner.end_batch(f"the end of step {self.global_step}", due)
         if keepers and self._run_ends():
             runner.check_finite()
             if not is_logged:  # however short the run

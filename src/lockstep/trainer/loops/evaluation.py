@@ -80,7 +80,7 @@ class EvaluationLoop(FedLoop, pl.loops._EvaluationLoop):
         with runner.expect(("evaluate", dataloader_idx, batch_idx), dataloader_idx, self._data_fetcher):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         self.samples += runner.batch.rows
-        signal, _ = runner.end_batch(f"the end of {stage} batch {batch_idx}", f"on_{stage}_batch_end")
+        signal, _ = runner.end_batch(f"the end of {stage} batch {batch_idx}")
         if signal and trainer.state.fn == "fit" and not trainer.sanity_checking:
             loop: Any = trainer.fit_loop.epoch_loop
             if loop._should_accumulate() or (self._swaps and not self._swaps.undo()):

@@ -40,7 +40,7 @@ class PredictionLoop(FedLoop, pl.loops._PredictionLoop):
         with runner.expect(key, dataloader_idx, self._data_fetcher):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         if runner.layout.mesh is not None:
-            runner.end_batch(f"the end of prediction batch {batch_idx}", "on_predict_batch_end")
+            runner.end_batch(f"the end of prediction batch {batch_idx}")
 
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
         """Lightning asks the user's sampler for the indices, and that has drawn none. Returns whether to keep them."""

@@ -1,0 +1,100 @@
+"""The collectives that steps have made so far, by which a rank knows the next one without asking.
+
+Note [Known paths]: an exchange before each collective would have the ranks wait for each other a hundred times in a
+step of ResNet-50. But steps repeat themselves. So each rank keeps a tree of the sequences of collectives that all have
+agreed on. It changes only at an exchange, and so is the same on every rank.
+
+- If a collective is the one that came here last time, the rank goes ahead, and adds the topic to its `trail`.
+- For any other it exchanges first. So two collectives that do not fit each other never meet.
+- Each exchange compares the trails. There is one when the backward pass begins, and one when the batch is over.
+- A rank that leaves the path alone waits at an exchange, while the others wait at a collective. parting.py ends that.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MOST_NODES = 20_000  # where paths depend on the data, new ones never stop coming
+FREE_PADDING = 2**16  # bytes. So many more make no difference to a collective's time.
+
+
+class Mark(NamedTuple):
+    """An exchange, or a collective that went without one."""
+
+    topic: str  # must be the same on all ranks
+    where: str  # the user's line, if it is in a step
+
+
+@dataclass
+class _Node:
+    """A collective, and those that have followed it."""
+
+    size: int = 0
+    children: dict[tuple, "_Node"] = field(default_factory=dict)  # by kind
+    expected: tuple | None = None  # the kind that followed last time
+
+    def has_room_for(self, size: int, may_pad: bool) -> bool:
+        return size == self.size or (may_pad and size < self.size <= 2 * size + FREE_PADDING)
+
+
+class Paths:
+    """One rank's tree, and its place there."""
+
+    def __init__(self) -> None:
+        self.trail: list[Mark] = []  # since the last exchange
+        self._roots: dict[Hashable, _Node] = {}
+        self._node = _Node()
+        self._node_count = 0
+        self._is_followed = False
+        self._is_checked = True
+        self._is_doubted = False
+
+    def begin_batch(self, key: Hashable, is_checked: bool) -> None:
+        """Batches with one `key` tend to go alike. In a checked one, every collective has its exchange."""
+        if self._node_count > MOST_NODES:
+            self._roots.clear()
+            self._node_count = 0
+        self._node = self._roots.setdefault(key, _Node())
+        self._is_checked = is_checked
+
+    @contextmanager
+    def followed(self, is_followed: bool = True) -> Iterator[None]:
+        """For a step, in which all ranks run the same code. Any other collective has its exchange."""
+        outer = self._is_followed
+        self._is_followed = is_followed
+        try:
+            yield
+        finally:
+            self._is_followed = outer
+
+    def doubt(self) -> None:
+        """Have an exchange before the next collective, at which a rank that is still in a hook can make a request."""
+        self._is_doubted = True
+
+    def note_exchange(self) -> None:
+        self.trail = []
+        self._is_doubted = False
+
+    def advance(self, kind: tuple, size: int, may_pad: bool, mark: Mark) -> int | None:
+        """If this collective may go ahead, move on and return the size that it must have."""
+        if not self._is_followed or self._is_checked or self._is_doubted or kind != self._node.expected:
+            return None
+        following = self._node.children[kind]
+        if not following.has_room_for(size, may_pad):
+            return None
+        self._node = following
+        self.trail.append(mark)
+        return following.size
+
+    def learn(self, kind: tuple, size: int, may_pad: bool) -> None:
+        """Move on to a collective that all ranks have just agreed on."""
+        if not self._is_followed:
+            return
+        if kind not in self._node.children:
+            self._node.children[kind] = _Node(size)
+            self._node_count += 1
+        self._node.expected = kind
+        self._node = self._node.children[kind]
+        if not self._node.has_room_for(size, may_pad):
+            self._node.size = size
