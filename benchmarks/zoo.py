@@ -159,8 +159,8 @@ def check(make):
     wanted = results(net, loss, batch)
     net.load_state_dict(start)
 
-    def counting(tensors):
-        wholes = collect(tensors)
+    def counting(*args, **kwargs):
+        wholes = collect(*args, **kwargs)
         # BatchNorm's statistics have a row for each shard, and are no activation.
         if (size := sum(each.numel() for each in wholes if each.shape[:2] != (2, 2) or each.ndim != 3)) > LARGEST:
             *_, caller = (each for each in traceback.extract_stack()[:-1] if not any(s in each.filename for s in INNER))

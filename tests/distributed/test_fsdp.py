@@ -131,6 +131,7 @@ def refusal(name, ranks):
     try:
         BETWEEN_STEPS.get(name, id)(net)
         model.run(partial(MISUSES.get(name, id), net))
+        model.refuse_changes()
     except UsageError as error:
         return str(error)
     finally:

@@ -8,6 +8,8 @@ import torch
 from harness import assert_same, on
 
 from lockstep.distributed import group, pickling
+from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.transport import GatherSpec, all_gather
 
 DTYPES = [torch.float64, torch.bfloat16, torch.int16, torch.uint16, torch.uint64, torch.bool, torch.complex64]
 SIZES = [5, 0, 2]
@@ -36,9 +38,11 @@ def results():
     def run(_make_trainer):
         ranks, found = group.current, SimpleNamespace()
         with torch.inference_mode():
-            gathered = [ranks.gather_tensors(values(ranks.rank, dtype, SIZES[ranks.rank]), SIZES) for dtype in DTYPES]
-            found.gathered = [(parts[0].dtype, bits(parts)) for parts in gathered]
-            found.nothing = ranks.gather_tensors(torch.ones(0), [0, 0, 0])
+            mesh = Mesh(3, [torch.device("cpu")], ranks)
+            own = [values(ranks.rank, dtype, SIZES[ranks.rank]) for dtype in DTYPES]
+            gathered = all_gather([GatherSpec([each], 0, mesh.partition(tuple(SIZES))) for each in own])
+            found.gathered = [(whole.dtype, bits(whole.split(SIZES))) for whole in gathered]
+            found.nothing = all_gather([GatherSpec([torch.ones(0)], 0, mesh.even(0))])
         shared = [values(ranks.rank, dtype, 4) for dtype in DTYPES]
         picture = torch.full((2, 3, 2, 2), ranks.rank + 1.0).cumsum(1).to(memory_format=torch.channels_last)
         ranks.share([*shared, picture.requires_grad_(), torch.ones(0, dtype=torch.int8)])
@@ -59,7 +63,7 @@ def test_tensors_of_any_dtype_and_length_are_gathered_bit_for_bit(results):
     expected = [(dtype, bits(values(rank, dtype, size) for rank, size in enumerate(SIZES))) for dtype in DTYPES]
     for found in results:
         assert found.gathered == expected
-        assert_same(found.nothing, [torch.ones(0)] * 3)
+        assert_same(found.nothing, [torch.ones(0)])
 
 
 def test_tensors_of_any_dtype_and_memory_format_are_shared(results):

@@ -48,7 +48,7 @@ class Subject(Net):
             if rank == 1:
                 time.sleep(600)
             group.current.share([ones := torch.ones(9, device=self.device)])
-            ones = group.current.gather_tensors(ones, [9, 9])[1]
+            ones = group.current.all_gather(ones)[1]
             ones.tolist()
 
 def make_trainer(**options):

@@ -5,11 +5,15 @@ from functools import partial
 import pytest
 import pytorch_lightning as pl
 import torch
+import transformers as hf
 from harness import CPU, QUIET, assert_same, on
-from programs import Base, loader, model
+from programs import Base, loader, model, trained
 from torch import nn
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import lockstep
 
@@ -145,3 +149,65 @@ def test_under_fsdp():
 def test_pinned_shards_stay_bit_for_bit_by_running_eagerly():
     [(_, shapes)] = on("dp2", partial(fitted, Base.loss, "eager", shards=4, deterministic=True))
     assert not shapes
+
+
+def language_model(make, backend, lengths):
+    """The weights, and for each batch how many graphs the backend had got by then, and how often those had run."""
+    compiled, runs, marks = [], [], []
+
+    def noting(graph, inputs):
+        compiled.append(function := torch._dynamo.lookup_backend(backend)(graph, inputs))
+        return lambda *arguments: runs.append(None) or function(*arguments)
+
+    def loss(self, ids):
+        logits = self.gpt(ids).logits[:, :-1]
+        marks.append((len(compiled), len(runs)))
+        return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 9, "n_embd": 8, "n_layer": 1, "n_head": 2, "use_cache": False}
+    gpt = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0))
+    if backend:
+        gpt.compile(backend=noting)
+    rows = [torch.randint(9, (length,)) for length in lengths for _ in range(6)]
+    return trained(make, loss, DataLoader(rows, 6), options={"max_epochs": 1}, gpt=gpt)[0], marks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp2", "ddp2"])
+def test_code_stays_compiled_while_the_length_varies(layout):
+    lengths = [*range(7, 23), 3, 2, 30]
+    [(wanted, _)] = on("dp1", partial(language_model, backend=None, lengths=lengths))
+    for weights, marks in on(layout, lambda make: language_model(make, "aot_eager", lengths)):
+        assert_same(weights, wanted)
+        graphs, runs = torch.tensor(marks)[5:16].diff(dim=0).T.tolist()
+        assert not any(graphs)
+        assert len(set(runs)) == 1 and runs[0] > 0
+
+
+def test_a_branch_on_a_length_is_not_taken_for_other_lengths():
+    def loss(self, ids):
+        hidden = self.words(ids).flatten(0, 1)
+        return hidden[: ids.shape[1] // 2].sum() / 99 + hidden.view(len(ids), -1)[:, 20:60].square().mean()
+
+    rows = [torch.arange(length) % 9 for length in (5, 4, 3, 6, 7, 8, 9, 4) for _ in range(6)]
+    [(weights, _)], [(wanted, _)] = (
+        on(layout, partial(fitted, loss, backend, data=DataLoader(rows, 6), max_epochs=1))
+        for layout, backend in (("dp2", "eager"), ("dp1", None))
+    )
+    assert_same(weights, wanted)
+
+
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_dynamo_is_patched_only_while_a_run_compiles(backend):
+    def state():
+        listeners = torch._dynamo.callback_handler.start_callbacks
+        return OutputGraph.call_user_compiler, dict(VariableBuilder._type_dispatch()), len(listeners)
+
+    torch.compiler.reset()
+    before, during = state(), []
+    loss = torch.compile(Base.loss, backend=backend) if backend else Base.loss
+    on("dp2", lambda make: trained(make, lambda self, batch: (loss(self, batch), during.append(state()))[0]))
+    assert (during[-1][:2] == before[:2]) == (backend is None)
+    assert state() == before

@@ -132,7 +132,7 @@ def test_the_result_is_one_devices_and_running_whole_is_told(name, on_ranks):
     wanted = program(stock_trainer)
     for found, said in (*on("dp2", lambda make: with_notices(program, make)), on_ranks[0][name]):
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-6, check_dtype=False)
-        assert name in said if name in WHOLE else said == ""
+        assert name in said if name in WHOLE else said == "", said
     assert_same(on_ranks[2][name][0], on_ranks[0][name][0], 0)
 
 

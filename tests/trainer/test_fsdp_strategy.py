@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import CPU, QUIET, assert_same, on
+from harness import CPU, QUIET, assert_same, on, start_ranks
 from oracle import fit, plain_loop
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
@@ -256,3 +256,14 @@ def test_a_run_moves_from_one_device_to_fsdp_to_ddp_through_ordinary_checkpoints
 def test_what_fsdp_cannot_do_is_refused_by_name_before_the_first_optimizer_step(results, words):
     message, steps = results[0][words]
     assert words in message and steps == 0
+
+
+def test_a_write_to_a_weight_in_an_unchecked_step_is_refused_by_name(tmp_path):
+    class Writer(Model):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 5:
+                self.scale.data.add_(1)
+            return super().training_step(batch, batch_idx)
+
+    job = start_ranks(3, lambda _: fsdp().fit(Writer(), loader()), tmp_path).wait()
+    assert job.status and "changes the parameter scale" in job.output and "not finite" not in job.output, job.output

@@ -97,4 +97,5 @@ class Paths:
         self._node.expected = kind
         self._node = self._node.children[kind]
         if not self._node.has_room_for(size, may_pad):
-            self._node.size = size
+            # A size that has varied will again, so it gets a quarter more. That keeps it a multiple of 16.
+            self._node.size = size + (size // 64 * 16 + 1024) * may_pad

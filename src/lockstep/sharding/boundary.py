@@ -77,7 +77,7 @@ class _Inputs:
             for layer in mesh.batch.model.module.modules()
             for table in (layer._parameters, layer._buffers)
             for name, held in table.items()
-            if held is not None and not torch.overrides.has_torch_function_unary(held)  # not a slice under fsdp
+            if held is not None and _is_plain(held)  # not a slice under fsdp
             if mesh.spans_devices or (held.requires_grad and torch.is_grad_enabled())
         ]
 
@@ -129,6 +129,10 @@ class _Inputs:
         if type(x) is Sharded and x.partition.extents[shard_id] == x.partition.length:
             return self._column(x.local_shards)
         return self._replicate(x)
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) is Tensor or type(x).__torch_function__ is nn.Parameter.__torch_function__
 
 
 def _linked(x: Tensor) -> Tensor:

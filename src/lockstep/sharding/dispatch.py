@@ -61,7 +61,11 @@ def call(func: Callable, args: tuple, kwargs: dict) -> Any:
     if entry is None:  # all have been replicated
         return fallback.run_replicated(func, args, kwargs)
     if entry.plan is not None and not (writes and _needs_whole_target(args[0])):
-        result = _run(entry, found, func, own_args, own_kwargs)
+        if mesh.spans_devices:
+            with mesh.batch.model.copies.only_read():
+                result = _run(entry, found, func, own_args, own_kwargs)
+        else:
+            result = _run(entry, found, func, own_args, own_kwargs)
         if result is not NotImplemented:
             if writes:
                 views.written(own_args[0])

@@ -33,7 +33,16 @@ class _ShardedRunner(CutRunner):
         self.mesh.batch.model.weights = AveragedWeights(self._model, self.mesh)
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
-        return super()._call(self._model.run, partial(step, *arguments))
+        output = super()._call(self._model.run, partial(step, *arguments))
+        is_checked = self.mesh.batch.operands is not None
+        if is_checked or self.trainer.predicting:  # otherwise `_probe` finds them without waiting
+            self._model.refuse_changes()
+        return output
+
+    def agree_on_stop_and_save(self, topic: str, save: bool = False) -> tuple[int, bool]:
+        decision = super().agree_on_stop_and_save(topic, save)
+        self._model.refuse_changes()  # by steps that had no backward pass
+        return decision
 
     def _backward(self, backward: Callable[[], None]) -> None:
         with self._stepping():
@@ -41,10 +50,12 @@ class _ShardedRunner(CutRunner):
 
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
         values = super()._probe(loss, [grad.to_local() for grad in grads])  # type: ignore[attr-defined]
-        return torch.cat([values[:1], self._sum_of_probes(values[1:])])
+        changes = torch.where(self._model.changes.any(0, True), torch.nan, 0).to(values.dtype)
+        return torch.cat([values[:1], self._sum_of_probes(torch.cat([values[1:], changes]))])
 
-    def can_latch(self) -> bool:
-        return False  # `found_inf` is a plain tensor, which the optimizer would have to mix with DTensors
+    def _report(self, *arguments: Any) -> None:
+        self._model.refuse_changes()
+        super()._report(*arguments)
 
 
 class FSDPStrategy(DDPStrategy):

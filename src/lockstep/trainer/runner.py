@@ -227,10 +227,12 @@ class Runner:
         self.latch.read()
 
     def _check(self, values: Tensor, step: int, place: tuple, samples: list[int]) -> None:
-        """End the run, or say that the batch is skipped."""
         loss, *sums = values.tolist()
-        if math.isfinite(loss + sum(sums)):
-            return
+        if not math.isfinite(loss + sum(sums)):
+            self._report(loss, step, place, samples)
+
+    def _report(self, loss: float, step: int, place: tuple, samples: list[int]) -> None:
+        """End the run, or say that the batch is skipped."""
         problem = (
             f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step} "
             f"(epoch {place[0]}), with the training samples "

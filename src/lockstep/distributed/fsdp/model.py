@@ -36,6 +36,7 @@ class ShardedModel:
     def __init__(self, module: nn.Module, layers: list[nn.Module], group: Group, device: torch.device) -> None:
         self.module, self.group, self.device = module, group, device
         self.weights = _find_weights(module, device)
+        self.changes = torch.zeros(len(self.weights), dtype=torch.float32, device=device)  # writes by steps
         give_back_freed_memory(module, device)
         self._wrappers, self._between_steps, self._guards = ExitStack(), ExitStack(), ExitStack()
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
@@ -94,7 +95,7 @@ class ShardedModel:
         self._root.holder.reshard()  # a step that had no backward pass has left them whole
         with self._instead_of_slices():
             self._root.call(lambda: results.append(step()))  # FSDP2 has no business with the outputs
-            self._refuse_changes()
+            self._note_changes()
         return results.pop()
 
     def backward(self, backward: Callable[[], None]) -> None:
@@ -182,12 +183,17 @@ class ShardedModel:
         for weight in self.weights:
             weight.show(form(weight))
 
-    def _refuse_changes(self) -> None:
+    def _note_changes(self) -> None:
         if differences := [each for block in self._blocks for each in block.differences]:
             weights, sizes = zip(*differences, strict=True)
-            for weight, size in zip(weights, torch.stack(sizes).tolist(), strict=True):
-                if size > 0:
-                    raise weight.changed_in_step()
+            numbers = torch.tensor([each.number for each in weights], device="cpu").to(self.device, non_blocking=True)
+            self.changes.index_add_(0, numbers, (torch.stack(sizes) > 0).float())
+
+    def refuse_changes(self) -> None:
+        """Raise if a step has written to a weight. All ranks call this together, and the host waits for a GPU."""
+        own = [at for at, count in enumerate(self.changes.tolist()) if count]
+        for numbers in filter(None, self.group.exchange("the check for changed weights", own)):
+            raise self.weights[numbers[0]].changed_in_step()
 
     def _wrap_layers(self) -> None:
         for layer, block in self._layers.items():

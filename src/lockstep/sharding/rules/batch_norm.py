@@ -15,6 +15,8 @@ from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
 from lockstep.sharding.rules.table import first_sharded, keeping_placement, rule
 from lockstep.sharding.tensor import Context, LocalShards, Sharded, from_local
 
+aten = torch.ops.aten
+
 
 @rule("batch_norm")
 def batch_norm(
@@ -161,7 +163,7 @@ def _fused_forward(
     running = (settings.running_mean, settings.running_var, settings.momentum)
     # Of its first argument, this kernel takes only the dtype.
     mean, spread = torch.batch_norm_gather_stats_with_counts(means, means, spreads, *running, settings.eps, counts)
-    results = [torch.batch_norm_elemt(x, *_beside(x, weight, bias, mean, spread), eps=settings.eps) for x in shards]
+    results = [aten.batch_norm_elemt.default(x, *_beside(x, weight, bias, mean, spread), settings.eps) for x in shards]
     return mean, spread, results
 
 
@@ -178,8 +180,7 @@ def _fused_backward(
         (_dense(gradient), _dense(x), *_beside(x, mean, spread, weight))
         for gradient, x in zip(gradients, shards, strict=True)
     ]
-    wanted = {"input_g": True, "weight_g": False, "bias_g": False}
-    terms = [torch.cat(torch.batch_norm_backward_reduce(*own, **wanted)[:2]) for own in arguments]
+    terms = [torch.cat(aten.batch_norm_backward_reduce.default(*own, True, False, False)[:2]) for own in arguments]
     total, product = transport.all_reduce(settings.partition.mesh, terms, line).chunk(2)
     counts = settings.partition.table(_extents, mean.device) * settings.per_row
     for_shards = [torch.batch_norm_backward_elemt(*own, *_beside(own[1], total, product, counts)) for own in arguments]
@@ -256,7 +257,7 @@ def _sums(gradient: Tensor, shard: Tensor, mean: Tensor, inverse_std: Tensor) ->
     if not shard.numel():
         return mean.new_zeros(2, len(mean))
     arguments = (torch.ones_like(mean), None, None, mean, inverse_std, True, 0.0, [False, True, True])
-    return torch.stack(torch.ops.aten.native_batch_norm_backward.default(gradient, shard, *arguments)[1:])
+    return torch.stack(aten.native_batch_norm_backward.default(gradient, shard, *arguments)[1:])
 
 
 def _differentiable_backward(

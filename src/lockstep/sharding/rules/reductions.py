@@ -22,10 +22,21 @@ def beside_shard_dim(func: Callable, x: object, dim: object, keepdim: object = T
     if not isinstance(x, ShardedSpec):
         return None
     dims = dims_of(x, dim)
-    if not dims or x.shard_dim in dims:
+    placement = _placement_beside(x, dims) if dims else None
+    if not dims or placement is None:
         return None
-    dropped = 0 if keepdim else sum(d < x.shard_dim for d in dims)
-    return OnShards(func, {x: x.placement}, Placement(x.shard_dim - dropped, x.partition))
+    dropped = 0 if keepdim else sum(d < placement.shard_dim for d in dims)
+    return OnShards(func, {x: placement}, Placement(placement.shard_dim - dropped, placement.partition))
+
+
+def _placement_beside(x: ShardedSpec, dims: list[int]) -> Placement | None:
+    """A tensor that one shard owns can be split along any dimension. See Note [Rows that one shard owns]."""
+    if x.shard_dim not in dims:
+        return x.placement
+    other = next((dim for dim, size in enumerate(x.shape) if size > 1 and dim not in dims), None)
+    if x.partition.owner is None or other is None or not x.shape.numel():
+        return None
+    return Placement(other, x.partition.mesh.held_by(x.partition.owner, x.shape[other]))
 
 
 def along(
@@ -75,7 +86,7 @@ def diff(
 ) -> Plan:
     tensors = [each for each in (input, prepend, append) if each is not None]
     x = first_sharded(*tensors)
-    if x is None or not n or beside_shard_dim(func, x, dim) is None:
+    if x is None or not n or dims_of(x, dim) in (None, [x.shard_dim]):
         return None
     if any(each.ndim != x.ndim or each.shape[x.shard_dim] != x.partition.length for each in tensors):
         return None
@@ -88,7 +99,7 @@ def cosine_similarity(func: Callable, x1: TensorSpec, x2: TensorSpec, dim: int =
     plan = beside_shard_dim(func, x, dim, keepdim=False)
     if x is None or not isinstance(plan, OnShards) or x1.shape != x2.shape:
         return None
-    return plan._replace(inputs={x1: x.placement, x2: x.placement})
+    return plan._replace(inputs=dict.fromkeys((x1, x2), plan.inputs[x]))
 
 
 def _all_dims(x: TensorSpec | Tensor, dim: object) -> list[int] | None:
