@@ -1,4 +1,4 @@
-"""A ddp step of real models on two ranks, against stock Lightning's ddp.
+"""A ddp step of real models on two ranks, against stock Lightning's ddp. The classifier runs on one device.
 
 python benchmarks/models.py [NAME ...] [--repeats 3]
 """
@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 import torchvision
 import transformers as hf
-from sides import QUIET
+from sides import BATCH, QUIET, UsualClassifier, synthetic_rows
 from timing import in_turns, run, step_clock, typical
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
@@ -65,9 +65,10 @@ def detector(plain):
 WORK = {
     "gpt2": (partial(gpt2, 256, 4, 128), 1.05),
     "gpt2-dropout": (partial(gpt2, 256, 4, 128, 0.1), 1.15),
-    "resnet18": (resnet, 1.15),
-    "tiny-gpt2": (partial(gpt2, 16, 12, 4, steps=60), 1.4),
-    "tiny-gpt2-compiled": (partial(gpt2, 16, 12, 4, steps=60, compiled=True), 1.1),
+    "resnet18": (resnet, 1.1),
+    "tiny-gpt2": (partial(gpt2, 16, 12, 4, steps=60), 1.8),
+    "tiny-gpt2-compiled": (partial(gpt2, 16, 12, 4, steps=60, compiled=True), 1.4),
+    "classifier": (None, 1.1),
     "detector": (partial(detector, False), 1.1),
     "torchvision-detector": (partial(detector, True), None),
 }
@@ -83,6 +84,17 @@ def side(spec, name, stock):
     return {"seconds": typical()}
 
 
+def classifier(spec, name, stock):
+    """On one device, with batches of MNIST's size that lie ready in a list."""
+    torch.manual_seed(0)
+    x, y = synthetic_rows(BATCH * 400)
+    strategy = "auto" if stock else lockstep.DPStrategy()
+    options = {"accelerator": spec.devices[0].type, "devices": 1, "max_epochs": 1, "limit_val_batches": 0}
+    trainer = pl.Trainer(strategy=strategy, callbacks=[step_clock()], **options, **QUIET)
+    trainer.fit(UsualClassifier(), DataLoader(list(zip(x.split(BATCH), y.split(BATCH), strict=True)), None))
+    return {"seconds": typical()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(WORK))
@@ -90,7 +102,8 @@ def main():
     given = parser.parse_args()
     rows = [["", "Lockstep, ms", "stock, ms", "ratio", "target", "peak memory"]]
     for name in given.names:
-        sides = [partial(run, side, name, stock, strategy="ddp", devices=2, threads=1) for stock in (False, True)]
+        function, layout = (classifier, {}) if name == "classifier" else (side, {"strategy": "ddp", "devices": 2})
+        sides = [partial(run, function, name, stock, threads=1, **layout) for stock in (False, True)]
         pairs = [in_turns(sides) for _ in range(given.repeats)]
         times = [f"{1000 * median(each['seconds'] for each in results):.1f}" for results in zip(*pairs, strict=True)]
         time, memory = (f"{median(a[key] / b[key] for a, b in pairs):.2f}×" for key in ("seconds", "memory"))

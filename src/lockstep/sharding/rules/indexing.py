@@ -209,7 +209,7 @@ def _among_rows(x: Sharded, first_dim: int, indices: list[Tensor]) -> Localized 
     others = [*indices[:at], *indices[at + 1 :]]
     if any(each.ndim >= back and each.shape[-back] not in (1, positions.numel()) for each in others):
         return None
-    chosen = rows.selection(x.partition, full_tensor(positions).flatten())
+    chosen = rows.selection(x, full_tensor(positions).flatten())
     if chosen is None:
         return None
 
@@ -244,7 +244,7 @@ def index_select(func: Callable, input: TensorSpec, dim: int, index: TensorSpec)
 
 def _select_rows(input: Sharded, dim: int, index: Tensor) -> Tensor:
     """As when sequences are sorted by length."""
-    chosen = None if bool((index < 0).any()) else rows.selection(input.partition, index)
+    chosen = None if bool((index < 0).any()) else rows.selection(input, index)
     if chosen is None:
         return NotImplemented
     pairs = zip(input.local_shards, chosen.places, strict=True)

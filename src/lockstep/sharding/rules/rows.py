@@ -23,7 +23,10 @@ LEAST_WITH_GRADIENT = 2**12  # whatever is computed from these is kept until the
 LEAST_WITHOUT_GRADIENT = 2**16
 GLANCES = 4  # so many rows of a large tensor stay in any case, since code takes `x[0]` for its shape
 
-MOST_RUNS = 2**14  # of a partition. Rows in a wilder order are gathered.
+# Each run of a partition costs time in Python, so rows in a wilder order are gathered. Narrow rows are worth less.
+MOST_RUNS = 2**19
+MOST_RUNS_OF_NARROW_ROWS = 2**14
+NARROW = 16  # elements
 
 
 def select(x: Sharded, index: int) -> Tensor:
@@ -92,11 +95,12 @@ class Selection(NamedTuple):
     places: LocalShards  # for each local shard, the numbers of those rows among its own
 
 
-def selection(partition: Partition, positions: Tensor) -> Selection | None:
+def selection(x: Sharded, positions: Tensor) -> Selection | None:
     """The rows at these positions of the whole. None if gathering is the better way, or if torch will refuse them.
 
     `positions` is replicated, and has one dimension. This reads values, so the host waits for a GPU.
     """
+    partition = x.partition
     mesh = partition.mesh
     count = mesh.shard_count
     if not bool(((positions >= -partition.length) & (positions < partition.length)).all()):
@@ -109,12 +113,14 @@ def selection(partition: Partition, positions: Tensor) -> Selection | None:
     owners = run_numbers % count
     places = positions + (own_ends - ends)[run_numbers]
 
-    run_owners, lengths = owners.unique_consecutive(return_counts=True)
-    if len(run_owners) > MOST_RUNS:
+    # The runs go round the shards. A new round begins wherever the owner's number falls.
+    rounds = (owners.diff(prepend=owners[:1]) < 0).cumsum(0)
+    run_count = count * (1 + int(rounds[-1:].sum()))
+    if run_count > (MOST_RUNS if x.numel() >= NARROW * partition.length else MOST_RUNS_OF_NARROW_ROWS):
         return None
-    result = mesh.in_runs(zip(run_owners.tolist(), lengths.tolist(), strict=True))
+    result = mesh.partition(tuple((rounds * count + owners).bincount(minlength=run_count).tolist()))
     fair_share = max(partition.extents) * max(1, result.length / partition.length)
-    if len(result.runs) > MOST_RUNS or max(result.extents) > 2 * fair_share:
+    if max(result.extents) > 2 * fair_share:
         return None
     devices = mesh.devices_for(positions.device)
     own = [places[owners == shard_id].to(device) for shard_id, device in zip(mesh.local_ids, devices, strict=True)]

@@ -99,7 +99,7 @@ def put_rows(func: Callable, input: Tensor, dim: int, index: Tensor, source: Ten
     if source.ndim != input.ndim or source.shape[dim] != len(index):
         return NotImplemented
     positions = full_tensor(index)
-    chosen = None if bool((positions < 0).any()) else rows.selection(input.partition, positions)
+    chosen = None if bool((positions < 0).any()) else rows.selection(input, positions)
     if chosen is None:
         return NotImplemented
     sources = local_shards_of(source, input.shard_dim, chosen.partition)
