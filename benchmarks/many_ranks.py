@@ -30,6 +30,7 @@ def work(rank, size, port, results):
 
     def step():
         group.exchange("a batch's outline", bytes(REPORT_BYTES))
+        group.exchange("the backward pass")
         group.exchange("whether to stop or save", False)
 
     step()

@@ -3,15 +3,18 @@
 import io
 from contextlib import redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
+import transformers as hf
 from harness import assert_same, on, stock_trainer
 from programs import loader, trained
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+from transformers.loss.loss_for_object_detection import HungarianMatcher
 
 import lockstep
 from lockstep.sharding import costs
@@ -56,6 +59,29 @@ def test_a_matcher_gets_its_line_and_per_shard_ends_the_notice(wide):
     [(weights, said)] = on("dp3", lambda make: run(make, lockstep.per_shard(matched)))
     assert_same(weights, wanted)
     assert WHOLE not in said and "cannot run" not in said
+
+
+def test_targets_in_a_list_get_the_advice_of_per_shard(monkeypatch):
+    """DETR's own matcher, with a dict of labels for each picture."""
+    backbone = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], out_features=["stage1"])
+    widths = {"d_model": 8, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "encoder_layers": 1, "decoder_layers": 1}
+    heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
+    config = hf.DetrConfig(backbone_config=backbone, num_labels=3, num_queries=100, **widths, **heads)
+
+    def collate(indices):
+        labels = [{"class_labels": torch.arange(40) % 3, "boxes": torch.rand(40, 4) / 2 + 0.2} for _ in indices]
+        return hf.BatchFeature({"pixel_values": torch.rand(len(indices), 3, 16, 16), "labels": labels})
+
+    def run(make):
+        data = DataLoader(range(48), 12, collate_fn=collate)
+        detr = partial(hf.DetrForObjectDetection, config)
+        return said_by(partial(make, precision="32-true"), lambda self, batch: self.detr(**batch).loss, data, detr=detr)
+
+    [(_, said)] = on("dp3", run)
+    assert "loss_for_object_detection.py" in said and "through lockstep.per_shard" in said, said
+    monkeypatch.setattr(HungarianMatcher, "forward", lockstep.per_shard(HungarianMatcher.forward))
+    [(_, said)] = on("dp3", run)
+    assert WHOLE not in said and "cannot run" not in said, said
 
 
 def test_a_small_gather_is_blamed_for_the_work_that_follows_it():

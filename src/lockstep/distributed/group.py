@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lockstep.distributed import buckets, pickling
-from lockstep.distributed.paths import Mark, Paths
+from lockstep.distributed.paths import Mark, Paths, describe_parting
 from lockstep.messages import UsageError
 from lockstep.sharding.memory import without_repeats
 
@@ -92,7 +92,7 @@ class Group:
             if topic == REQUEST:
                 return []
         if len(set(topics)) > 1:
-            raise UsageError(_parted(topics, places))
+            raise UsageError(describe_parting(topics, places))
         return list(values)
 
     def announce(self, kind: tuple, topic: str, where: str, size: int = 0, may_pad: bool = False) -> int:
@@ -288,7 +288,7 @@ class Group:
         if len(set(digests)) > 1:
             trails = self._exchange(tuple(map(tuple, (*trail, mark))))
             marks = next(each for each in zip(*trails, strict=False) if len({topic for topic, _ in each}) > 1)
-            raise UsageError(_parted(*zip(*marks, strict=True)))
+            raise UsageError(describe_parting(*zip(*marks, strict=True)))
         topics, places, values = columns
         return topics, places, values
 
@@ -329,18 +329,6 @@ def _transfer(send_or_receive: Callable, tensor: Tensor, carrier: dist.ProcessGr
     """As a batch of one. For a lone send or receive, NCCL would open a communicator for each pair of ranks."""
     for work in dist.batch_isend_irecv([dist.P2POp(send_or_receive, tensor, group=carrier, group_peer=peer)]):
         work.wait()
-
-
-def _parted(topics: Sequence[str], lines: Sequence[str]) -> str:
-    places = "; ".join(f"rank {rank} is at {line or topics[rank]}" for rank, line in enumerate(lines))
-    if not any(lines):
-        advice = "Call save_checkpoint, all_gather, barrier and trainer.log_dir on every rank, and not inside a step."
-    else:
-        advice = (
-            "In a step, every rank must use the batch's tensors and draw random numbers in the same order. Call "
-            "lockstep.gather_rows on a tensor before a branch on the rank reads it, and sort a set before a loop."
-        )
-    return f"The ranks took different paths: {places}. {advice}"
 
 
 current = Group()  # one per process, like torch's own default group; `rendezvous.join` replaces it

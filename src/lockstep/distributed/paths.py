@@ -10,7 +10,7 @@ agreed on. It changes only at an exchange, and so is the same on every rank.
 - A rank that leaves the path alone waits at an exchange, while the others wait at a collective. parting.py ends that.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -99,3 +99,15 @@ class Paths:
         if not self._node.has_room_for(size, may_pad):
             # A size that has varied will again, so it gets a quarter more. That keeps it a multiple of 16.
             self._node.size = size + (size // 64 * 16 + 1024) * may_pad
+
+
+def describe_parting(topics: Sequence[str], lines: Sequence[str]) -> str:
+    places = "; ".join(f"rank {rank} is at {line or topics[rank]}" for rank, line in enumerate(lines))
+    if not any(lines):
+        advice = "Call save_checkpoint, all_gather, barrier and trainer.log_dir on every rank, and not inside a step."
+    else:
+        advice = (
+            "In a step, every rank must use the batch's tensors and draw random numbers in the same order. Call "
+            "lockstep.gather_rows on a tensor before a branch on the rank reads it, and sort a set before a loop."
+        )
+    return f"The ranks took different paths: {places}. {advice}"

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lockstep.messages import notice
+from lockstep.sharding import boundary
 from lockstep.sharding.lines import library_line, user_line
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded
@@ -42,7 +44,7 @@ class Origin(NamedTuple):
     """Where the whole batch's values first came together on one device."""
 
     line: str
-    is_uncut: bool = False  # the loader gave them so, and the line is the first to use them
+    is_uncut: bool = False  # the loader joined the samples in them, and the line is the first to use them
 
 
 class WorkCounter(TorchFunctionMode):
@@ -51,15 +53,28 @@ class WorkCounter(TorchFunctionMode):
     It sees the forward pass. The backward pass repeats that on the same tensors, so the shares are the same.
     """
 
-    def __init__(self, mesh: Mesh, uncut: list[Tensor], is_mostly_uncut: bool) -> None:
+    def __init__(self, mesh: Mesh, data: object) -> None:
         super().__init__()
         self.split = 0.0  # work of one shard, and on weights
         self.whole: Counter[Origin] = Counter()
         self._mesh = mesh
-        self._is_mostly_uncut = is_mostly_uncut  # then what is gathered has come from those too
         self._origins = WeakTensorKeyDictionary()
+
+        rows = mesh.batch.rows
+        tensors = list(_tensors_in(data, skip=lambda _: False))
+        for x in tensors:
+            if not _is_split(x) and x.shape.numel() > rows:
+                self._origins[x] = Origin("")
+        # per_shard can cut a list with an item for each sample, such as a detector's targets, but not these.
+        uncut = [x for x in _tensors_in(data, skip=partial(boundary.is_rows, rows=rows)) if x in self._origins]
         for x in uncut:
             self._origins[x] = Origin("", is_uncut=True)
+        # If so, what is gathered has come from those too.
+        self._is_mostly_uncut = sum(x.nbytes for x in uncut) > sum(x.nbytes for x in tensors) / 2
+
+    @property
+    def has_whole_inputs(self) -> bool:
+        return len(self._origins) > 0
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         batch = self._mesh.batch
@@ -122,13 +137,15 @@ def _tensors(value: object) -> list[Tensor]:
     return [x for x in tree_leaves(value) if isinstance(x, Tensor) and not x.is_nested and not nn.parameter.is_lazy(x)]
 
 
-def _tensors_in(data: object, depth: int = 4) -> list[Tensor]:
+def _tensors_in(data: object, skip: Callable[[object], bool], depth: int = 4) -> Iterator[Tensor]:
     """A batch's tensors, with those that are attributes of its objects, as in a graph library's."""
-    found = _tensors(data)
-    for leaf in tree_leaves(data) if depth else ():
-        if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor | type):
-            found += _tensors_in(dict(vars(leaf)), depth - 1)
-    return found
+    for leaf in tree_leaves(data, is_leaf=skip):
+        if skip(leaf):
+            continue
+        if isinstance(leaf, Tensor):
+            yield from _tensors(leaf)
+        elif depth and hasattr(leaf, "__dict__") and not isinstance(leaf, type):
+            yield from _tensors_in(dict(vars(leaf)), skip, depth - 1)
 
 
 def _is_split(x: Tensor) -> bool:
@@ -168,11 +185,9 @@ class Costs:
         if self._batches == TIMED_BATCHES.start:
             self._started = time.perf_counter()
         if self._batches == COUNTED_BATCH and not batch.model.is_compiled:  # Dynamo would trace the counter
-            tensors = _tensors_in(data)
-            uncut = [x for x in tensors if not _is_split(x) and x.shape.numel() > batch.rows]
-            if uncut or batch.gathered:
-                is_mostly_uncut = sum(x.nbytes for x in uncut) > sum(x.nbytes for x in tensors) / 2
-                self._counter = WorkCounter(self._mesh, uncut, is_mostly_uncut)
+            counter = WorkCounter(self._mesh, data)
+            if counter.has_whole_inputs or batch.gathered:
+                self._counter = counter
 
     @contextmanager
     def counting(self) -> Iterator[None]:

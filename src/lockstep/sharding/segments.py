@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -148,7 +149,12 @@ def _sealed(mesh: Mesh) -> Iterator[None]:
     trains = torch.is_grad_enabled()
     try:
         # Outside inference mode, since inference tensors do not count writes.
-        with mesh.sync.sealed(), torch.inference_mode(False), torch.set_grad_enabled(trains):
+        with (
+            mesh.sync.sealed(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(trains),
+            enable_python_dispatcher(),  # some C++ functions fix a size that is a symbol. Their Python twins do not.
+        ):
             yield
     finally:
         batch.tensors = tensors
