@@ -151,7 +151,14 @@ def test_pinned_shards_stay_bit_for_bit_by_running_eagerly():
     assert not shapes
 
 
-def language_model(make, backend, lengths):
+SIZES = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
+LANGUAGE_MODELS = {
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, intermediate_size=16, num_key_value_heads=1)),
+}
+
+
+def language_model(make, name, backend, lengths):
     """The weights, and for each batch how many graphs the backend had got by then, and how often those had run."""
     compiled, runs, marks = [], [], []
 
@@ -159,27 +166,27 @@ def language_model(make, backend, lengths):
         compiled.append(function := torch._dynamo.lookup_backend(backend)(graph, inputs))
         return lambda *arguments: runs.append(None) or function(*arguments)
 
-    def loss(self, ids):
-        logits = self.gpt(ids).logits[:, :-1]
+    def loss(self, batch):
+        ids, mask = batch
+        result = self.lm(ids, attention_mask=mask, labels=ids.masked_fill(~mask, -100)).loss
         marks.append((len(compiled), len(runs)))
-        return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+        return result
 
     torch.compiler.reset()
     torch.manual_seed(0)
-    sizes = {"vocab_size": 9, "n_embd": 8, "n_layer": 1, "n_head": 2, "use_cache": False}
-    gpt = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0))
+    lm = LANGUAGE_MODELS[name]()
     if backend:
-        gpt.compile(backend=noting)
-    rows = [torch.randint(9, (length,)) for length in lengths for _ in range(6)]
-    return trained(make, loss, DataLoader(rows, 6), options={"max_epochs": 1}, gpt=gpt)[0], marks
+        lm.compile(backend=noting)
+    rows = [(torch.randint(9, (n,)), torch.arange(n) < n - row % 2) for n in lengths for row in range(6)]
+    return trained(make, loss, DataLoader(rows, 6), options={"max_epochs": 1}, lm=lm)[0], marks
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["dp2", "ddp2"])
-def test_code_stays_compiled_while_the_length_varies(layout):
+@pytest.mark.parametrize(("layout", "name"), [("dp2", "gpt2"), ("ddp2", "llama")])
+def test_code_stays_compiled_while_the_length_varies(layout, name):
     lengths = [*range(7, 23), 3, 2, 30]
-    [(wanted, _)] = on("dp1", partial(language_model, backend=None, lengths=lengths))
-    for weights, marks in on(layout, lambda make: language_model(make, "aot_eager", lengths)):
+    [(wanted, _)] = on("dp1", lambda make: language_model(make, name, None, lengths))
+    for weights, marks in on(layout, lambda make: language_model(make, name, "aot_eager", lengths)):
         assert_same(weights, wanted)
         graphs, runs = torch.tensor(marks)[5:16].diff(dim=0).T.tolist()
         assert not any(graphs)
