@@ -197,10 +197,13 @@ class Group:
         """Every rank's tensor, bit for bit, stacked. They are contiguous, of one shape, and not empty."""
         with torch.inference_mode(False):
             received = tensor.new_empty(self.size, *tensor.shape)
+            rows = received.view(self.size, -1).view(torch.uint8)
+            own = tensor.view(-1).view(torch.uint8)
             with self.collective(tensor):
-                ALL_GATHER(
-                    received.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8), self._carrier(tensor)
-                )
+                if tensor.is_cpu:  # gloo works on a list either way
+                    dist.all_gather(list(rows), own, self._for_host)
+                else:  # with a list, NCCL would launch a copy for each rank
+                    ALL_GATHER(rows.view(-1), own, self.torch_group)
         return received
 
     def transfer(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
