@@ -49,6 +49,8 @@ DRAWS = {
     "dropout in half precision": lambda x: F.dropout(x.half(), 0.3),
     "dropout in double precision": lambda x: F.dropout(x.double(), 0.3),
     "dropout in place": lambda x: F.dropout(x * 2, 0.3, inplace=True),
+    "dropout with time first": lambda x: F.dropout(x.view(8, 25, -1).transpose(0, 1).contiguous(), 0.3),
+    "noise with time first in memory": lambda x: torch.randn_like(x.T.contiguous().T) * x,
     "noise": lambda x: x * torch.randn_like(x) + torch.rand_like(x),
     "flash attention": attended("FLASH_ATTENTION", torch.half),
     "efficient attention": attended("EFFICIENT_ATTENTION", torch.float32),
@@ -106,6 +108,19 @@ def test_one_rank_of_64_does_what_stock_ddps_does():
     for count, limit in {"flops": 1.15, "attention": 1.15, "drawn": 1.3, "memory": 1.3}.items():
         assert 0 < ours[count] <= limit * stock[count], count
     assert 0 < our_norms["kernels"] <= 1.2 * stock_norms["kernels"]
+
+
+@counted
+def test_dropout_with_time_first_takes_the_same_memory_on_more_ranks():
+    def loss(net, x):
+        return net(x.transpose(0, 1).contiguous()).sum()
+
+    def memory(ranks):
+        net = nn.Sequential(nn.Linear(128, 128), nn.Dropout())
+        return under_lockstep(Program(net, (torch.rand(8, 256, 128),), loss), ranks)["memory"]
+
+    of_few, of_many = in_new_process(lambda: (memory(2), memory(16)))
+    assert of_many <= 1.1 * of_few
 
 
 @counted

@@ -93,6 +93,17 @@ def test_a_small_gather_is_blamed_for_the_work_that_follows_it():
     assert line_of(step, 1) in said
 
 
+def test_weights_that_are_repeated_for_each_sample_get_their_line(wide):
+    """As DeBERTa's relative positions. Nothing is gathered until the backward pass."""
+
+    def step(self, batch):
+        keys = self.wide.weight.repeat(len(batch[0]), 100, 1)
+        return torch.bmm(keys, batch[0][:, :, None]).mean()
+
+    [(_, said)] = on("dp2", lambda make: said_by(make, step, wide=wide))
+    assert line_of(step, 2) in said
+
+
 def test_a_contrastive_loss_on_small_embeddings_is_not_worth_a_notice():
     def step(self, batch):
         z = self.wide(batch[0]).view(len(batch[0]), 3, -1).sin().mean(2)

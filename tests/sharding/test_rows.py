@@ -87,8 +87,9 @@ def results(function, mesh=None):
         value = function(x)
         return value.detach(), torch.autograd.grad(weighted_sum(value), x)[0]
     with one_batch(mesh):
+        rows = sharded(x, mesh)
         before = mesh.batch.gathered
-        value = function(sharded(x, mesh))
+        value = function(rows)
         gathered = mesh.batch.gathered - before
         return (full_tensor(value).detach(), torch.autograd.grad(weighted_sum(value), x)[0]), gathered
 

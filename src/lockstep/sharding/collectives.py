@@ -248,6 +248,7 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, dim: int, partition: Partition) -> tuple:
         _note_place(ctx, partition.mesh)
+        partition.mesh.batch.gathered += x.numel()  # as its gradient will be. The cause is here, so it counts here.
         ctx.dim = dim
         ctx.partition = partition
         return tuple(shard.detach() for shard in partition.local_slices(x, dim))

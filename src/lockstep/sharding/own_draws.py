@@ -25,6 +25,7 @@ BLOCK = 256  # threads
 WORDS = 4  # counts that a thread takes at once
 VECTOR_BYTES = 16  # that a thread fills at once
 VECTOR = 8  # elements. With a length that is no multiple of this, dropout may take another kernel.
+ROUNDS_IN_PIECE = 8  # about 80 MB on an H100
 LARGEST_KERNEL = 2**31  # torch splits a larger draw, or indexes it in another way
 
 Fill = Callable[[Tensor], Tensor]  # makes a draw for a blank tensor
@@ -99,7 +100,7 @@ def draw(name: str, fill: Fill, x: Sharded, dtype: torch.dtype) -> Sharded | Non
     """The draw of the kernel `name`, for a blank of `x`'s form and of this dtype. None if it must be made whole."""
     partition = x.partition
     mesh = partition.mesh
-    order = _order_with_rows_outermost(x)
+    order = _dense_order(x)
     if name not in _PROBES or x.device.type != "cuda" or order is None or not dtype.is_floating_point:
         return None
     mesh.sync.check_unsealed()  # a compiled segment would not move the generator
@@ -113,23 +114,47 @@ def draw(name: str, fill: Fill, x: Sharded, dtype: torch.dtype) -> Sharded | Non
         return None
 
     source = generator_of(x.device)
-    row = total // partition.length
-    shards = []
-    for start, shard in zip(partition.starts, x.local_shards, strict=True):
-        drawn = kernel.draw(fill, start * row, shard.numel(), source, shard.device)
-        shards.append(drawn.as_strided(shard.shape, strides.dense(shard.shape, order)).clone())
+    outermost = next(dim for dim in order if x.shape[dim] != 1)
+
+    def stretch(start: int, length: int, device: torch.device) -> Tensor:
+        """That part of the whole draw, along its outermost dimension."""
+        shape = list(x.shape)
+        shape[outermost] = length
+        step = total // x.shape[outermost]
+        drawn = kernel.draw(fill, start * step, length * step, source, device)
+        return drawn.as_strided(shape, strides.dense(shape, order))
+
+    if outermost != x.shard_dim:
+        shards = _by_pieces(stretch, x, outermost, ROUNDS_IN_PIECE * kernel.threads * kernel.width)
+    elif partition.in_order:
+        places = zip(partition.starts, partition.local_extents, x.local_shards, strict=True)
+        shards = [stretch(start, extent, shard.device).clone() for start, extent, shard in places]
+    else:
+        return None
     source.set_offset(source.get_offset() + kernel.counts_for(total))
     return from_local(shards, x.shard_dim, partition, order)
 
 
-def _order_with_rows_outermost(x: Sharded) -> list[int] | None:
-    """The dimensions in memory, if each shard is one stretch of the whole."""
+def _by_pieces(
+    stretch: Callable[[int, int, torch.device], Tensor], x: Sharded, outermost: int, elements: int
+) -> list[Tensor]:
+    """If time comes before the batch in memory, every round has some of a shard's rows. So all must be drawn, but the
+    whole need not be held at once."""
+    end = x.shape[outermost]
+    length = max(1, elements * end // x.shape.numel())
+    pieces = []
+    for start in range(0, end, length):
+        drawn = stretch(start, min(length, end - start), x.device)
+        pieces.append([own.clone() for own in x.partition.local_slices(drawn, x.shard_dim)])
+    return [torch.cat(of_shard, outermost) for of_shard in zip(*pieces, strict=True)]
+
+
+def _dense_order(x: Sharded) -> list[int] | None:
+    """The dimensions in memory, or None if the whole has gaps or repeats."""
     steps = x.strides or strides.dense(x.shape, range(x.ndim))
     order = strides.order_of(steps)
     dense = strides.dense(x.shape, order)
-    long_dims = [dim for dim in order if x.shape[dim] != 1]
-    is_dense = all(steps[dim] == dense[dim] for dim in long_dims)
-    return order if is_dense and x.partition.in_order and long_dims[:1] == [x.shard_dim] else None
+    return order if all(steps[dim] == dense[dim] for dim in order if x.shape[dim] != 1) else None
 
 
 def _is_reachable(mesh: Mesh, name: str, dtype: torch.dtype, home: torch.device, device: torch.device) -> bool:
