@@ -91,7 +91,6 @@ def _run(func: Callable, input: Tensor, *args: object) -> tuple[Tensor, ...]:
     if not (call.has_dropout and input.is_cuda):
         return func(input, *args)
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "RNN module weights are not part"
-        )  # one layer's are not, and cuDNN copies them
+        # One layer's weights are not a buffer of their own, so cuDNN copies them.
+        warnings.filterwarnings("ignore", "RNN module weights are not part")
         return layer_by_layer(func, call)
