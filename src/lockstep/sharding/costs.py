@@ -17,7 +17,7 @@ from lockstep.messages import notice
 from lockstep.sharding import boundary
 from lockstep.sharding.lines import library_line, user_line
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded
+from lockstep.sharding.tensor import Sharded, natively
 
 COUNTED_BATCH = 3
 LARGEST_SHARE = 0.1  # of a device's work
@@ -80,20 +80,22 @@ class WorkCounter(TorchFunctionMode):
         batch = self._mesh.batch
         before = batch.gathered
         result = func(*args, **kwargs or {})
-        gathered = batch.gathered - before
-        outputs = _tensors(args[:1] if result is None else result)
-        if not outputs and not gathered:
-            return result
+        with natively():  # a subclass, such as the result of `lockstep.summed`, must not notice the questions
+            inputs = _tensors((args, kwargs))
+            outputs = _tensors(args[:1] if result is None else result)
+            if outputs or batch.gathered != before:
+                self._count(getattr(func, "__name__", ""), inputs, outputs, batch.gathered - before)
+        return result
 
-        inputs = _tensors((args, kwargs))
+    def _count(self, name: str, inputs: list[Tensor], outputs: list[Tensor], gathered: int) -> None:
         known = [self._origins[x] for x in inputs if x in self._origins]
         origin = known[0] if known else None
         if gathered and (origin is None or not origin.is_uncut):
             origin = Origin(_line(), self._is_mostly_uncut)
         elif origin is not None and not origin.line:
             origin = origin._replace(line=_line())
-        work = _work(getattr(func, "__name__", ""), inputs, outputs)
-        if batch.in_per_shard:
+        work = _work(name, inputs, outputs)
+        if self._mesh.batch.in_per_shard:
             self.split += work / len(self._mesh.local_ids)
         elif any(map(_is_split, outputs)) or (not gathered and any(map(_is_split, inputs))):
             self.split += work / self._mesh.shard_count
@@ -105,7 +107,6 @@ class WorkCounter(TorchFunctionMode):
             self.whole[origin] += work + gathered
             for x in [*outputs, *(x for x in inputs if type(x) is Sharded and x.replicated is not None)]:
                 self._origins[x] = origin
-        return result
 
     def report(self) -> None:
         whole = self.whole.total()
@@ -152,9 +153,13 @@ def _is_split(x: Tensor) -> bool:
     return type(x) is Sharded and x.replicated is None
 
 
+def _is_view(x: Tensor) -> bool:
+    return x.source is not None if isinstance(x, Sharded) else x._is_view()
+
+
 def _work(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """A call's work on tensors of the whole shapes, roughly."""
-    if not outputs or (outputs[0]._is_view() and not name.endswith("_")):
+    if not outputs or (_is_view(outputs[0]) and not name.endswith("_")):
         return 0
     written = sum(x.shape.numel() for x in outputs)
     read = sum(x.shape.numel() for x in inputs if not isinstance(x, nn.Parameter))
