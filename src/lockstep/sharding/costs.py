@@ -153,13 +153,13 @@ def _is_split(x: Tensor) -> bool:
     return type(x) is Sharded and x.replicated is None
 
 
-def _is_view(x: Tensor) -> bool:
+def _shares_memory(x: Tensor) -> bool:
     return x.source is not None if isinstance(x, Sharded) else x._is_view()
 
 
 def _work(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """A call's work on tensors of the whole shapes, roughly."""
-    if not outputs or (_is_view(outputs[0]) and not name.endswith("_")):
+    if not outputs or (_shares_memory(outputs[0]) and not name.endswith("_")):
         return 0
     written = sum(x.shape.numel() for x in outputs)
     read = sum(x.shape.numel() for x in inputs if not isinstance(x, nn.Parameter))
