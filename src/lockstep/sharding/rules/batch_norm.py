@@ -98,7 +98,7 @@ def _training(
     # Those kernels are CUDA's alone. They divide by each shard's count, and keep counts in the statistics' dtype.
     wide = torch.promote_types(x.dtype, torch.float32)
     is_wide = all(each is None or each.dtype == wide for each in (weight, bias, running_mean, running_var))
-    is_fused = x.device.type == "cuda" and is_wide and partition.fewest > 0 and eps > 0
+    is_fused = all(shard.is_cuda for shard in x.local_shards) and is_wide and partition.fewest > 0 and eps > 0
     per_row = x.shape.numel() // (x.shape[1] * partition.length)
     settings = _Settings(x.shard_dim, partition, per_row, running_mean, running_var, momentum, eps, is_fused)
     return from_local(list(_BatchNorm.apply(settings, weight, bias, *x.local_shards)), x.shard_dim, partition)
