@@ -18,6 +18,7 @@ from lockstep.sharding import collectives, identity, peeking, transport, views
 from lockstep.sharding.batch_state import Name
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.plans import Layout
 from lockstep.sharding.tensor import Sharded, wrap
 
 T = TypeVar("T")
@@ -52,8 +53,9 @@ def release(mesh: Mesh) -> dict[Name, Sharded]:
     batch = mesh.batch
     if mesh.peers is None:
         return alive(mesh)
+    # Detached, since the shards' graph can lead to other tensors, such as an input's gradient.
     remains = {
-        name: (weakref.ref(x), x.local_shards, (x.shard_dim, x.partition, x.shape, x.strides))
+        name: (weakref.ref(x), [shard.detach() for shard in x.local_shards], _layout_of(x))
         for name, x in batch.held.items()
         if type(x) is Sharded and x.replicated is None
     }
@@ -62,10 +64,14 @@ def release(mesh: Mesh) -> dict[Name, Sharded]:
     for name, (reference, shards, layout) in remains.items():
         x = reference()
         if x is None:
-            batch.held[name] = wrap([shard.detach() for shard in shards], *layout)
+            batch.held[name] = wrap(shards, *layout)
         else:
             batch.held[name] = survivors[name] = x
     return survivors
+
+
+def _layout_of(x: Sharded) -> Layout:
+    return Layout(x.shard_dim, x.partition, x.shape, x.strides)
 
 
 def touch(tensors: Sequence[Sharded]) -> None:
