@@ -1,5 +1,6 @@
 """The shipped experiments, and options that make each small enough for a test."""
 
+import tiny_decoder
 import tiny_encoder
 from harness import ROOT
 
@@ -12,6 +13,8 @@ TINY_DETECTOR = (
 
 
 def made_small(name, folder):
+    if name == "lora":
+        return f"model.name={tiny_decoder.save(folder)}", "data.max_length=56", "model.max_new_tokens=3"
     if name == "text_classifier":
         return f"model.encoder={tiny_encoder.save(folder)}", "data.max_length=16"
     return ("model.channels=4", "model.steps=3") if name == "diffusion" else TINY_DETECTOR * name.startswith("faster")

@@ -48,7 +48,7 @@ def test_the_guides_model_learns_predicts_and_agrees_across_strategies(tmp_path)
 @pytest.mark.slow
 def test_a_hugging_face_models_padded_loss_is_that_of_one_device_with_nothing_declared(tmp_path):
     transformers = pytest.importorskip("transformers")
-    save_files((DOCS / "hugging-face.md").read_text(), tmp_path)
+    shutil.copytree(Path(__file__).parent / "data" / "own_language_model", tmp_path, dirs_exist_ok=True)
     sizes = {"vocab_size": 384, "n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 1, "eos_token_id": 1}
     config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
@@ -65,7 +65,7 @@ def test_a_hugging_face_models_padded_loss_is_that_of_one_device_with_nothing_de
     evaluate("ckpt_path=single1/checkpoints/best.ckpt", "output_dir=eval", cwd=tmp_path, HF_HUB_OFFLINE="1").succeeds()
     assert metrics(tmp_path / "eval") == pytest.approx(metrics(tmp_path / "single1"), abs=1e-5)
 
-    saving = last_snippet("hugging-face.md").replace("outputs/a", "single1")
+    saving = (tmp_path / "save.py").read_text().replace("outputs/a", "single1")
     Job(lambda _: exec(saving, {}) or 0, cwd=tmp_path).succeeds()
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "my-model")
     assert saved("xy").input_ids == transformers.ByT5Tokenizer()("xy").input_ids

@@ -20,7 +20,7 @@ USAGE = """usage: lockstep COMMAND [options]
   rerun    repeat a run, or a sweep's trial, in a new folder
   compare  show how runs differ, with their metrics and curves
   verify   check that an experiment computes the same on one device, dp and ddp
-  export   write a model as an ONNX or torch.export file
+  export   write a model as an ONNX or torch.export file, or as a Hugging Face folder
   new      start a project of your own
 
 `lockstep COMMAND --help` says more. `lockstep --version` prints the version."""

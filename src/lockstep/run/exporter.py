@@ -1,7 +1,9 @@
-"""A model as a file that runs without Lockstep: ONNX, or a `torch.export` program."""
+"""A model as a file that runs without Lockstep: ONNX, or a `torch.export` program. Or else as a folder."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 Inputs = tuple[Tensor, ...]
+TOLERANCE = 1e-4  # of an output's largest value
 
 
 class Exporter:
@@ -59,14 +62,35 @@ class Exporter:
         return exported.model_proto.SerializeToString()
 
     def difference(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-        """The largest gap between a file's outputs and the model's, as a share of that output's largest value."""
-        gaps = []
-        for own, wanted in zip(found.values(), expected.values(), strict=True):
-            if own.shape != wanted.shape:
-                return torch.inf
-            if not wanted.is_floating_point():
-                gaps.append(0.0 if torch.equal(own, wanted) else torch.inf)
-            elif (differing := own != wanted).any():  # so that a -inf in both, as in masked logits, is no gap
-                scale = wanted.nan_to_num(0, 0, 0).abs().max()
-                gaps.append(float(((own - wanted)[differing].abs() / scale).nan_to_num(torch.inf, torch.inf).max()))
-        return max(gaps, default=0.0)
+        """How far a file's outputs are from the model's."""
+        return largest_gap(found, expected)
+
+
+class FolderExporter(ABC):
+    """What `exporter()` returns for a model that is written as a folder, in the format of another library."""
+
+    @abstractmethod
+    def outputs(self) -> dict[str, Tensor]:
+        """What the model gives for some made-up inputs."""
+
+    @abstractmethod
+    def write(self, folder: Path, merge: bool) -> None:
+        """Fill the empty `folder`. `merge` is the command's option: the whole model, and not only its adapters."""
+
+    @abstractmethod
+    def outputs_of(self, folder: Path, merge: bool) -> dict[str, Tensor]:
+        """Load `folder` as its user would, and give its outputs for the same inputs."""
+
+
+def largest_gap(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    """The largest gap between two sets of outputs, as a share of the expected output's largest value."""
+    gaps = []
+    for own, wanted in zip(found.values(), expected.values(), strict=True):
+        if own.shape != wanted.shape:
+            return torch.inf
+        if not wanted.is_floating_point():
+            gaps.append(0.0 if torch.equal(own, wanted) else torch.inf)
+        elif (differing := own != wanted).any():  # so that a -inf in both, as in masked logits, is no gap
+            scale = wanted.nan_to_num(0, 0, 0).abs().max()
+            gaps.append(float(((own - wanted)[differing].abs() / scale).nan_to_num(torch.inf, torch.inf).max()))
+    return max(gaps, default=0.0)

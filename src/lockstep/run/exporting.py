@@ -11,42 +11,63 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.config import build, options
+from lockstep.config import build, objects, options
 from lockstep.config.options import Request
 from lockstep.config.settings import Config, flatten
 from lockstep.files import write_atomically
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run.evaluation import with_stored_config
-from lockstep.run.exporter import Exporter, Inputs
+from lockstep.run.export_folder import export_folder
+from lockstep.run.exporter import TOLERANCE, Exporter, FolderExporter, Inputs
 from lockstep.run.loading import load
 from lockstep.run_folder import stored
 from lockstep.run_folder.secrets import REDACTED
 
 EXAMPLE_ROWS = 3
 CHECKED_ROWS = (1, 2, 7)  # other batch sizes than the example's, to show that the size is free
-TOLERANCE = 1e-4  # of an output's largest value
 METADATA = "lockstep.json"
 ONNX_BYTES = 2**31  # protobuf's limit
 
 
 @torch.no_grad()
-def export(own: Config, request: Request, output: Path, description: Path) -> None:
+def export(own: Config, request: Request, output: Path, description: Path | None, merge: bool) -> None:
+    """`output` is a file if it has a `description`, and else a folder."""
     checkpoint = stored.read(own["ckpt_path"])
     trained = checkpoint["lockstep"]["config"]
     config = with_stored_config(own, trained, request)
+    model = load(own["ckpt_path"], own["trust"], _given_again(config, trained, request))
+    exporter = _exporter(model)
+    name = type(model).__name__
+    if isinstance(exporter, FolderExporter):
+        if description is not None:
+            raise UsageError(f"{name} is exported as a folder. Name one, such as output={output.with_suffix('')}.")
+        export_folder(exporter, output, merge)
+    elif description is None:
+        raise UsageError(f"{name} is exported as a file: output=model.onnx, or output=model.pt2 for torch.export.")
+    else:
+        _export_file(model, exporter, build.data(config, stored.data_state(checkpoint)), output, description)
+
+
+def _given_again(config: Config, trained: Config, request: Request) -> Config:
+    """The only options that may change: secrets, and the model's `locations`, which say where its base model is."""
     before = flatten(trained.get("model"), "model.")
-    given_again = {key: value for key, value in flatten(config).items() if REDACTED in str(before.get(key))}
+    model_class = objects.locate("model", str(before.get("model._target_")))
+    locations = [f"model.{name}" for name in getattr(model_class, "locations", ())]
+    given = {
+        key: value for key, value in flatten(config).items() if key in locations or REDACTED in str(before.get(key))
+    }
     for key in map(options.key_of, request.on_stored_config):
-        if options.root_of(key) == "model" and key not in given_again:
+        if options.root_of(key) == "model" and key not in given:
             raise UsageError(f"The model is exported as it was trained. Leave {key} out.")
-    model = load(own["ckpt_path"], own["trust"], given_again)
-    data = build.data(config, stored.data_state(checkpoint))
+    return given
+
+
+def _export_file(model: pl.LightningModule, exporter: Exporter, data: Any, output: Path, description: Path) -> None:
     is_onnx, was_double = output.suffix.lower() == ".onnx", model.dtype == torch.float64
     if is_onnx and was_double:
         notice("Exporting in float32, since ONNX Runtime lacks many operations in float64.")
         model.float()
-    exporter = _exporter(model)
     rows = _example_rows(model, exporter, data)
     if was_double:
         rows = tuple(each.to(model.dtype) if each.is_floating_point() else each for each in rows)
@@ -68,7 +89,7 @@ def export(own: Config, request: Request, output: Path, description: Path) -> No
     )
 
 
-def _exporter(model: Any) -> Exporter:
+def _exporter(model: Any) -> Exporter | FolderExporter:
     if hasattr(model, "exporter"):
         return model.exporter()
     if not is_overridden("forward", model):

@@ -31,6 +31,7 @@ class Sheet:
     delimiter: str | None = None
     types: dict[str, str] = field(default_factory=dict)  # what a Parquet file says that its columns hold
     stored_numbers: dict[str, np.ndarray] = field(default_factory=dict)  # which cells are `StoredNumber`s
+    nested: dict[str, int] = field(default_factory=dict)  # a column's first line with a list or an object, read as ""
 
     @classmethod
     def of(cls, path: Path, header: list[str], raw: list[pa.ChunkedArray], lines: np.ndarray) -> "Sheet":

@@ -39,6 +39,8 @@ def read_parquet(path: Path, in_seconds: bool) -> Sheet:
     for each in table.schema:
         kind = "number" if _is_number(each.type) else "dates" if pa.types.is_temporal(each.type) else "text"
         sheet.types[plain_name(each.name)] = kind
+        if pa.types.is_nested(each.type):
+            sheet.nested[plain_name(each.name)] = 1
     # Parquet keeps pandas' categories only if they are text. For others, and for the index, pandas leaves a note.
     described = table.schema.pandas_metadata or {}
     categories = [each for each in described.get("columns", ()) if each.get("pandas_type") == "categorical"]
@@ -140,13 +142,19 @@ def is_json(opened: Opener) -> bool:
 def read_json(path: Path, opened: Opener) -> Sheet:
     """An object for each row: one on each line, or all in one list. A key that a row lacks is an empty cell."""
     keys: dict[str, None] = {}
-    for count, (_, row) in enumerate(_objects(path, opened), 1):
+    nested: dict[str, int] = {}
+    for count, (line, row) in enumerate(_objects(path, opened), 1):
         keys.update(dict.fromkeys(row))
+        for key, value in row.items():
+            if isinstance(value, list | dict):
+                nested.setdefault(key, line)
         check_size(path, count, len(keys))
-    if count == 1 and any(isinstance(value, list | dict) for value in row.values()):
+    if count == 1 and nested:
         raise UsageError(f"{path} holds one JSON object. Write one for each row, as pandas does with orient='records'.")
     rows = ((line, [_json_cell(row.get(key)) for key in keys]) for line, row in _objects(path, opened))
-    return as_sheet(path, list(keys), rows, has_types=True)
+    sheet = as_sheet(path, list(keys), rows, has_types=True)
+    sheet.nested = {plain_name(key): line for key, line in nested.items()}
+    return sheet
 
 
 def _objects(path: Path, opened: Opener) -> Iterator[tuple[int, dict]]:

@@ -1,0 +1,147 @@
+"""A table with a column of prompts and a column of their answers."""
+
+import hashlib
+import json
+import random
+from itertools import product
+from typing import Any, TypedDict, cast
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from lockstep import UsageError, extras, notice
+from lockstep.seen import SPLITS, fingerprints
+from lockstep.splits import copy_groups
+from lockstep_examples.data.table_cells import Cells
+from lockstep_examples.data.table_columns import require
+from lockstep_examples.data.table_layout import plain_name
+from lockstep_examples.data.table_sheet import TEXT, Sheet
+from lockstep_examples.data.table_source import TableSource
+from lockstep_examples.hugging_face.base_model import fetch_architecture, positions_of
+from lockstep_examples.hugging_face.chat import Chat, Example, fetch_tokenizer
+
+ORDERS = 200  # rows of the default data
+
+
+class Batch(TypedDict):
+    input_ids: Tensor  # each prompt with its answer
+    attention_mask: Tensor
+    labels: Tensor
+    answer_tokens: int  # how many of the labels count
+    prompt_ids: Tensor  # the prompts alone
+    prompt_mask: Tensor
+
+
+class PromptTable(TableSource):
+    """configs/data/prompt_table.yaml has the options."""
+
+    gives = "prompts and answers"
+
+    def __init__(
+        self, path: str | None, prompt: str, answer: str, model: str, max_length: int = 512, **kwargs: Any
+    ) -> None:
+        super().__init__(path, answer, **kwargs)
+        extras.require("lora", "transformers", "peft", purpose="Fine-tuning a language model")
+        self.prompt = plain_name(prompt)
+        self.model = str(model)
+        self.max_length = max_length
+        if self.prompt == self.target or max_length < 2:
+            raise UsageError("data.prompt and data.answer must be two columns, and data.max_length at least 2.")
+        # Stored in the checkpoint, so that a model which changes on the hub cannot change the tokens.
+        self.architecture = ""
+        self.tokenizer = ""
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self.model_args()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.architecture = state_dict["architecture"]
+        self.tokenizer = state_dict["tokenizer"]
+
+    def model_args(self) -> dict[str, Any]:
+        return {"architecture": self.architecture, "tokenizer": self.tokenizer}
+
+    def identifiers(self, split: str) -> dict[str, list[str]]:
+        return super().identifiers(split) | {"prompt": [self._prompts[row] for row in self.rows[split]]}
+
+    def first_texts(self, split: str, count: int) -> tuple[list[str], list[str]]:
+        """The first prompts of a split, and their answers."""
+        rows = self.rows[split][:count]
+        return [self._prompts[row] for row in rows], [self._answers[row] for row in rows]
+
+    def load_table(self) -> dict[str, Any]:
+        is_new = not self.tokenizer
+        sheet = _orders() if self.path is None else self.read([self.prompt], not is_new, self.prompt)
+        cells = Cells(sheet, self.missing)
+        self._prompts = self._texts(cells, self.prompt, "data.prompt")
+        if is_new or self.target in sheet.columns:
+            self._answers = self._texts(cells, self.target, "data.answer")
+        else:
+            self._answers = [""] * len(self._prompts)
+
+        # Only an empty cell is no answer. "None", "NA" and "-" are texts like any other.
+        answered = np.flatnonzero([bool(answer) for answer in self._answers])
+        notice(f"Read {len(self._prompts):,} prompts, of which {len(answered):,} have an answer.")
+        keys = fingerprints(map(plain_name, self._prompts))
+        digest = hashlib.sha256(fingerprints(self._prompts + self._answers).tobytes()).hexdigest()
+        if is_new:
+            self.draw_rows(cells, answered, copy_groups(keys[answered]))
+            self.architecture = fetch_architecture(self.model)
+            self.tokenizer = fetch_tokenizer(self.model)
+        self.rows = self.settle_rows(cells, keys, digest, answered)
+        if self.path is not None:  # with no file of the user's to line up with, the test rows are predicted
+            self.rows["predict"] = np.arange(len(self._prompts))
+        self.keep_for_predictions(sheet, [self.prompt])
+
+        self.chat = Chat(self.tokenizer)
+        examples = self._cut(self.chat.encode(self._prompts, self._answers))
+        for name in self.rows.keys() & SPLITS:
+            self.rows[name] = self.rows[name][[len(examples[row].answer) > 0 for row in self.rows[name]]]
+        return {name: [examples[row] for row in rows] for name, rows in self.rows.items()}
+
+    def collate(self, samples: list[Example]) -> Batch:
+        count = {"answer_tokens": sum(len(sample.answer) for sample in samples)}
+        return cast(Batch, self.chat.for_learning(samples) | self.chat.for_answering(samples) | count)
+
+    def _texts(self, cells: Cells, name: str, option: str) -> list[str]:
+        require(cells, name, f"{option} names")
+        if name in cells.sheet.nested:
+            raise UsageError(
+                f"In row {cells.sheet.nested[name]} of {self.path}, '{name}' is a list or an object, and {option} "
+                "needs a text. Give each row one prompt and one answer, as strings; json.dumps makes one of an object."
+            )
+        return cells.sheet.columns[name].to_pylist()
+
+    def _cut(self, examples: list[Example]) -> list[Example]:
+        """An answer that is cut loses the end of its turn too, so the model does not learn to stop there."""
+        limit = min(self.max_length, positions_of(self.architecture) or self.max_length)
+        cut = [Example(prompt, answer[: max(0, limit - len(prompt))]) for prompt, answer in examples]
+        before = np.array([len(example.answer) for example in examples])
+        after = np.array([len(example.answer) for example in cut])
+        remedy = "Raise data.max_length." if limit == self.max_length else "The model takes no more."
+        if before.any() and not after.any():
+            raise UsageError(f"Every prompt with its template fills all {limit} tokens, and leaves no answer. {remedy}")
+        if (after < before).any():
+            emptied = np.count_nonzero(before) - np.count_nonzero(after)
+            notice(
+                f"Rows of more than {limit} tokens: {(after < before).sum():,}. Their answers are cut, and {emptied:,} "
+                f"with nothing left are neither trained on nor scored. {remedy}"
+            )
+        return cut
+
+
+def _orders() -> Sheet:
+    """Orders in words, to be answered in JSON."""
+    notice("data.path is not set, so the prompts are made-up orders, and the answers the same in JSON.")
+    names = ("Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
+    counts = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "a dozen": 12}
+    items = ("lamp", "mug", "chair", "pencil", "towel", "candle", "plate", "basket", "ladder", "kettle")
+    sentences = ("{name} wants {things}.", "Send {things} to {name}.", "This is {name}. Can I have {things}?")
+    prompts = []
+    answers = []
+    for name, count, item, sentence in random.Random(0).sample(list(product(names, counts, items, sentences)), ORDERS):
+        prompts.append(sentence.format(name=name, things=f"{count} {item}s"))
+        answers.append(json.dumps({"name": name, "item": item, "count": counts[count]}))
+    return Sheet({"prompt": pa.array(prompts, TEXT), "answer": pa.array(answers, TEXT)}, np.arange(ORDERS) + 1, {})
