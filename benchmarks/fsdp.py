@@ -1,13 +1,21 @@
-"""fsdp's memory against ddp's, and its time against a bare FSDP2 loop's. Uses GPUs if there are enough.
+"""fsdp's host memory against ddp's, and its time against a bare FSDP2 loop's. Times use GPUs if there are enough.
 
-    python benchmarks/fsdp.py [--ranks 4] [--width 2048] [--depth 12]
+    python benchmarks/fsdp.py [--ranks 4] [--width 2048] [--depth 12] [--only memory]
 
-The defaults make 201 million parameters. On CPUs, allow 24 GB for them.
+Memory is each CPU rank's peak beyond its imports, over a train.py that trains, saves and tests, and a second one that
+resumes it. The defaults make 201 million parameters, for which ddp needs about 20 GB, and the disk 10 GB.
 """
 
 import argparse
+import atexit
+import json
+import os
 import resource
+import subprocess
+import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytorch_lightning as pl
@@ -19,8 +27,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
-from lockstep.distributed.fsdp.model import give_back_freed_memory
+from lockstep.distributed.fsdp.host_memory import keep_out_of_the_heap
 
+MOST_OF_DDP = {"the first rank": 0.75, "the other ranks": 0.4}
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -34,31 +43,64 @@ class Block(nn.Module):
 
 
 class Stack(pl.LightningModule):
-    def __init__(self, options):
+    def __init__(self, width, depth):
         super().__init__()
         torch.manual_seed(0)
-        self.blocks = nn.Sequential(*(Block(options.width) for _ in range(options.depth)))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
 
     def forward(self, rows):
         return self.blocks(rows).square().mean()
 
     def training_step(self, batch, batch_idx):
-        return self(batch[0])
+        loss = self(batch[0])
+        self.log("train/loss", loss)
+        return loss
 
     def on_train_batch_end(self, outputs, *_):
         self.last_loss = outputs["loss"]
 
-    def on_train_end(self):
-        self.peak = peak_memory(self.device)
+    def test_step(self, batch, batch_idx):
+        self.log("test/loss", self(batch[0]))
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
 
 
-def peak_memory(device):
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+class Rows(lockstep.DataModule):
+    """The first of this file's objects that train.py makes. From then on it watches the rank's memory."""
+
+    def __init__(self, width, reports, **kwargs):
+        super().__init__(**kwargs)
+        self.width = width
+        atexit.register(report_peak, Path(reports, os.environ["LOCAL_RANK"]), psutil.Process().memory_info().rss)
+
+    def load(self):
+        rows = torch.randn(3 * self.batch_size, self.width, generator=torch.Generator().manual_seed(1))
+        return {"train": TensorDataset(rows[self.batch_size :]), "test": TensorDataset(rows[: self.batch_size])}
+
+
+def report_peak(file, before):
+    with file.open("a") as lines:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before, file=lines)
+
+
+def peaks_under(strategy, options):
+    """In MB, for the first rank and the largest of the others. Also the test's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, Path(__file__).parents[1] / "train.py", f"output_dir={folder}/run", "resume=true"]
+        command += [f"strategy={strategy}", "trainer.accelerator=cpu", f"trainer.devices={options.ranks}"]
+        command += ["~model", "+model._target_=fsdp.Stack", f"+model.width={options.width}"]
+        command += [f"+model.depth={options.depth}", "data._target_=fsdp.Rows", f"+data.width={options.width}"]
+        command += [f"+data.reports={folder}", f"data.batch_size={options.ranks * options.rows}"]
+        command += ["callbacks=[checkpoints]", "monitor.key=train/loss", "monitor.mode=min"]
+        for epochs in (1, 2):
+            environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+            job = subprocess.run([*command, f"trainer.max_epochs={epochs}"], env=environment, capture_output=True)
+            if job.returncode:
+                raise SystemExit(job.stderr.decode())
+        first, *others = (max(map(int, Path(folder, str(rank)).read_text().split())) for rank in range(options.ranks))
+        loss = json.loads(Path(folder, "run", "metrics.json").read_text())["test/loss"]
+    return {"the first rank": first / 1e6, "the other ranks": max(others) / 1e6, "loss": loss}
 
 
 def data(spec, options):
@@ -68,16 +110,15 @@ def data(spec, options):
 
 def trainer_side(spec, options, strategy):
     device, rows = spec.own_devices[0], data(spec, options)
-    before = psutil.Process().memory_info().rss if device.type == "cpu" else 0
-    model, placement = Stack(options), {"accelerator": device.type, "devices": spec.size}
+    model, placement = Stack(options.width, options.depth), {"accelerator": device.type, "devices": spec.size}
     trainer = pl.Trainer(strategy=strategy(), max_epochs=1, callbacks=[step_clock()], **placement, **QUIET)
     trainer.fit(model, DataLoader(TensorDataset(rows), spec.size * options.rows))
-    return {"seconds": typical(), "loss": float(model.last_loss), "peak": model.peak - before}
+    return {"seconds": typical(), "loss": float(model.last_loss)}
 
 
 def bare_side(spec, options):
-    device, model = spec.own_devices[0], Stack(options)
-    give_back_freed_memory(model, device)  # as fsdp does; else this side's heap grows to several models
+    device, model = spec.own_devices[0], Stack(options.width, options.depth)
+    keep_out_of_the_heap(model, device)  # as fsdp does; else this side's heap grows to several models
     mesh = init_device_mesh(device.type, (spec.size,))
     for part in (*model.blocks, model):
         fully_shard(part, mesh=mesh)
@@ -92,23 +133,45 @@ def bare_side(spec, options):
     return {"seconds": typical(), "loss": float(loss)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"ranks": 4, "width": 2048, "depth": 12, "rows": 32, "steps": 10}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="of a rank's shard" if name == "rows" else "")
-    options = parser.parse_args()
+def check_same_loss(*sides):
+    losses = [side["loss"] for side in sides]
+    if max(losses) / min(losses) - 1 > 1e-3:
+        raise SystemExit(f"The sides ended with different losses: {losses}.")
+
+
+def compare_time(options):
     side = partial(run, strategy="ddp", devices=options.ranks, threads=1, gpu=options.ranks <= GPUS)
     ours, bare = in_turns(
         [partial(side, trainer_side, options, lockstep.FSDPStrategy), partial(side, bare_side, options)]
     )
-    ddp = side(trainer_side, options, lockstep.DDPStrategy)
-    if max(abs(each["loss"] / ddp["loss"] - 1) for each in (ours, bare)) > 1e-3:
-        raise SystemExit(f"The sides ended with different losses: {ours['loss']}, {bare['loss']} and {ddp['loss']}.")
-    seconds, peaks = (ours["seconds"], bare["seconds"]), (ours["peak"] / 1e6, ddp["peak"] / 1e6)
-    print(
-        f"fsdp step: {seconds[0]:.3f} s against a bare FSDP2 loop's {seconds[1]:.3f} s, {seconds[0] / seconds[1]:.2f}×"
-    )
-    print(f"Rank 0's peak memory: {peaks[0]:.0f} MB against ddp's {peaks[1]:.0f} MB, {peaks[0] / peaks[1]:.2f}×")
+    check_same_loss(ours, bare)
+    ratio = ours["seconds"] / bare["seconds"]
+    print(f"fsdp step: {ours['seconds']:.3f} s against a bare FSDP2 loop's {bare['seconds']:.3f} s, {ratio:.2f}×")
+
+
+def compare_memory(options):
+    """Returns whether fsdp is within its targets."""
+    ours = peaks_under("fsdp", options)
+    ddp = peaks_under("ddp", options)
+    check_same_loss(ours, ddp)
+    for ranks, most in MOST_OF_DDP.items():
+        ratio = ours[ranks] / ddp[ranks]
+        print(
+            f"Peak of {ranks}: {ours[ranks]:,.0f} MB against ddp's {ddp[ranks]:,.0f} MB, {ratio:.2f}× (target {most})"
+        )
+    return all(ours[ranks] < most * ddp[ranks] for ranks, most in MOST_OF_DDP.items())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in {"ranks": 4, "width": 2048, "depth": 12, "rows": 32, "steps": 10}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="of a rank's shard" if name == "rows" else "")
+    parser.add_argument("--only", choices=["time", "memory"])
+    options = parser.parse_args()
+    if options.only != "memory":
+        compare_time(options)
+    if options.only != "time" and not compare_memory(options):
+        raise SystemExit("fsdp misses a target.")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class Module(pl.LightningModule):
         self.optimized_parts: tuple[str, ...] = ()  # the names that `optimizers_for` was given
 
     def load_pretrained(self) -> None:
-        """Load starting weights. Called for a new run only, so that resuming and evaluating download nothing."""
+        """Load starting weights. Called for a new run, and to load a checkpoint that leaves them out."""
 
     def evaluation_step(self, batch: Any, stage: str) -> Any:
         """Validate or test one batch. `stage` is "val" or "test", the prefix of the keys to log."""

@@ -1,9 +1,14 @@
 """FSDPStrategy on three ranks against one device. One set of processes runs every case."""
 
+import io
+import weakref
+import zipfile
 from functools import partial
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
+import safetensors.torch
 import torch
 from harness import CPU, QUIET, assert_same, on, start_ranks
 from oracle import fit, plain_loop
@@ -12,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
+from lockstep.distributed.fsdp import tensors
 from lockstep.trainer.fsdp import FSDPStrategy
 
 pytestmark = pytest.mark.slow
@@ -267,3 +273,136 @@ def test_a_write_to_a_weight_in_an_unchecked_step_is_refused_by_name(tmp_path):
 
     job = start_ranks(3, lambda _: fsdp().fit(Writer(), loader()), tmp_path).wait()
     assert job.status and "changes the parameter scale" in job.output and "not finite" not in job.output, job.output
+
+
+class Halves(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x.bfloat16()).float())
+
+
+class Mixed(Model):
+    """A frozen layer in bfloat16 that thaws later, beside layers in float32 and one that trains in float64."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = Halves(nn.Linear(4, 64).bfloat16().requires_grad_(False), nn.Linear(64, 8))
+        self.head.double()
+
+    def forward(self, x):
+        return self.head(self.body(x).double())
+
+    def on_train_epoch_end(self):
+        self.body[0].bias.requires_grad = True
+        self.held = {name: len(getattr(x, "to_local", x.detach)()) for name, x in self.body.named_parameters()}
+        self.held["head"] = len(getattr(self.head.weight, "to_local", self.head.weight.detach)())
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def mixed(make_trainer):
+    make_trainer(precision="32-true").fit(model := Mixed(), loader())
+    return model.state_dict(), model.held
+
+
+def save_and_resume(folder, make_trainer):
+    """Saves an epoch, and resumes from it."""
+    for name, start, epochs in (("begun", None, 1), ("resumed", folder / "begun" / "last.ckpt", 2)):
+        model = Model()
+        model.unused.weight = model.rare.weight
+        keeper = lockstep.callbacks.Checkpoints(folder / name, None)
+        trainer = make_trainer(max_epochs=epochs, callbacks=[keeper], enable_checkpointing=True)
+        trainer.fit(model, loader(), ckpt_path=start)
+
+
+def hook_that(action):
+    class Hooked(Model):
+        def on_before_optimizer_step(self, optimizer):
+            action(self.head.weight)
+
+    return Hooked
+
+
+MISUSES = {
+    "mixes": lambda weight: weight.grad * torch.ones(3, 8),
+    "has no rule": lambda weight: torch.unique(weight.detach()),
+    "reads memory": lambda weight: safetensors.torch.save({"weight": weight.detach()}),
+    "saves": lambda weight: torch.save(weight.grad, io.BytesIO()),
+}
+
+
+class Noisy(Model):
+    def on_before_optimizer_step(self, optimizer):
+        self.norm = float(pl.utilities.grad_norm(self, 2)["grad_2.0_norm_total"])
+        self.head.weight.grad.add_(torch.randn_like(self.head.weight.grad))
+        nn.init.uniform_(self.head.bias)
+
+
+def noisy(make_trainer):
+    make_trainer().fit(model := Noisy(), loader())
+    return model.state_dict(), model.norm
+
+
+@pytest.fixture(scope="module")
+def more_results(folder):
+    def run(_):
+        found = {"mixed": mixed(partial(fsdp, blocks=["Halves"])), "noisy": noisy(fsdp)}
+        found |= {name: refusal(hook_that(action), {}) for name, action in MISUSES.items()}
+        seen = []
+        fsdp(max_steps=1).fit(hook_that(lambda weight: seen.append(weight.detach().numpy().copy()))(), loader())
+        with pytest.raises(RuntimeError, match="size of tensor a"):
+            fsdp().fit(hook_that(lambda _: torch.ones(2) + torch.ones(3))(), loader())
+
+        alive, most, whole = weakref.WeakSet(), [], tensors.whole
+
+        def counted(*arguments):
+            alive.add((values := whole(*arguments)).untyped_storage())
+            most.append(len(alive))
+            return values
+
+        with (
+            mock.patch("lockstep.trainer.fsdp.LARGE_CHECKPOINT_BYTES", 0),
+            mock.patch("lockstep.trainer.fsdp_checkpoints.tensors", wraps=tensors, whole=counted),
+        ):
+            save_and_resume(folder / "in pieces", fsdp)
+        return found | {"numpy": seen[0], "alive": most}
+
+    return on("ddp3", run)
+
+
+def test_weights_of_every_dtype_are_sliced_and_train_as_on_one_device(more_results):
+    [(expected, whole)] = on("dp1", mixed)
+    weights, _ = more_results[0]["mixed"]
+    assert not torch.equal(weights["body.0.bias"], Mixed().body[0].bias)
+    torch.testing.assert_close(weights.pop("body.0.bias"), expected.pop("body.0.bias"), rtol=2**-7, atol=1e-4)
+    assert_same(weights, expected, 1e-4)
+    assert {name: sum(rank["mixed"][1][name] for rank in more_results) for name in whole} == whole
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_a_hook_that_cannot_use_a_dtensor_gets_a_short_error_with_its_line(more_results, name):
+    message, _ = more_results[0][name]
+    assert f":{MISUSES[name].__code__.co_firstlineno} cannot use a DTensor" in message.splitlines()[0]
+    assert len(message.splitlines()) == 3
+
+
+def test_a_hooks_draws_and_norms_are_one_devices(more_results):
+    assert_same([rank["noisy"] for rank in more_results], on("dp1", noisy) * 3)
+
+
+def test_a_hook_can_read_a_whole_weight_as_an_array(more_results):
+    assert_same(torch.from_numpy(more_results[2]["numpy"]), Model().head.weight.detach().double())
+
+
+def test_a_large_checkpoint_is_written_tensor_by_tensor_and_is_an_ordinary_one(more_results, folder):
+    on("dp1", partial(save_and_resume, folder / "at once"))
+    files = [folder / each / "resumed" / "last.ckpt" for each in ("in pieces", "at once")]
+    found, expected = (torch.load(file, weights_only=True) for file in files)
+    assert_same(found["state_dict"], expected["state_dict"])
+    assert_same(found["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
+    assert found["state_dict"]["rare.weight"].data_ptr() == found["state_dict"]["unused.weight"].data_ptr()
+    assert zipfile.ZipFile(files[0]).testzip() is None
+    assert max(more_results[0]["alive"]) == 1

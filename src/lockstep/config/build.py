@@ -10,7 +10,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lockstep.callbacks.schedules import CheckSchedules
-from lockstep.config import fit, starting_weights
+from lockstep.config import fit, one_copy, starting_weights
 from lockstep.config.objects import instantiate, locate, parameters, respelled
 from lockstep.config.options import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
 from lockstep.config.settings import Config
@@ -59,12 +59,12 @@ def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
     return group.current.broadcast("the model's arguments", data.model_args())  # the data is rank 0's, if it differs
 
 
-def model(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModule:
-    pl.seed_everything(config["seed"], verbose=False)
+def model(config: Config, from_data: Mapping[str, Any], spec: WorkerSpec | None = None) -> pl.LightningModule:
+    """With the `spec` of an fsdp run, all ranks call this together, and only the first gets real weights."""
     fit.check_arguments(_model_class(config), config, from_data)
-    built = instantiate("model", config["model"], from_data)
-    if not isinstance(built, pl.LightningModule):
-        raise UsageError(f"model._target_ must name a LightningModule, and {type(built)} is none.")
+    make = partial(_construct, config, from_data)
+    is_sliced = spec is not None and spec.strategy == "fsdp" and spec.size > 1
+    built = one_copy.build(make, group.current) if is_sliced else make()
     if isinstance(built, Module) and "optimizer" in config:
         _set_optimizers(built, config)
         _set_scheduler(built, config)
@@ -72,6 +72,14 @@ def model(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModule:
         raise UsageError(f"optimizer.parts would be ignored, since {type(built).__name__} is no lockstep.Module.")
     if config.get("compile"):
         _compile(built)
+    return built
+
+
+def _construct(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModule:
+    pl.seed_everything(config["seed"], verbose=False)
+    built = instantiate("model", config["model"], from_data)
+    if not isinstance(built, pl.LightningModule):
+        raise UsageError(f"model._target_ must name a LightningModule, and {type(built)} is none.")
     return built
 
 
@@ -124,8 +132,6 @@ def _compile(module: nn.Module) -> None:
 def load_starting_weights(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any]) -> None:
     """From `ckpt_path`, if given, and else the model's own pretrained ones."""
     if config["ckpt_path"]:
-        if config["trainer"]["precision"] == "64-true":
-            module.double()  # first, or the weights are rounded
         starting_weights.load(module, config, from_data)
     elif isinstance(module, Module):
         module.load_pretrained()

@@ -10,15 +10,22 @@ from lockstep.config.settings import Config
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import stored
+from lockstep.trainer import partial_checkpoints
+from lockstep.trainer.partial_checkpoints import full_state, given_state
 
 State = dict[str, Tensor]
 
 
 def load(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any]) -> None:
     """Tensors are matched by name and shape, and classes by name. What has no match starts afresh."""
-    path, own = config["ckpt_path"], module.state_dict()
+    path = config["ckpt_path"]
     checkpoint = stored.read(path, foreign=True)
-    given = {key: value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+    omitted = _load_omitted(module, checkpoint, path)
+    partial_checkpoints.note_base(module)
+    if config["trainer"]["precision"] == "64-true":
+        module.double()  # first, or the weights are rounded
+    own = {key: value for key, value in full_state(module).items() if key not in omitted}
+    given = {key: value for key, value in given_state(checkpoint).items() if isinstance(value, Tensor)}
     old, new = stored.classes(checkpoint), config["model"].get("classes") or from_data.get("classes")
     if old and isinstance(new, list | tuple) and old != list(new):
         for key, axis in _class_axes(own, config, from_data, new).items():
@@ -40,11 +47,21 @@ def load(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any
     notice(f"Starting from {len(fitting)} tensors of {path}.{others}")
 
 
+def _load_omitted(module: pl.LightningModule, checkpoint: dict[str, Any], path: str) -> set[str]:
+    """The pretrained weights that a partial checkpoint was trained on, as far as the new model has them."""
+    record = partial_checkpoints.record_in(checkpoint)
+    own = full_state(module)
+    record["omitted"] = [name for name in record["omitted"] if name in own]
+    partial_checkpoints.load_base(module, checkpoint, path)
+    partial_checkpoints.check_base(module, record, path)
+    return set(record["omitted"])
+
+
 def _class_axes(own: State, config: Config, from_data: Mapping[str, Any], classes: Sequence[Any]) -> dict[str, int]:
     """The tensors that grow when the model is built with one more class, each with the axis that grows."""
     with pl.utilities.seed.isolate_rng(include_cuda=False):
         options = {key: value for key, value in config["model"].items() if key != "classes"}
-        larger = instantiate("model", options, {**from_data, "classes": [*classes, "one more"]}).state_dict()
+        larger = full_state(instantiate("model", options, {**from_data, "classes": [*classes, "one more"]}))
     return {
         key: axis
         for key in own.keys() & larger.keys()

@@ -22,6 +22,7 @@ from lockstep.run import stages
 from lockstep.run_folder import folder, predictions, provenance, stored
 from lockstep.run_folder.secrets import redacted, refuse_redacted
 from lockstep.run_folder.training_data import TrainingData
+from lockstep.trainer import partial_checkpoints
 
 
 def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:
@@ -35,7 +36,9 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         data = _without_used_samples(data, config, checkpoint, spec)
         if not _names_other_data(request):
             _leave_unscored_if_dealt_anew(data, checkpoint)
-        model = build.model(config, from_data)
+        model = build.model(config, from_data, spec)
+        if spec.rank == 0:
+            partial_checkpoints.load_base(model, checkpoint, own["ckpt_path"])
         loggers = build.loggers(config)
         callbacks = build.instantiate_all(config, "callbacks")
         if draws := bool(config["data"].get("images")) and hasattr(model, "draw_predictions"):
@@ -46,7 +49,9 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
         if shards != "auto":  # evaluation does not depend on the cut, so it may use more devices than were pinned
             shards = max(shards or 1, len(spec.devices) * spec.tasks.nodes)
         trainer = build.trainer(config, spec, callbacks, loggers, shards)
-        stored.load_weights(trainer.precision_plugin.convert_module(model), checkpoint, own["ckpt_path"])
+        trainer.precision_plugin.convert_module(model)  # first, or float64 weights are rounded
+        stored.load_weights(model, checkpoint, own["ckpt_path"], spec.rank == 0)
+        del checkpoint  # it may be large
         notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {spec}.")
 
         with stages.logging_to(loggers, config):
@@ -56,6 +61,7 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
                 provenance.record(path, spec)
                 folder.write_metrics(path, values)
             rows = _predict(trainer, model, data)
+            stages.end_stage()
             if spec.rank == 0:
                 if rows:
                     written = predictions.write(path, rows, *_known_of_samples(data))

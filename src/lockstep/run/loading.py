@@ -18,6 +18,7 @@ from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import stored
 from lockstep.run_folder.secrets import refuse_redacted
+from lockstep.trainer import partial_checkpoints
 
 
 def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, object] = {}) -> pl.LightningModule:
@@ -36,6 +37,7 @@ def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, ob
             from_data = _model_args_from_the_data(config, checkpoint, path)
         _seed(config["seed"])
         model = _build(config["model"], from_data)
+        partial_checkpoints.load_base(model, checkpoint, path)
     if not hasattr(model, "on_load_checkpoint"):
         raise UsageError(f"The config in {path} names {type(model).__name__}, which is no LightningModule.")
     if config["precision"] == "64-true":

@@ -9,6 +9,7 @@ is refused, since starting over would overwrite what is left of it.
 
 import csv
 import inspect
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,7 +20,7 @@ from lockstep.config import settings
 from lockstep.config.settings import Config
 from lockstep.datamodule import DataModule
 from lockstep.distributed import group
-from lockstep.files import DamagedFileError, parsing, write_atomically, writing
+from lockstep.files import DamagedFileError, parsing, replacing, writing
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder, migration, stored
@@ -144,7 +145,8 @@ def mend_last(source: Path) -> None:
     last = source.with_name("last.ckpt")
     if source != last:
         notice(f"Warning: {last} is {_set_aside(last)}. The run goes on from {source.name}.")
-        write_atomically(last, source.read_bytes())
+        with source.open("rb") as content, replacing(last) as file:
+            shutil.copyfileobj(content, file)
 
 
 def read_best(config: Config) -> dict[str, Any]:

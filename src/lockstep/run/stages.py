@@ -113,7 +113,13 @@ def measure(stage: str, trainer: Any, model: pl.LightningModule, data: Any) -> d
         return {}
     run, loop = (trainer.validate, trainer.validate_loop) if stage == "val" else (trainer.test, trainer.test_loop)
     run(model, datamodule=data, verbose=False)
+    end_stage()
     return {**loop.values, f"{stage}/samples": loop.samples}
+
+
+def end_stage() -> None:
+    """Call after a Trainer's run. Its last hooks may still ask rank 0 for weights. See Note [One copy of the model]."""
+    group.current.exchange("the end of a stage")
 
 
 def show_profile(trainer: Any) -> None:

@@ -17,12 +17,14 @@ from lockstep.distributed import group
 from lockstep.distributed.processes import Interrupted
 from lockstep.launch.topology import WorkerSpec
 from lockstep.launch.worker import stopping_together
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import is_overridden, pl
 from lockstep.loggers.history import History
 from lockstep.messages import notice
 from lockstep.run import elastic, resuming, stages, workers
 from lockstep.run_folder import folder, provenance, stored
+from lockstep.run_folder.paths import OUTPUT_DIR
 from lockstep.run_folder.record import RunRecord
+from lockstep.trainer import partial_checkpoints
 
 
 def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
@@ -59,9 +61,12 @@ def _train(config: Config, unresolved: DictConfig, spec: WorkerSpec) -> dict[str
             data, from_data = stages.load_data(config, None, spec)
         else:
             data, from_data = stages.load_data(config, stored.data_state(last), spec, stored.split_record(last))
-    model = build.model(config, from_data)
-    if last is None and spec.rank == 0:  # the strategy gives the other ranks these weights
-        build.load_starting_weights(model, config, from_data)
+    model = build.model(config, from_data, spec)
+    if spec.rank == 0:  # the strategy gives the other ranks these weights
+        if last is None:
+            build.load_starting_weights(model, config, from_data)
+        else:
+            partial_checkpoints.load_base(model, last, resume_from)
 
     loggers, callbacks = build.loggers(config), build.instantiate_all(config, "callbacks")
     history = next(logger for logger in loggers if isinstance(logger, History))
@@ -110,11 +115,18 @@ def _mend_checkpoints(config: Config, spec: WorkerSpec, resume_from: Path) -> di
 
 def _load_best(config: Config, spec: WorkerSpec, model: pl.LightningModule) -> dict[str, float]:
     """On rank 0, whose weights the strategy gives to the others. Returns the values of their validation."""
-    if spec.rank != 0:
-        return {}
-    best = resuming.read_best(config)
-    model.load_state_dict(best["state_dict"])
-    return state_in(best)["best"]
+    path = Path(config["output_dir"], "checkpoints", "best.ckpt")
+    stages.end_stage()
+    values = {}
+    if spec.rank == 0:
+        best = resuming.read_best(config)
+        stored.load_weights(model, best, path)
+        values = state_in(best)["best"]
+    if is_overridden("on_load_checkpoint", model):  # it may set more than weights
+        group.current.exchange("the reading of the best checkpoint")
+        if spec.rank != 0:
+            model.on_load_checkpoint(stored.read(path, output_dir=OUTPUT_DIR))
+    return values
 
 
 def _announce(spec: WorkerSpec, model: pl.LightningModule, data: Any, last: dict | None) -> None:

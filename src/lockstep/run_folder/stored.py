@@ -15,6 +15,8 @@ from lockstep import search_paths, spelling
 from lockstep.files import DamagedFileError, check_archive, within_memory
 from lockstep.messages import UsageError
 from lockstep.run_folder import migration, paths
+from lockstep.trainer import partial_checkpoints
+from lockstep.trainer.large_files import load_mapped
 
 FORMAT = 1
 _LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")
@@ -33,7 +35,9 @@ def read(path: str | Path, foreign: bool = False, output_dir: str | Path | None 
     checkpoint = _load(path)
     record = checkpoint.get("lockstep") if isinstance(checkpoint, dict) else None
     if record is None and foreign and isinstance(checkpoint, dict):
-        return {"state_dict": checkpoint.get("state_dict", checkpoint)}
+        if "state_dict" not in checkpoint:
+            return {"state_dict": checkpoint}
+        return {key: checkpoint[key] for key in ("state_dict", partial_checkpoints.KEY) if key in checkpoint}
     if not isinstance(record, dict) or not isinstance(record.get("config"), dict) or "state_dict" not in checkpoint:
         raise UsageError(f"{path} was not written by Lockstep and has no config. Fine-tune from it with train.py.")
     if record.get("format") != FORMAT:
@@ -49,7 +53,7 @@ def _load(path: str | Path) -> Any:
     check_archive(path)
     try:
         with within_memory(f"the checkpoint {path} ({os.path.getsize(path) / 2**20:,.0f} MB)"):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return load_mapped(path)
     except UsageError:
         raise
     except FileNotFoundError:
@@ -90,15 +94,18 @@ def classes(checkpoint: dict[str, Any]) -> list[Any] | None:
     return next((list(home["classes"]) for home in homes if isinstance(home.get("classes"), list | tuple)), None)
 
 
-def load_weights(model: Any, checkpoint: dict[str, Any], path: str | Path) -> None:
+def load_weights(model: Any, checkpoint: dict[str, Any], path: str | Path, is_first_rank: bool = True) -> None:
+    """What a partial checkpoint leaves out is loaded on the first rank only. See Note [Partial checkpoints]."""
     model.on_load_checkpoint(checkpoint)
+    problem = f"The weights in {path} do not fit the model. Use the code and options it had."
+    if is_first_rank:  # here, so that a bug in load_pretrained keeps its traceback
+        partial_checkpoints.load_base(model, checkpoint, path)
     try:
-        model.load_state_dict(checkpoint["state_dict"])
+        unfit = partial_checkpoints.load(model, checkpoint, path, model.strict_loading, is_first_rank)
     except RuntimeError as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(
-            f"The weights in {path} do not fit the model. Use the code and options it had. {reason}"
-        ) from error
+        raise UsageError(f"{problem} {' '.join(str(error).split())[:300]}") from error
+    if unfit:
+        raise UsageError(f"{problem} Only one of the two has {', '.join(unfit[:3])}.")
 
 
 def check_harmless(config: Any, trusted: list[str], interpolated: bool = True) -> None:

@@ -17,24 +17,37 @@ from torch import Tensor
 
 from lockstep.files import check_archive, replacing, within_memory
 from lockstep.lightning_api import pl
+from lockstep.trainer.large_files import Pending, load_mapped
 
 ALIGNMENT = 64  # bytes
+
+Write = Callable[[dict[str, Any], Path, Pending | None], None]
 
 
 class AtomicCheckpointIO(pl.plugins.TorchCheckpointIO):
     """The strategies' default. A path with a protocol, such as s3://, is left to Lightning."""
 
-    _write_later: Callable[[dict[str, Any], Path], None] | None = None  # see `BackgroundWriter.taking_over`
+    _write_later: Write | None = None  # see `BackgroundWriter.taking_over`
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         if "://" in str(path) or storage_options is not None:
             return super().save_checkpoint(checkpoint, path, storage_options)
-        (self._write_later or _write)(checkpoint, Path(path))
+        (self._write_later or _write)(checkpoint, Path(path), None)
+
+    def save_pending(self, checkpoint: dict[str, Any], path: str | Path, pending: Pending) -> None:
+        """For a local path, and a checkpoint with stand-ins. They are all written when this returns."""
+        (self._write_later or _write)(checkpoint, Path(path), pending)
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         check_archive(path)
         with within_memory(f"the checkpoint {path}"):
             return super().load_checkpoint(path, *args, **kwargs)
+
+    def load_mapped(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
+        """For a local path. See `large_files.load_mapped`."""
+        check_archive(path)
+        with within_memory(f"the checkpoint {path}"):
+            return load_mapped(path, weights_only)
 
 
 class BackgroundWriter:
@@ -57,9 +70,16 @@ class BackgroundWriter:
     def taking_over(self, plugin: Any, path: Path, around: AbstractContextManager) -> Iterator[None]:
         """For one `trainer.save_checkpoint(path)`. The write happens inside `around`."""
 
-        def write_later(checkpoint: dict[str, Any], target: Path) -> None:
+        def write_now(checkpoint: dict[str, Any], pending: Pending | None) -> None:
+            self.wait()
+            with around:
+                _write(checkpoint, path, pending)
+
+        def write_later(checkpoint: dict[str, Any], target: Path, pending: Pending | None) -> None:
             if target != path:  # a hook saves a file of its own, and expects to find it
-                return _write(checkpoint, target)
+                return _write(checkpoint, target, pending)
+            if pending is not None:  # the point of which is that there is no copy
+                return write_now(checkpoint, pending)
             if path in self._writes:
                 self._writes[path].exception()
             self.check()
@@ -67,9 +87,7 @@ class BackgroundWriter:
             if len(self._blocks.get(path, b"")) < snapshot.size:
                 self._blocks.pop(path, None)
                 if 2 * snapshot.size > psutil.virtual_memory().available:  # a pause is better than to be killed
-                    self.wait()
-                    with around:
-                        return _write(checkpoint, path)
+                    return write_now(checkpoint, None)
                 self._blocks[path] = mmap.mmap(-1, snapshot.size)  # shared, so that a fork does not copy it
             self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
             self._writes[path] = self._thread.submit(self._write, snapshot.copy_into(self._blocks[path]), path, around)
@@ -108,10 +126,13 @@ class BackgroundWriter:
         self.wait()
 
 
-def _write(checkpoint: dict[str, Any], path: Path) -> None:
+def _write(checkpoint: dict[str, Any], path: Path, pending: Pending | None = None) -> None:
     with replacing(path) as file:
         try:
-            torch.save(checkpoint, file)
+            if pending is None:
+                torch.save(checkpoint, file)
+            else:
+                pending.save(checkpoint, file)
         except RuntimeError as error:  # torch reports a full disk as a corrupt archive
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 

@@ -1,5 +1,9 @@
-"""Checksums that tell whether tensors have changed, without copying them to the host."""
+"""Checksums that tell whether tensors have changed, without copying them to the host.
 
+Checkpoints store them, so the formula must stay as it is.
+"""
+
+import hashlib
 from collections.abc import Iterable
 from functools import cache
 
@@ -21,9 +25,11 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
         words = flat.view(torch.int32 if x.itemsize >= 4 else torch.uint8) if x.numel() else flat.long()
         factors = factors_on[x.device]
         sums.append(torch.stack([(each * factors[: len(each)]).sum() for each in words.split(CHUNK)]))
-    return [hash(tuple(each.tolist())) for each in sums]
+    return [int.from_bytes(hashlib.sha256(each.cpu().numpy().tobytes()).digest()[:8]) for each in sums]
 
 
 @cache
 def _factors() -> Tensor:
-    return torch.randint(2**62, (CHUNK,), generator=torch.Generator().manual_seed(0), device="cpu").bitwise_or_(1)
+    """Odd numbers without a pattern, which are the same in every release of torch."""
+    with torch.inference_mode(False):
+        return torch.frombuffer(bytearray(hashlib.shake_128().digest(8 * CHUNK)), dtype=torch.int64).bitwise_or_(1)

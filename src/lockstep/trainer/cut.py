@@ -67,7 +67,8 @@ class CutRunner(Runner):
         self._effects = Effects(trainer, mesh, self.undo)
         self.group.servers["rows"] = partial(lifetime.serve, mesh)
         self.group.servers["gradients"] = self._accumulation.all_reduce
-        self.undo.callback(self.group.servers.clear)
+        for kind in ("rows", "gradients"):
+            self.undo.callback(self.group.servers.pop, kind, None)
         if mesh.peers:
             debugger.attach(mesh, self.group, self._accumulation, self.undo)
 

@@ -1,27 +1,28 @@
 """`fsdp`: ddp with the weights, gradients and optimizer state in slices over the ranks."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
 from lockstep.distributed import one_rank
-from lockstep.distributed.fsdp import tensors, wrapping
+from lockstep.distributed.fsdp import absent, tensors, wrapping
 from lockstep.distributed.fsdp.model import AveragedWeights, ShardedModel
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError
+from lockstep.trainer import dtensor_errors, partial_checkpoints
+from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.cut import CutRunner
+from lockstep.trainer.fsdp_checkpoints import Gatherer, parameters_of, sliced_bytes, sliced_state
+from lockstep.trainer.large_files import Pending
 from lockstep.trainer.strategies import DDPStrategy
 
-_COUNTERS = ("step", "mu_product", "eta", "mu")  # in an optimizer's state: plain tensors, whatever the parameter is
+LARGE_CHECKPOINT_BYTES = 2**26
 _MIX_ENTRIES = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
-_AVERAGING = (pl.callbacks.StochasticWeightAveraging, pl.callbacks.WeightAveraging)
 
 
 class _ShardedRunner(CutRunner):
@@ -31,6 +32,7 @@ class _ShardedRunner(CutRunner):
         super().__init__(trainer, *arguments)
         self._model: ShardedModel = trainer.strategy.sharded
         self.mesh.batch.model.weights = AveragedWeights(self._model, self.mesh)
+        dtensor_errors.shorten(trainer, self.undo)
 
     def _call(self, step: Callable, *arguments: Any) -> Any:
         output = super()._call(self._model.run, partial(step, *arguments))
@@ -76,6 +78,10 @@ class FSDPStrategy(DDPStrategy):
     def cut_runner_class(self) -> type:  # type: ignore[override]
         return CutRunner if self.sharded is None else _ShardedRunner
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        absent.renew(self.trainer.lightning_module, self.group)
+
     def model_to_device(self) -> None:
         module = self.trainer.lightning_module
         layers = wrapping.choose(module, self.blocks)
@@ -86,12 +92,12 @@ class FSDPStrategy(DDPStrategy):
         self._tensors_of_all_ranks()
         with one_rank.hidden():
             self.sharded = ShardedModel(module, layers, self.group, self.root_device)
-        for callback in self.trainer.callbacks if self.trainer.state.fn == "fit" else ():
-            if isinstance(callback, _AVERAGING):
-                self._slice_average(callback._average_model)
+        for average in self._averages():
+            self._slice_average(average)
 
     def _slice_average(self, average: Any) -> None:
         """The callback's copy of the model is sliced as the model is, so it averages slice by slice."""
+        self.group.share([*average.parameters(), *average.buffers()])
         pairs = zip(average.parameters(), self.trainer.lightning_module.parameters(), strict=True)
         slices = {own: nn.Parameter(tensors.sliced_like(own.detach(), like, self.group), False) for own, like in pairs}
         for layer in average.modules():
@@ -124,7 +130,7 @@ class FSDPStrategy(DDPStrategy):
                 raise UsageError(
                     f"fsdp does not support {type(optimizer).__name__}, which needs whole weights. Use ddp."
                 )
-            if not all(isinstance(parameter, DTensor) for parameter in _parameters(optimizer)):
+            if not all(isinstance(parameter, DTensor) for parameter in parameters_of(optimizer)):
                 raise UsageError(
                     "fsdp replaces the module's parameters by slices, and the optimizer has others. "
                     "Make it inside configure_optimizers, from parameters that you take from the module there."
@@ -135,12 +141,6 @@ class FSDPStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self.sharded is not None:  # the other ranks may be anywhere, so the weights stay in slices
             self.sharded.close(gather=False)
-            hook = self.trainer.lightning_module._current_fx_name or ""
-            if type(exception) is RuntimeError and hook.startswith("on_"):
-                exception.add_note(
-                    "Under fsdp, code outside the steps sees parameters and gradients as DTensors. "
-                    "On every rank, .full_tensor() gives the ordinary tensor, and .item() a number."
-                )
         self.sharded, self._failed = None, self.sharded is not None
         super().on_exception(exception)
 
@@ -154,55 +154,54 @@ class FSDPStrategy(DDPStrategy):
 
     # Checkpoints are the ordinary ones
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        def whole(tensor: DTensor) -> Tensor | None:
-            if self.sharded is not None:  # a large model takes long. After the run, nothing would stop the watchdog.
-                self.watchdog.progress("the gathering of a checkpoint")
-            values = tensors.whole(tensor, self.group, self.root_device)
-            return values.cpu() if self.is_global_zero else None
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.group.size == 1:
+            return super().save_checkpoint(checkpoint, filepath, storage_options)
+        module = self.trainer.lightning_module
+        # After the run the first rank has the whole weights, and nothing would stop the watchdog.
+        state = self._full_state_of(checkpoint) if self.sharded or self.is_global_zero else {}
+        progress = self.watchdog.progress if self.sharded else str
+        gatherer = Gatherer({"checkpoint": checkpoint, "module": state}, self.group, self.root_device, progress)
+        self.watchdog.take_time()
+        with gatherer.serving():
+            if self.is_global_zero:
+                checkpoint = partial_checkpoints.with_record(module, checkpoint, state, gatherer.whole)
+                self._write(checkpoint, gatherer, filepath, storage_options)
 
-        super().save_checkpoint(_mapped(checkpoint, whole), *args, **kwargs)
+    def _write(self, checkpoint: dict[str, Any], gatherer: Gatherer, path: Any, storage_options: Any) -> None:
+        """A small checkpoint is gathered at once, so that a thread can write it. Other plugins need that too."""
+        plugin = self._own_plugin(path)
+        if plugin and storage_options is None and sliced_bytes(checkpoint) > LARGE_CHECKPOINT_BYTES:
+            pending = Pending()
+            plugin.save_pending(gatherer.ordinary(checkpoint, pending), path, pending)
+        else:
+            ordinary = gatherer.ordinary(checkpoint, None)
+            self.checkpoint_io.save_checkpoint(ordinary, path, storage_options=storage_options)
+
+    def _own_plugin(self, path: Any) -> AtomicCheckpointIO | None:
+        plugin = self.checkpoint_io
+        return plugin if type(plugin) is AtomicCheckpointIO and "://" not in str(path) else None
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        plugin = self._own_plugin(checkpoint_path)
+        if plugin is None or self.group.size == 1:
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        return plugin.load_mapped(checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        if self.sharded is not None:  # in the middle of a run, as a tuner does
-            own, state = dict(self.sharded.module.named_parameters(remove_duplicate=False)), checkpoint["state_dict"]
-            sliced = {name: tensors.sliced_like(state[name], own[name], self.group) for name in state if name in own}
-            self.sharded.module.load_state_dict({**state, **sliced}, strict)
-        else:
-            super().load_model_state_dict(checkpoint, strict)
+        if self.sharded is None:
+            return super().load_model_state_dict(checkpoint, strict)
+        # In the middle of a run, as a tuner does. What the checkpoint leaves out is in the module already.
+        module = self.sharded.module
+        state = partial_checkpoints.given_state(checkpoint)
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if name in state:
+                state[name] = tensors.sliced_like(state[name], parameter, self.group)
+        module.load_state_dict(state, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = checkpoint["optimizer_states"]
         if self.sharded is not None:
-            states = [self._sliced_state(*pair) for pair in zip(self.optimizers, states, strict=False)]
+            pairs = zip(self.optimizers, states, strict=False)
+            states = [sliced_state(optimizer, state, self.group) for optimizer, state in pairs]
         super().load_optimizer_state_dict({"optimizer_states": states})
-
-    def _sliced_state(self, optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
-        numbers = [number for group in stored["param_groups"] for number in group["params"]]
-        parameters = dict(zip(numbers, _parameters(optimizer), strict=False))
-        state = {
-            number: {
-                name: value
-                if name in _COUNTERS or number not in parameters
-                else apply_to_collection(value, Tensor, tensors.sliced_like, parameters[number], self.group)
-                for name, value in values.items()
-            }
-            for number, values in stored["state"].items()
-        }
-        return stored | {"state": state}
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _mapped(value: Any, function: Any) -> Any:
-    """With the function applied to each DTensor. A state dict keeps its `_metadata`, which loading needs."""
-    if isinstance(value, DTensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        value.update({key: _mapped(item, function) for key, item in value.items()})
-    return value

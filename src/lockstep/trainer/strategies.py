@@ -16,12 +16,14 @@ from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.messages import UsageError
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import checks, internals, loops, metrics, notebook, process
+from lockstep.trainer import checks, internals, loops, metrics, notebook, partial_checkpoints, process
 from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.collectives import Collectives
 from lockstep.trainer.cut import CutRunner
 from lockstep.trainer.loops.common import keepers_of
 from lockstep.trainer.runner import Layout, Runner
+
+_AVERAGING = (pl.callbacks.StochasticWeightAveraging, pl.callbacks.WeightAveraging)
 
 
 class ShardedStrategy(Collectives):
@@ -144,18 +146,38 @@ class ShardedStrategy(Collectives):
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         self.precision_plugin.convert_module(self.trainer.lightning_module)  # first, or float64 weights are rounded
-        super().load_model_state_dict(checkpoint, strict)
-        if self.trainer.state.fn == "fit":
+        module = self.trainer.lightning_module
+        is_fitting = self.trainer.state.fn == "fit"
+        if self.is_global_zero and is_fitting:
+            partial_checkpoints.prepare_to_train(module, checkpoint, self.trainer.ckpt_path)
+        partial_checkpoints.load(module, checkpoint, self.trainer.ckpt_path, strict, self.is_global_zero)
+        if is_fitting:
+            partial_checkpoints.complete_for_averaging(module, checkpoint)
             self.seed = loops.stored_state(checkpoint).get("seed", self.seed)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.watchdog.take_time()
+        if self.is_global_zero:
+            module = self.trainer.lightning_module
+            checkpoint = partial_checkpoints.with_record(module, checkpoint, self._full_state_of(checkpoint))
         super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def _full_state_of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """What its state dict was before the module left anything out. `WeightAveraging` puts its average there."""
+        averages = self._averages() if partial_checkpoints.TRAINING_STATE in checkpoint else []
+        return partial_checkpoints.full_state(averages[-1].module if averages else self.trainer.lightning_module)
 
     def model_to_device(self) -> None:
         module = self.trainer.lightning_module
         module.to(self.root_device)
         self.group.share(self._tensors_of_all_ranks())
+        for average in self._averages():  # a copy from before the first rank's weights arrived
+            self.group.share([*average.parameters(), *average.buffers()])
+
+    def _averages(self) -> list[Any]:
+        """The copies of the model that Lightning's callbacks for weight averaging keep during a `fit`."""
+        callbacks = self.trainer.callbacks if self.trainer.state.fn == "fit" else ()
+        return [each._average_model for each in callbacks if isinstance(each, _AVERAGING) and each._average_model]
 
     def _tensors_of_all_ranks(self) -> list[Tensor]:
         module = self.trainer.lightning_module
@@ -167,6 +189,8 @@ class ShardedStrategy(Collectives):
     def setup(self, trainer: pl.Trainer) -> None:
         module = trainer.lightning_module
         checks.check_module(module)
+        if self.is_global_zero and trainer.state.fn == "fit":
+            partial_checkpoints.note_base(module)
         ordered = torch.are_deterministic_algorithms_enabled()
         prediction_seed = self.broadcast(int(torch.randint(2**62, ()))) if trainer.state.fn == "predict" else 0
         process.set_up(self._undo, len(self.parallel_devices), ordered)

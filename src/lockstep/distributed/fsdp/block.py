@@ -49,6 +49,19 @@ class _Collective:
             self.function(output_tensor, input_tensor, **options | {"async_op": False})
 
 
+@contextmanager
+def hidden_from_fsdp2(weights: list[Weight]) -> Iterator[None]:
+    """It refuses trained weights of several dtypes. So those whose gradients it never sees are frozen meanwhile."""
+    others = [weight for weight in weights if not weight.is_averaged and weight.sharded.requires_grad]
+    for weight in others:
+        weight.sharded.requires_grad = False
+    try:
+        yield
+    finally:
+        for weight in others:
+            weight.sharded.requires_grad = True
+
+
 class Block:
     """One layer's weights. The root, which has the others as `inner`, holds the rest and is called for a whole step."""
 
@@ -57,7 +70,7 @@ class Block:
         self.differences: list[tuple[Weight, Tensor]] = []  # between a call's weights afterwards and the real ones
         self.holder: Any = _Holder()
         self.holder.inner = nn.ModuleList(block.holder for block in inner or ())
-        values = [weight.original.detach().to(weight.device).contiguous() for weight in weights]
+        values = [weight.first_values() for weight in weights]
         group.share(values)
         for weight, value in zip(weights, values, strict=True):
             trains = weight.original.requires_grad
@@ -79,9 +92,14 @@ class Block:
     def is_whole(self) -> bool:
         return any(getattr(self.holder, str(weight.number)) is weight.whole for weight in self._sliced[:1])
 
+    def unshard(self) -> None:
+        with hidden_from_fsdp2(self._sliced):
+            gather = self.holder.unshard(async_op=True)
+        gather.wait()
+
     def find_whole_weights(self) -> None:
         """FSDP2 makes them at their first gather, and keeps the objects."""
-        self.holder.unshard()
+        self.unshard()
         for weight in self._sliced:
             weight.compute_with(getattr(self.holder, str(weight.number)))
         self.holder.reshard()

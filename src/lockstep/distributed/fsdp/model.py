@@ -1,7 +1,5 @@
 """Slices a model's weights over the ranks, runs steps on them, and gives them back."""
 
-import ctypes
-import platform
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,16 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from lockstep.distributed.fsdp import tensors
-from lockstep.distributed.fsdp.block import Block
+from lockstep.distributed.fsdp import host_memory, tensors
+from lockstep.distributed.fsdp.block import Block, hidden_from_fsdp2
 from lockstep.distributed.fsdp.weights import Weight
 from lockstep.distributed.group import Group
 from lockstep.sharding import batch_state, collectives
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import LocalShards
-
-LARGE_MODEL_BYTES = 2**28
 
 
 class ShardedModel:
@@ -35,9 +31,9 @@ class ShardedModel:
 
     def __init__(self, module: nn.Module, layers: list[nn.Module], group: Group, device: torch.device) -> None:
         self.module, self.group, self.device = module, group, device
-        self.weights = _find_weights(module, device)
+        self.weights = _find_weights(module, group, device)
         self.changes = torch.zeros(len(self.weights), dtype=torch.float32, device=device)  # writes by steps
-        give_back_freed_memory(module, device)
+        host_memory.keep_out_of_the_heap(module, device)
         self._wrappers, self._between_steps, self._guards = ExitStack(), ExitStack(), ExitStack()
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         rest = {id(weight.original): weight for weight in self.weights}
@@ -48,7 +44,9 @@ class ShardedModel:
         self._blocks = [*self._layers.values(), self._root]
         self._wanted: Block | None = None
         self._is_stepping = False
-        self._root.holder(tuple)  # FSDP2 starts up at the root's first call, and may move the slices
+        host_memory.trim_heap()
+        with hidden_from_fsdp2(self.weights):
+            self._root.holder(tuple)  # FSDP2 starts up at the root's first call, and may move the slices
         for block in self._blocks:
             block.find_whole_weights()
 
@@ -75,7 +73,10 @@ class ShardedModel:
             self._wrappers.callback(vars(self.module).pop, name)
 
     def close(self, gather: bool, progress: Callable[[str], Any] = str) -> None:
-        """With `gather`, which all ranks must ask for, the module gets its own parameters back, whole, on the CPU."""
+        """With `gather`, which all ranks must ask for, the module gets its own parameters back, whole, on the CPU.
+
+        Those that were absent stay so. See Note [One copy of the model].
+        """
         if gather:
             self.group.exchange("the end of the run")  # a hook on another rank may still want the weights
         for stack in (self._wrappers, self._between_steps, self._guards):
@@ -85,7 +86,7 @@ class ShardedModel:
             weight.sharded.grad = None
         for weight in self.weights if gather else ():
             progress("the gathering of the weights")
-            weight.give_back(tensors.whole(weight.sharded, self.group, self.device).cpu())
+            weight.give_back(tensors.whole(weight.sharded, self.group, self.device))
 
     def run(self, step: Callable[[], Any]) -> Any:
         """A step's forward pass."""
@@ -109,7 +110,7 @@ class ShardedModel:
                 stack.callback(self.refresh)
             else:
                 stack.enter_context(self._instead_of_slices())
-            root.holder.unshard()
+            root.unshard()
             for weight in self.weights:
                 weight.expects_gradient = True
                 stack.callback(setattr, weight, "expects_gradient", False)
@@ -129,7 +130,7 @@ class ShardedModel:
             self._show(lambda weight: weight.absent)
             for block in self._blocks if gather else ():
                 block.holder.reshard()
-            self._root.holder.unshard()
+            self._root.unshard()
             for weight in self._root.weights:
                 weight.refresh()
                 weight.show(weight.whole)
@@ -159,7 +160,7 @@ class ShardedModel:
         for block in [self._blocks[number] for number in sorted(set(numbers))]:
             was_whole = block.is_whole
             block.holder.reshard()  # so that every rank joins the gather
-            block.holder.unshard()
+            block.unshard()
             if not (was_whole or block is self._wanted):
                 block.holder.reshard()
 
@@ -226,7 +227,7 @@ class AveragedWeights:
 
     def __init__(self, model: ShardedModel, mesh: Mesh) -> None:
         self.mesh = mesh
-        self._sliced = {id(weight.whole): weight.number for weight in model.weights if weight.is_sliced}
+        self._sliced = {id(weight.whole): weight.number for weight in model.weights if weight.is_averaged}
 
     def refresh(self) -> None:
         """A step cannot change the weights here."""
@@ -256,27 +257,15 @@ class _Scale(torch.autograd.Function):
         return None, reduce(torch.add, terms) * ctx.mesh.peers.size
 
 
-def give_back_freed_memory(module: nn.Module, device: torch.device) -> None:
-    """In glibc's heap the gathers leave holes that add up to several models. So a large one's tensors stay out of it.
-
-    That costs time, since the system must clear each page again.
-    """
-    is_large = sum(parameter.nbytes for parameter in module.parameters()) > LARGE_MODEL_BYTES
-    if is_large and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        mmap_threshold, mmap_max = -3, -4
-        for setting, value in ((mmap_threshold, 2**20), (mmap_max, 2**16)):
-            ctypes.CDLL(None).mallopt(setting, value)
-
-
-def _find_weights(module: nn.Module, device: torch.device) -> list[Weight]:
-    """FSDP2 takes no scalars, and one dtype. The few other parameters stay whole on every rank."""
+def _find_weights(module: nn.Module, group: Group, device: torch.device) -> list[Weight]:
+    """FSDP2 slices neither scalars nor whole numbers, and reduces the gradients of one dtype: the one most trained."""
     sizes: Counter[torch.dtype] = Counter()
-    for parameter in module.parameters():
+    for parameter in [each for each in module.parameters() if each.requires_grad] or module.parameters():
         sizes[parameter.dtype] += parameter.numel()
+    [(main_dtype, _)] = sizes.most_common(1)
     found = {}
     for number, (name, parameter) in enumerate(module.named_parameters()):
-        is_sliced = parameter.ndim > 0 and parameter.numel() > 0 and parameter.dtype == sizes.most_common(1)[0][0]
-        found[id(parameter)] = Weight(number, name, parameter, is_sliced, device)
+        found[id(parameter)] = Weight(number, name, parameter, main_dtype, group, device)
     for layer in module.modules():
         for name, held in layer._parameters.items():
             if held is not None:

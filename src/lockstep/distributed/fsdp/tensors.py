@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
@@ -20,6 +21,19 @@ _COLLECTIVES = {
     "reduce_scatter_tensor",
     "reduce_scatter_single",
 }
+_aten = torch.ops.aten
+# Draws that take only a shape from the tensor.
+_FILLS = (_aten.normal_.default, _aten.uniform_.default, _aten.bernoulli_.float, _aten.exponential_.default)
+_DRAWS_LIKE = (
+    _aten.rand_like.default,
+    _aten.randn_like.default,
+    _aten.randint_like.default,
+    _aten.randint_like.low_dtype,
+)
+
+
+class SliceError(RuntimeError):
+    """Code has used a DTensor in a way that only a whole tensor allows."""
 
 
 def slice_of(whole: Tensor, group: Group) -> Tensor:
@@ -51,14 +65,32 @@ def from_local(local: Tensor, like: Any) -> DTensor:
 
 @contextmanager
 def guarded(group: Group) -> Iterator[None]:
-    """Mends two ways in which DTensors fail code that was written for one device.
+    """Mends the ways in which DTensors silently fail code that was written for one device. Meanwhile:
 
-    `weight.norm().item()` silently gives the norm of this rank's slice; meanwhile it gives the weight's. And many
-    operations talk to the other ranks, so they hang on rank 0 alone; meanwhile that is an error.
+    - `weight.norm().item()` gives the norm of the weight, and not that of this rank's slice.
+    - `randn_like(weight)` and `weight.normal_()` draw what one device draws.
+    - An operation that talks to the other ranks is an error on rank 0 alone, and not a hang.
+    - `torch.save` of a slice is an error.
     """
 
-    def read(tensor: Any, method: str) -> Any:
-        return getattr(tensor.detach().full_tensor(), method)()
+    def read(tensor: Any, method: str, **options: Any) -> Any:
+        # `torch.tensor([norm])` asks for the number with all subclasses turned off.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
+            values = getattr(tensor.detach().full_tensor(), method)(**options)
+        if isinstance(values, np.ndarray):  # a write to this copy would be lost
+            values.flags.writeable = False
+        return values
+
+    def draw(op_call: Any, args: tuple, kwargs: dict) -> DTensor:
+        like, *others = args
+        drawn = op_call(torch.empty(like.shape, dtype=like.dtype, device=like.device), *others, **kwargs)
+        own = DTensor.from_local(drawn, like.device_mesh, [Replicate()])
+        if like.placements[0].is_shard():
+            own = own.redistribute(placements=like.placements)
+        return like.copy_(own) if op_call in _FILLS else own
+
+    def refuse_to_pickle(tensor: Any, protocol: int) -> None:
+        raise SliceError("it would be saved as this rank's slice alone, where trainer.save_checkpoint saves it whole")
 
     def announced(collective: Callable, *args: Any, **kwargs: Any) -> Any:
         group.exchange("a computation on a weight or a gradient, which under fsdp takes every rank")
@@ -69,8 +101,13 @@ def guarded(group: Group) -> Iterator[None]:
         setattr(owner, name, value)
 
     with ExitStack() as stack:
-        for method in ("item", "tolist", "__float__", "__int__", "__bool__"):
+        for method in ("item", "tolist", "numpy", "__float__", "__int__", "__bool__"):
             replace(DTensor, method, partialmethod(read, method))
+        replace(DTensor, "__reduce_ex__", refuse_to_pickle)
+        handlers = DTensor._op_dispatcher._custom_op_handlers
+        for operator in (*_FILLS, *_DRAWS_LIKE):
+            handlers[operator] = draw
+            stack.callback(handlers.pop, operator, None)
         for name in _COLLECTIVES & vars(functional).keys():
             replace(functional, name, partial(announced, getattr(functional, name)))
         yield

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from lockstep.distributed.fsdp import tensors
+from lockstep.distributed.fsdp.absent import AbsentParameter
+from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 
 _OF_THE_SLICE = set("shape size numel dim ndim dtype device is_cuda requires_grad grad grad_fn".split())
@@ -19,8 +21,23 @@ class Weight:
     whole: nn.Parameter  # which a step computes with. FSDP2 frees its memory between uses.
     memory: Tensor  # the same, in case something points `whole` elsewhere
 
-    def __init__(self, number: int, name: str, original: nn.Parameter, is_sliced: bool, device: torch.device) -> None:
-        self.number, self.name, self.original, self.is_sliced = number, name, original, is_sliced
+    def __init__(
+        self,
+        number: int,
+        name: str,
+        original: nn.Parameter,
+        main_dtype: torch.dtype,
+        group: Group,
+        device: torch.device,
+    ) -> None:
+        self.number = number
+        self.name = name
+        self.original = original
+        self.group = group
+        has_rows = original.ndim > 0 and original.numel() > 0
+        self.is_sliced = has_rows and (original.is_floating_point() or original.dtype == main_dtype)
+        # By FSDP2. Any other gradient is summed as under ddp, and each rank keeps its slice of that.
+        self.is_averaged = has_rows and original.dtype == main_dtype
         self.places: list[tuple[nn.Module, str]] = []
         self.shown: Tensor | None = original  # what those places hold
         self.device = device
@@ -28,9 +45,17 @@ class Weight:
         self.absent = torch.empty(0).as_subclass(_Absent)
         self.absent.weight = self
 
+    def first_values(self) -> Tensor:
+        """On the device, to be overwritten with the first rank's."""
+        if isinstance(self.original, AbsentParameter):
+            return torch.empty(self.original.shape, dtype=self.original.dtype, device=self.device)
+        return self.original.detach().to(self.device).contiguous()
+
     def take_over(self, sharded: Any) -> None:
         vars(sharded).update(vars(self.original))  # marks, such as one that configure_optimizers looks for
         self.sharded, self._storage, self.original.grad = sharded, sharded.untyped_storage(), None
+        if isinstance(self.original, AbsentParameter):
+            return
         # This frees the memory. Code that has kept the old object computes NaN, which is better than stale values.
         filler = self.original.new_full((), torch.nan if self.original.is_floating_point() else 0)
         self.original.data = filler.expand(self.original.shape)
@@ -43,7 +68,9 @@ class Weight:
             whole.requires_grad_().register_post_accumulate_grad_hook(self._take_gradient)
 
     def give_back(self, values: Tensor) -> None:
-        self.original.data, self.original.requires_grad = values, self.sharded.requires_grad
+        if not isinstance(self.original, AbsentParameter):
+            self.original.data = values.cpu()
+        self.original.requires_grad = self.sharded.requires_grad
         self.show(self.original)
 
     def show(self, tensor: Tensor | None) -> None:
@@ -61,13 +88,14 @@ class Weight:
             return self.sharded.to_local()
 
     def _take_gradient(self, whole: Any) -> None:
-        """FSDP2 takes those of the weights that it has sliced."""
+        """Unless FSDP2 does."""
         if not self.expects_gradient:
             raise UsageError("Under fsdp a step cannot call loss.backward(). Call self.manual_backward(loss).")
         if whole.grad is not None and whole.grad.is_sparse:
             raise UsageError(f"fsdp cannot slice the sparse gradient of {self.name}. Set sparse=False, or use ddp.")
-        if whole.grad is not None and not self.is_sliced:
-            grad, whole.grad = tensors.from_local(whole.grad, self.sharded), None
+        if whole.grad is not None and not self.is_averaged:
+            grad = tensors.sliced_like(whole.grad, self.sharded, self.group)
+            whole.grad = None
             self.sharded.grad = grad if self.sharded.grad is None else self.sharded.grad + grad
 
     def check(self) -> None:
