@@ -117,6 +117,8 @@ def test_an_exported_folder_answers_as_the_model_does(kind, base_dtype, merge, t
     assert (tmp_path / "new/folder/adapter_model.safetensors").exists() != merge
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "new/folder")
     net = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new/folder", dtype=torch.float32)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "new/folder").eos_token_id == model.chat.end_ids
+    assert len({file.stat().st_mode for file in (tmp_path / "new/folder").iterdir()}) == 1
     if merge or base_dtype == "float32":  # else the base has digits that the training's had lost
         assert [their_answer(net, tokenizer, prompt) for prompt in prompts] == expected != untrained
 

@@ -22,7 +22,10 @@ def export_folder(exporter: FolderExporter, output: Path, merge: bool) -> None:
                     f"Loaded again, the exported model differs from the trained one by {gap:.1e} of its output, "
                     "so nothing was written."
                 )
-            size = sum(file.stat().st_size for file in folder.rglob("*"))
+            files = [path for path in folder.rglob("*") if path.is_file()]
+            size = sum(file.stat().st_size for file in files)
+            for file in files:  # safetensors ignores the umask, and lets only the owner read
+                file.chmod(folder.stat().st_mode & 0o666)
             output.parent.mkdir(parents=True, exist_ok=True)
             folder.rename(output)  # which fails if a file or a folder with files has appeared there meanwhile
     except UsageError:

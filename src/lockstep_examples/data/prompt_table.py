@@ -29,6 +29,7 @@ class Batch(TypedDict):
     attention_mask: Tensor
     labels: Tensor
     answer_tokens: int  # how many of the labels count
+    shortest_prompt: int  # in tokens
     prompt_ids: Tensor  # the prompts alone
     prompt_mask: Tensor
 
@@ -102,8 +103,11 @@ class PromptTable(TableSource):
         return {name: [examples[row] for row in rows] for name, rows in self.rows.items()}
 
     def collate(self, samples: list[Example]) -> Batch:
-        count = {"answer_tokens": sum(len(sample.answer) for sample in samples)}
-        return cast(Batch, self.chat.for_learning(samples) | self.chat.for_answering(samples) | count)
+        sizes = {
+            "answer_tokens": sum(len(sample.answer) for sample in samples),
+            "shortest_prompt": min(len(sample.prompt) for sample in samples),
+        }
+        return cast(Batch, self.chat.for_learning(samples) | self.chat.for_answering(samples) | sizes)
 
     def _texts(self, cells: Cells, name: str, option: str) -> list[str]:
         require(cells, name, f"{option} names")

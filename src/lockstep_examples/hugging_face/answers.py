@@ -12,22 +12,22 @@ WIDTH = 100  # of a text in the terminal
 
 
 class SampleAnswers(pl.Callback):
-    """Writes val_answers.txt after each validation, and test_answers.txt after the test."""
+    """Writes val_answers.txt in each validation, and test_answers.txt in the test."""
 
     def __init__(self, dirpath: str, rows: int = 4) -> None:
         self.dirpath = Path(dirpath)
         self.rows = rows
 
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not trainer.sanity_checking:
-            self._write(trainer, pl_module, "val")
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # Not at the end, when weight averaging has already taken away the weights that were scored.
+        if batch_idx == 0 and self.rows > 0 and not trainer.sanity_checking:
+            self._write(trainer, pl_module, "test" if trainer.testing else "val")
 
-    def on_test_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._write(trainer, pl_module, "test")
+    on_test_batch_end = on_validation_batch_end
 
     def _write(self, trainer: Any, model: Any, split: str) -> None:
-        if self.rows < 1:
-            return
         prompts, targets = trainer.datamodule.first_texts(split, self.rows)
         with trainer.precision_plugin.forward_context():
             answers = model.answer(prompts)  # on all ranks: each may hold some weights

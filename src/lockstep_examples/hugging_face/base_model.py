@@ -119,7 +119,10 @@ def with_adapters(
         target_modules=ALL_LINEAR if is_all else wanted,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),  # GPT-2 stores them transposed
     )
-    return get_peft_model(base, config)
+    try:
+        return get_peft_model(base, config)
+    except ValueError as error:  # some architectures have linear layers that take no adapter
+        raise UsageError(f"peft refuses these layers ({cause_of(error)}). Name others in model.targets.") from error
 
 
 def fill(net: "PeftModel", name: str, architecture: str) -> None:

@@ -62,6 +62,7 @@ def fetch_tokenizer(name: str) -> str:
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
         "special_tokens": tokenizer.special_tokens_map,
         "template": template,
+        "max_length": tokenizer.model_max_length,
     }
     return base64.urlsafe_b64encode(lzma.compress(json.dumps(parts).encode())).decode()
 
@@ -81,7 +82,11 @@ class Chat:
         special = {name: str(token) for name, token in parts["special_tokens"].items() if name in _SPECIAL_TOKENS}
         special.setdefault("pad_token", special["eos_token"])
         self.tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=backend, chat_template=str(parts["template"]), padding_side="left", **special
+            tokenizer_object=backend,
+            chat_template=str(parts["template"]),
+            model_max_length=int(parts["max_length"]),
+            padding_side="left",
+            **special,
         )
         self.pad_id: int = self.tokenizer.pad_token_id
 

@@ -78,14 +78,17 @@ class LoRA(lockstep.Module):
     def exporter(self) -> LoraExporter:
         return LoraExporter(self.net, self.chat, self.name, self.architecture)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        return self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, last: int = 0) -> Tensor:
+        """The logits of the `last` columns, or with 0 of all."""
+        output = self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, logits_to_keep=last)
+        return output.logits[:, -last:]  # a few architectures compute them all
 
     def loss(self, batch: Batch) -> Tensor:
         """The mean over the tokens of the batch's answers."""
-        logits = self(batch["input_ids"], batch["attention_mask"])
+        # Logits are a step's largest tensor, so there are none for the columns before the first answer.
+        next_tokens = pad(batch["labels"][:, batch["shortest_prompt"] :], (0, 1), value=IGNORED)
+        logits = self(batch["input_ids"], batch["attention_mask"], last=next_tokens.shape[1])
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        next_tokens = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
         return cross_entropy(logits.flatten(0, 1), next_tokens.flatten(), ignore_index=IGNORED)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
