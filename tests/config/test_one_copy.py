@@ -36,7 +36,7 @@ def test_the_other_ranks_never_hold_the_model_in_training_resuming_or_evaluating
 @pytest.mark.parametrize("kind", ["reads", "draws", "hides"])
 def test_a_constructor_that_depends_on_the_weights_is_run_again_with_them(kind, tmp_path):
     assert_same_run(run(kind, tmp_path, "fsdp2"), run(kind, tmp_path / "one", "single1"), 1e-5)
-    assert "built with values: True" in notes(tmp_path, 1)
+    assert {"built with values: True", "fit holds 0", "test holds 0"} <= notes(tmp_path, 1)
 
 
 def test_a_hook_before_or_after_the_run_gets_the_weights_that_it_uses(tmp_path):

@@ -63,8 +63,10 @@ def model(config: Config, from_data: Mapping[str, Any], spec: WorkerSpec | None 
     """With the `spec` of an fsdp run, all ranks call this together, and only the first gets real weights."""
     fit.check_arguments(_model_class(config), config, from_data)
     make = partial(_construct, config, from_data)
-    is_sliced = spec is not None and spec.strategy == "fsdp" and spec.size > 1
-    built = one_copy.build(make, group.current) if is_sliced else make()
+    if spec is not None and spec.strategy == "fsdp" and spec.size > 1:
+        built = one_copy.build(make, group.current, len(spec.devices))
+    else:
+        built = make()
     if isinstance(built, Module) and "optimizer" in config:
         _set_optimizers(built, config)
         _set_scheduler(built, config)

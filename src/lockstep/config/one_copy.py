@@ -2,13 +2,14 @@
 
 The other ranks run the constructor too, with each parameter on the meta device from the moment that it is registered.
 A constructor may need the values, or draw random numbers that the skipped weights would have changed. Then a rank's
-model fails to build or is not the first rank's, and that rank builds it again in the ordinary way.
+model fails to build or is not the first rank's. Those ranks build it again in the ordinary way and let go of the
+values, and they take turns at that, so that a node holds two copies at most.
 """
 
 import warnings
 import zlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,47 +18,61 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.batches.holdings import Value, holdings
-from lockstep.distributed.fsdp import absent
-from lockstep.distributed.fsdp.host_memory import is_large
+from lockstep.distributed.fsdp import absent, host_memory
 from lockstep.distributed.group import Group
-from lockstep.messages import notice
 from lockstep.sharding.memory import has_plain_memory
 from lockstep.trainer.checksums import checksums
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def build(make: Callable[[], Model], group: Group) -> Model:
+def build(make: Callable[[], Model], group: Group, ranks_on_node: int) -> Model:
     """All ranks call this together. `make` seeds the generators and calls the constructor."""
-    model: Model | None = None
-    problem = None
-    is_first = group.rank == 0
-    hook: Callable = _keep if is_first else _ToMeta()
-    # On every rank, since torch numbers all hooks, and the models are compared.
-    with register_module_parameter_registration_hook(hook):
-        if is_first:
+    model = _first_try(make, group)
+    needing_values = [rank for rank, failed in enumerate(group.exchange("the building", model is None)) if failed]
+    for turn in sorted({rank % ranks_on_node for rank in needing_values}):
+        if model is None and turn == group.rank % ranks_on_node:
             model = make()
-        else:
-            try:
-                with warnings.catch_warnings(action="ignore"):  # of copies to the meta device
-                    model = make()
-            except Exception as error:  # a real fault is raised again below, and by the first rank
-                problem = f"its constructor needs their values ({_first_line(error)})"
-    has_drawn = _has_drawn()
-    emptied = [] if model is None or is_first else _replace_meta_tensors(model)
-    first = group.broadcast("the first rank's model", _contents(model) if is_first else None)
-    if model is not None and not is_first:
-        problem = _difference(_contents(model), first, has_drawn)
-    if model is None or problem:
-        emptied = []
-        model = make()
+            _make_absent(model)
+            host_memory.trim_heap()
+        group.exchange("a turn at building the model")
+    assert model is not None
     absent.start_serving(model, group)
-    for parameter in emptied:
-        parameter.__class__ = absent.AbsentParameter
-    problems = [each for each in group.exchange("the building of the model", problem) if each]
-    if problems and is_large(model):
-        notice(f"Every rank has built the whole model in host memory, since {problems[0]}.")
     return model
+
+
+def _first_try(make: Callable[[], Model], group: Group) -> Model | None:
+    """The real model on the first rank. On the others one without values, or None if that is not the same model."""
+    if group.rank == 0:
+        # A hook here too, since torch numbers all hooks, and the models are compared.
+        with register_module_parameter_registration_hook(_keep):
+            model = make()
+        group.broadcast("the first rank's model", _contents(model))
+        return model
+    try:
+        with register_module_parameter_registration_hook(_ToMeta()), warnings.catch_warnings(action="ignore"):
+            model = make()
+    except Exception:  # a real fault is raised by the first rank, or in the second try
+        group.broadcast("the first rank's model", None)
+        return None
+    has_drawn = _has_drawn()
+    _replace_meta_tensors(model)
+    first = group.broadcast("the first rank's model", None)
+    if not _is_same(_contents(model), first, has_drawn):
+        return None
+    _make_absent(model)
+    return model
+
+
+def _make_absent(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and parameter.is_cpu and has_plain_memory(parameter):
+            parameter.data = _without_memory(parameter)
+            parameter.__class__ = absent.AbsentParameter
+
+
+def _without_memory(like: Tensor) -> Tensor:
+    return torch.zeros((), dtype=like.dtype).expand(like.shape)
 
 
 def _keep(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -70,7 +85,7 @@ class _ToMeta:
     def __init__(self) -> None:
         self._replacements = WeakIdKeyDictionary()
 
-    def __call__(self, layer: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def __call__(self, layer: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return parameter
         if parameter not in self._replacements:
@@ -84,10 +99,10 @@ def _like(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
     return made
 
 
-def _replace_meta_tensors(model: nn.Module) -> list[nn.Parameter]:
-    """By tensors on the CPU, as the first rank has. Returns the new parameters, which hold no memory."""
+def _replace_meta_tensors(model: nn.Module) -> None:
+    """By tensors on the CPU, as the first rank has."""
     emptied = {
-        parameter: _like(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
+        parameter: _like(parameter, _without_memory(parameter))
         for parameter in model.parameters()
         if parameter.is_meta and type(parameter) is nn.Parameter
     }
@@ -98,7 +113,6 @@ def _replace_meta_tensors(model: nn.Module) -> list[nn.Parameter]:
         for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta:  # the strategy gives every rank the first one's buffers
                 setattr(layer, name, torch.zeros_like(buffer, device="cpu"))
-    return list(emptied.values())
 
 
 def _has_drawn() -> bool:
@@ -106,14 +120,24 @@ def _has_drawn() -> bool:
     return not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state())
 
 
-def _contents(model: nn.Module | None) -> dict[str, tuple[bool, str]]:
-    """For each value that the model holds, by its path: whether it is a tensor, and a short description."""
-    assert model is not None
-    sent = {id(each) for each in (*model.parameters(), *model.buffers())}
+class _Held(NamedTuple):
+    """A value that a model holds."""
+
+    description: str
+    always_counts: bool  # a number or a text counts only if it may have been drawn. Others, as the time, may differ.
+
+
+def _contents(model: nn.Module) -> dict[str, _Held]:
+    """By their paths."""
+    sent = {id(each) for each in (*model.parameters(), *model.buffers()) if not each.is_meta}
     found = {}
     for path, value in holdings(model):
         if isinstance(value, Value) and ".__class__" not in path:  # a class is not the constructor's work
-            found[path] = isinstance(value, Tensor), "sent" if id(value) in sent else _describe(value)
+            found[path] = _Held("sent" if id(value) in sent else _describe(value), isinstance(value, Tensor))
+    for path, layer in model.named_modules():
+        for name, attribute in vars(layer).items():
+            if isinstance(attribute, torch.device):
+                found[f"{path}.{name}"] = _Held(attribute.type, always_counts=True)
     return found
 
 
@@ -123,15 +147,6 @@ def _describe(value: Value) -> str:
     return str(zlib.crc32(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()))
 
 
-def _difference(own: dict[str, tuple[bool, str]], first: dict[str, tuple[bool, str]], has_drawn: bool) -> str | None:
-    """A number or a text counts only if it may have been drawn. Others, such as the time, may well differ."""
-    for path in sorted(own.keys() | first.keys()):
-        is_tensor, _ = own.get(path) or first[path]
-        if own.get(path) != first.get(path) and (is_tensor or has_drawn):
-            name = path.replace("._modules", "").replace("._parameters", "")
-            return f"self{name} would differ without the weights"
-    return None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]
+def _is_same(own: dict[str, _Held], first: dict[str, _Held], has_drawn: bool) -> bool:
+    differing = own.items() ^ first.items()
+    return not any(held.always_counts or has_drawn for _, held in differing)

@@ -11,16 +11,13 @@ _MMAP_THRESHOLD = -3  # the numbers of mallopt's settings
 _MMAP_MAX = -4
 
 
-def is_large(module: nn.Module) -> bool:
-    return sum(parameter.nbytes for parameter in module.parameters()) > LARGE_MODEL_BYTES
-
-
 def keep_out_of_the_heap(module: nn.Module, device: torch.device) -> None:
     """In glibc's heap the gathers leave holes that add up to several models. So a large one's tensors stay out of it.
 
     That costs time, since the system must clear each page again.
     """
-    if is_large(module) and device.type == "cpu" and _has_glibc():
+    is_large = sum(parameter.nbytes for parameter in module.parameters()) > LARGE_MODEL_BYTES
+    if is_large and device.type == "cpu" and _has_glibc():
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**20)
         ctypes.CDLL(None).mallopt(_MMAP_MAX, 2**16)
 
