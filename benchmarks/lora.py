@@ -115,10 +115,10 @@ def loss_per_token(net, collate, examples):
 
 if __name__ == "__main__":
     given = ["experiment=lora", *sys.argv[1:]]
-    sides = {"experiment=lora": ours, "transformers.Trainer": theirs}
+    sides = {"transformers.Trainer": theirs, "experiment=lora": ours}
     results = in_turns([partial(run, side, given, strategy="ddp", devices=RANKS, threads=1) for side in sides.values()])
     rows = [["", "test loss", "seconds a step", "times Trainer's", "peak MB on rank 0"]]
     for name, result in zip(sides, results, strict=True):
-        ratio = result["step"] / results[-1]["step"]
+        ratio = result["step"] / results[0]["step"]
         rows.append([name, result["loss"], f"{result['step']:.2f}", f"{ratio:.2f}", round(result["memory"])])
     print(table(rows))

@@ -119,6 +119,12 @@ def test_a_wrong_key_or_a_nested_value_is_named(last_row, options, words, models
         PromptTable(path, **{"prompt": "Q", "answer": "A"} | options, model=models["llama"]).setup("fit")
 
 
+def test_a_parquet_column_of_lists_is_named(models, tmp_path):
+    pd.DataFrame(numbered([["a", "b"]] * 20)).to_parquet(tmp_path / "rows.parquet")
+    with pytest.raises(UsageError, match="'a' is a list or an object"):
+        loaded(tmp_path / "rows.parquet", models["llama"])
+
+
 def test_a_model_that_is_missing_or_an_encoder_or_without_its_tokenizer_is_refused(tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
     transformers.LlamaConfig().save_pretrained(tmp_path / "llama")
