@@ -192,6 +192,14 @@ def test_every_layout_and_a_resume_give_one_devices_weights_metrics_and_answers(
 
 
 @pytest.mark.slow
+def test_a_base_that_was_named_by_a_relative_path_is_found_from_another_directory(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = lockstep.load(trained[0] / "single/checkpoints/best.ckpt")
+    base = transformers.AutoModelForCausalLM.from_pretrained(trained[0] / "base")
+    assert_same(model.net.get_input_embeddings().weight.float(), base.get_input_embeddings().weight.float(), 0)
+
+
+@pytest.mark.slow
 def test_eval_and_export_need_only_the_adapters_checkpoint_and_its_base(trained, tmp_path):
     shutil.copy(trained[0] / "single/checkpoints/best.ckpt", tmp_path)
     shutil.copytree(trained[0] / "base", tmp_path / "moved")

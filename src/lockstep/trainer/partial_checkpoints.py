@@ -138,8 +138,8 @@ def check_base(module: pl.LightningModule, record: Record, path: object) -> None
     if unlike := _unlike_base(module, record):
         raise UsageError(
             f"{path} leaves out the pretrained weights, and those of {type(module).__name__} are not the ones that it "
-            f"was trained with: {_some(unlike)}. Have `load_pretrained` load the same weights as then, "
-            "from the same file or revision."
+            f"was trained with: {_some(unlike)}. Restore the weights that the run had, or name the file or folder "
+            "that has them. The model reads them in `load_pretrained`."
         )
 
 

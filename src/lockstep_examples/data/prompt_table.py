@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from itertools import product
+from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import numpy as np
@@ -52,6 +53,7 @@ class PromptTable(TableSource):
         # Stored in the checkpoint, so that a model which changes on the hub cannot change the tokens.
         self.architecture = ""
         self.tokenizer = ""
+        self.folders: dict[str, str] = {}  # the absolute path of `model`, if that is a folder
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self.model_args()
@@ -60,9 +62,10 @@ class PromptTable(TableSource):
         super().load_state_dict(state_dict)
         self.architecture = state_dict["architecture"]
         self.tokenizer = state_dict["tokenizer"]
+        self.folders = state_dict["folders"]
 
     def model_args(self) -> dict[str, Any]:
-        return {"architecture": self.architecture, "tokenizer": self.tokenizer}
+        return {"architecture": self.architecture, "tokenizer": self.tokenizer, "folders": self.folders}
 
     def identifiers(self, split: str) -> dict[str, list[str]]:
         return super().identifiers(split) | {"prompt": [self._prompts[row] for row in self.rows[split]]}
@@ -91,6 +94,8 @@ class PromptTable(TableSource):
             self.draw_rows(cells, answered, copy_groups(keys[answered]))
             self.architecture = fetch_architecture(self.model)
             self.tokenizer = fetch_tokenizer(self.model)
+            if Path(self.model).is_dir():
+                self.folders = {self.model: str(Path(self.model).resolve())}
         self.rows = self.settle_rows(cells, keys, digest, answered)
         if self.path is not None:  # with no file of the user's to line up with, the test rows are predicted
             self.rows["predict"] = np.arange(len(self._prompts))

@@ -1,8 +1,9 @@
 """The pretrained language model under the adapters: its architecture, its layers and its weights."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -58,6 +59,11 @@ def fetch_architecture(name: str) -> str:
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{name} is quantized. Set model.name to the model that it was made from.")
     return config.to_json_string(use_diff=False)
+
+
+def located(name: str, folders: Mapping[str, str]) -> str:
+    """The folder that `name` meant when the run began, if that is still there. The working directory may be another."""
+    return folders[name] if name in folders and Path(folders[name]).is_dir() else name
 
 
 def config_of(architecture: str) -> "PreTrainedConfig":

@@ -1,7 +1,7 @@
 """A pretrained causal language model that learns to answer prompts through low-rank adapters (LoRA)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class Perplexity(MeanMetric):
 
 
 class LoRA(lockstep.Module):
-    """`architecture` and `tokenizer` come from the data, so that a checkpoint has them. See configs/model/lora.yaml."""
+    """configs/model/lora.yaml has the options. The data gives the other arguments, so that a checkpoint has them."""
 
     takes = "prompts and answers"
     locations = ("name",)  # `lockstep export` takes this option anew, for a base model that has moved
@@ -38,6 +38,7 @@ class LoRA(lockstep.Module):
         name: str,
         architecture: str,
         tokenizer: str,
+        folders: Mapping[str, str],
         rank: int = 8,
         alpha: float = 16,
         dropout: float = 0.0,
@@ -53,7 +54,7 @@ class LoRA(lockstep.Module):
         self.positions = base_model.positions_of(architecture) or math.inf
         if not 0 < max_new_tokens < self.positions:
             raise UsageError(f"model.max_new_tokens must be above 0, and below the model's {self.positions} positions.")
-        self.name = str(name)
+        self.name = base_model.located(str(name), folders)
         self.architecture = architecture
         self.max_new_tokens = max_new_tokens
         self.chat = Chat(tokenizer)
