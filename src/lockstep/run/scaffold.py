@@ -36,6 +36,12 @@ _TINY_DETECTOR = (
     "model.options.box_batch_size_per_image=8 model.options.rpn_post_nms_top_n_test=8",
     "data.train_size=5 data.val_size=3 data.test_size=0 data.batch_size=3 data.shards=2",
 )
+# For a project's test, by example: lines of options that make a large model quick enough.
+_SMALL_ENOUGH = {
+    "faster_rcnn": _TINY_DETECTOR,
+    "faster_rcnn_small": _TINY_DETECTOR,
+    "lora": ("model.max_new_tokens=2 model.targets=[v_proj] data.batch_size=3",),
+}
 
 
 def new(arguments: list[str]) -> int:
@@ -124,13 +130,13 @@ def _add_module(dotted: str, files: Files) -> None:
 
 def _tooling(example: str, package: str) -> Files:
     tables = re.split(r"^(?=\[)", _shipped("pyproject.toml"), flags=re.M)
-    tiny = "".join(f"        {line}\n" for line in _TINY_DETECTOR)
+    tiny = "".join(f"        {line}\n" for line in _SMALL_ENOUGH.get(example, ()))
     values = {
         "PACKAGE": package,
         "IMAGE": package.replace("_", "-"),
         "EXAMPLE": example,
         "TOOLS": "\n\n".join(table.strip() for table in tables if table.startswith(("[tool.ruff", "[tool.mypy"))),
-        "OVERRIDES": f'{{\n    "{example}": """\n{tiny}    """,\n}}' if example.startswith("faster_rcnn") else "{}",
+        "OVERRIDES": f'{{\n    "{example}": """\n{tiny}    """,\n}}' if tiny else "{}",
     }
 
     def template(name: str) -> str:
