@@ -109,6 +109,7 @@ def test_of_another_file_only_new_prompts_with_answers_are_scored(models, tmp_pa
     [
         ({"Q": "q", "A": {"text": "a"}}, {}, "row 21 .* 'a' is a list or an object, and data.answer"),
         ({"Q": [{"role": "user"}], "A": "a"}, {}, "row 21 .* data.prompt needs a text"),
+        ({"A": "a"}, {}, "row 21 .* an answer and no 'q'"),
         ({}, {"answer": "reply"}, "no column 'reply', which data.answer names"),
         ({}, {"prompt": "ask"}, "no column 'ask', which data.prompt names"),
     ],
@@ -177,7 +178,7 @@ def test_a_strangers_checkpoint_chooses_no_code_and_no_file(models, tmp_path):
 
     chosen = {"attn_implementation": "no/such-kernel", "auto_map": {"AutoModelForCausalLM": "code.Model"}}
     architecture = json.dumps(json.loads((models["llama"] / "config.json").read_text()) | chosen)
-    config = LoRA(models["llama"], architecture, packed).net.config
+    config = LoRA(models["llama"], architecture, packed, {}).net.config
     assert config._attn_implementation == "sdpa" and not hasattr(config, "auto_map")
 
 

@@ -87,6 +87,12 @@ class PromptTable(TableSource):
 
         # Only an empty cell is no answer. "None", "NA" and "-" are texts like any other.
         answered = np.flatnonzero([bool(answer) for answer in self._answers])
+        for row in answered:
+            if not self._prompts[row]:
+                raise UsageError(
+                    f"In row {sheet.lines[row]} of {self.path}, there is an answer and no '{self.prompt}'. "
+                    "Fill it in, or remove the row."
+                )
         notice(f"Read {len(self._prompts):,} prompts, of which {len(answered):,} have an answer.")
         keys = fingerprints(map(plain_name, self._prompts))
         digest = hashlib.sha256(fingerprints(self._prompts + self._answers).tobytes()).hexdigest()
