@@ -10,7 +10,8 @@ from harness import ROOT, Job, train
 from lockstep.run import cli
 from lockstep.run.loading import load
 
-EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml") if "rcnn" not in path.stem)
+OWN_EXPORTERS = {"faster_rcnn", "faster_rcnn_small", "lora"}  # which tests/examples/ checks
+EXPERIMENTS = sorted({path.stem for path in (ROOT / "configs/experiment").glob("*.yaml")} - OWN_EXPORTERS)
 BRIEF = ("trainer.max_epochs=1", "trainer.limit_train_batches=2", "trainer.limit_val_batches=1", "callbacks=none")
 MODELS = """
 import torch
