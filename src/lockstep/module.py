@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
+from lockstep.trainer.partial_checkpoints import Pretrained
 
 # A scheduler that takes one of these arguments spans the whole run.
 LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps")
 
 
-class Module(pl.LightningModule):
+class Module(Pretrained):
     """A LightningModule whose optimizer and scheduler come from the config.
 
-    Write `training_step`, `evaluation_step` and `predict_step` as for one device.
+    Write `training_step`, `evaluation_step` and `predict_step` as for one device, and load any starting weights
+    in `load_pretrained`.
     """
 
     def __init__(self) -> None:
@@ -31,9 +32,6 @@ class Module(pl.LightningModule):
         self.scheduler_interval: Literal["step", "epoch"] | None = None  # None goes by the scheduler's arguments
         self.plateau_monitor = "val/loss"
         self.optimized_parts: tuple[str, ...] = ()  # the names that `optimizers_for` was given
-
-    def load_pretrained(self) -> None:
-        """Load starting weights. Called for a new run, and to load a checkpoint that leaves them out."""
 
     def evaluation_step(self, batch: Any, stage: str) -> Any:
         """Validate or test one batch. `stage` is "val" or "test", the prefix of the keys to log."""

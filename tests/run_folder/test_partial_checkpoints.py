@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from functools import partial
 
 import fine_tunes
 import numpy as np
@@ -124,7 +125,12 @@ class Scripted(fine_tunes.ByHook):
         self.base.load_state_dict(torch.load(self.weights))
 
 
-def test_a_trainer_of_your_own_loads_the_base_and_refuses_another(tmp_path):
+def as_float32(state):
+    return {name: x.float() if x.is_floating_point() else x for name, x in state.items()}
+
+
+@pytest.mark.filterwarnings("ignore:Found keys that are in the model")  # Lightning says so before we load them
+def test_a_script_of_your_own_loads_the_base_and_refuses_another(tmp_path):
     save_base(tmp_path / "base.pt")
     batches = DataLoader(fine_tunes.Points().load()["train"], 7)
 
@@ -137,11 +143,18 @@ def test_a_trainer_of_your_own_loads_the_base_and_refuses_another(tmp_path):
         trainer.fit(model, batches, ckpt_path=start)
         return trainer, model.state_dict()
 
-    fit(1)[0].save_checkpoint(tmp_path / "begun.ckpt", weights_only=False)
+    trainer, trained = fit(1)
+    trainer.save_checkpoint(tmp_path / "begun.ckpt", weights_only=False)
+    reopen = partial(Scripted.load_from_checkpoint, weights=str(tmp_path / "base.pt"))
+    with (tmp_path / "begun.ckpt").open("rb") as file:
+        for source in (file, tmp_path / "begun.ckpt"):
+            assert_same(reopen(source).state_dict(), as_float32(trained), 0)
     assert_same(fit(2, tmp_path / "begun.ckpt")[1], fit(2)[1])
     save_base(tmp_path / "base.pt", seed=6)
     with pytest.raises(lockstep.UsageError, match="not the ones that it was trained with"):
         fit(2, tmp_path / "begun.ckpt")
+    with pytest.raises(lockstep.UsageError, match="not the ones that it was trained with"):
+        reopen(tmp_path / "begun.ckpt")
 
 
 def test_the_stored_digest_keeps_its_formula():

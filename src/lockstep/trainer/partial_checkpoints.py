@@ -14,6 +14,7 @@ Only the first rank calls `load_pretrained` and takes digests. The strategy give
 """
 
 import copy
+import io
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -23,7 +24,6 @@ from torch import Tensor, nn
 from lockstep.distributed.fsdp.absent import AbsentParameter
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
-from lockstep.module import Module
 from lockstep.sharding.memory import has_plain_memory
 from lockstep.trainer.checksums import checksums
 
@@ -48,6 +48,33 @@ class _Base:
     digests: Digests
 
 
+class Pretrained(pl.LightningModule):
+    """The part of `lockstep.Module` that knows where its base comes from."""
+
+    def load_pretrained(self) -> None:
+        """Load starting weights. Called for a new run, and to load a checkpoint that leaves them out."""
+
+    @pl.utilities.model_helpers._restricted_classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As Lightning's, which has no hook after the weights. So a checkpoint that may be partial is read again."""
+        start = checkpoint_path.tell() if isinstance(checkpoint_path, io.IOBase) else None
+        module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        if _may_leave_out(module):
+            if start is not None:
+                checkpoint_path.seek(start)
+            checkpoint = pl.core.saving.pl_load(checkpoint_path, "cpu", kwargs.get("weights_only"))
+            load_base(module, checkpoint, checkpoint_path)
+            if record_in(checkpoint)["omitted"] or record_in(checkpoint)["changed"] or _BASE in vars(module):
+                module.on_load_checkpoint(checkpoint)
+                load(module, checkpoint, checkpoint_path, strict=False)
+        return module
+
+
+def _may_leave_out(module: pl.LightningModule) -> bool:
+    has_hook = is_overridden("on_save_checkpoint", module) or is_overridden("state_dict", module)
+    return has_hook or not module.strict_loading
+
+
 def full_state(module: nn.Module) -> dict[str, Any]:
     """The state dict, whatever the module's own `state_dict` leaves out."""
     return nn.Module.state_dict(module)
@@ -59,8 +86,7 @@ def record_in(checkpoint: Checkpoint) -> Record:
 
 def note_base(module: pl.LightningModule) -> None:
     """Call before training, and before it loads a checkpoint. Only the first call counts."""
-    has_hook = is_overridden("on_save_checkpoint", module) or is_overridden("state_dict", module)
-    if _BASE not in vars(module) and (has_hook or not module.strict_loading):
+    if _BASE not in vars(module) and _may_leave_out(module):
         vars(module)[_BASE] = _Base(_digests(full_state(module).items()))
 
 
@@ -112,7 +138,7 @@ def load_base(module: pl.LightningModule, checkpoint: Checkpoint, path: object) 
 
     The commands do this right after they have built the model, as for a new run, since it may draw random numbers.
     """
-    if not (isinstance(module, Module) and is_overridden("load_pretrained", module, Module)):
+    if not (isinstance(module, Pretrained) and is_overridden("load_pretrained", module, Pretrained)):
         return
     if KEY in checkpoint:
         lacking = _unlike_base(module, record_in(checkpoint))
