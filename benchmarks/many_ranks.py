@@ -29,9 +29,9 @@ def work(rank, size, port, results):
     group = rendezvous.join(rank, size, "127.0.0.1", port, "gloo", one_machine=True)
 
     def step():
-        group.exchange("a batch's outline", bytes(REPORT_BYTES))
-        group.exchange("the backward pass")
-        group.exchange("whether to stop or save", False)
+        group.all_gather_object("a batch's outline", bytes(REPORT_BYTES))
+        group.all_gather_object("the backward pass")
+        group.all_gather_object("whether to stop or save", False)
 
     step()
     start = written()
@@ -40,10 +40,12 @@ def work(rank, size, port, results):
     per_step, start, memory = (written() - start) / STEPS, written(), peak_memory()
     order = [list(range(first, first + BATCH)) for first in range(0, SAMPLES, BATCH)] if rank == 0 else None
     assert group.broadcast("the order of samples", order)[-1][-1] == SAMPLES - 1
-    costs = group.exchange("the costs", (per_step / 1e3, (written() - start) / 1e6, (peak_memory() - memory) / 1e6))
+    costs = group.all_gather_object(
+        "the costs", (per_step / 1e3, (written() - start) / 1e6, (peak_memory() - memory) / 1e6)
+    )
     if rank == 0:
         results.put([f"{max(column):.1f}" for column in zip(*costs, strict=True)])
-    group.exchange("the end")
+    group.all_gather_object("the end")
 
 
 def measure(size):

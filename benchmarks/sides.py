@@ -39,7 +39,7 @@ def experiment(spec, quality, *overrides, clock="epoch_clock"):
     with open_dict(config):
         config.callbacks = {"clock": {"_target_": f"timing.{clock}"}} | OmegaConf.to_container(config.callbacks)
     training.train(config, spec)
-    group.current.exchange("rank 0 has written the results")
+    group.current.all_gather_object("rank 0 has written the results")
     history = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
     values = [float(row[quality]) for row in history if row[quality]]
     return {"seconds": typical(), "quality": mean(values) if quality.startswith("train") else values[-1]}
@@ -225,7 +225,7 @@ def unconnected(spec, batch):
     for _ in range(SYNTHETIC_STEPS):
         net.zero_grad()
         cross_entropy(net(x), y).backward()
-        group.current.exchange("a step")
+        group.current.all_gather_object("a step")
         mark()
     return {"seconds": typical()}
 

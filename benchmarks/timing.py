@@ -36,7 +36,7 @@ def mark(*_):
     if referee is not None and group.current.rank == 0:
         referee.send(None)
         referee.recv()
-    group.current.exchange("a turn")
+    group.current.all_gather_object("a turn")
     starts.append(now())
 
 
@@ -102,7 +102,7 @@ def run(side, *arguments, strategy="single", devices=1, threads=None, gpu=True, 
             result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             if spec.rank == 0:
                 Path("result").write_bytes(pickle.dumps(result))
-            group.current.exchange("the end")
+            group.current.all_gather_object("the end")
 
         if launcher.launch(work, WorkerSpec(strategy, tuple(kinds)), timeout=None):
             raise SystemExit(Path(scratch, "log").read_text())

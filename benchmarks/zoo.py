@@ -20,7 +20,8 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
-from lockstep.sharding import steps, transport
+from lockstep.sharding import steps
+from lockstep.sharding.communication import transport
 from lockstep.sharding.mesh import Mesh
 
 ROWS, LENGTH, WORDS = 4, 12, 64

@@ -4,7 +4,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from lockstep.sharding import collectives, lifetime, patches, steps, strides
+from lockstep.sharding import lifetime, patches, steps, strides
+from lockstep.sharding.communication import collectives
 from lockstep.sharding.tensor import from_local
 
 
@@ -18,7 +19,7 @@ def one_batch(mesh):
         mesh.batch.at_end.close()
         mesh.batch.held = {}
         survivors = lifetime.alive(mesh)
-        names = mesh.peers.exchange("the end", list(survivors)) if mesh.peers else []
+        names = mesh.peers.all_gather_object("the end", list(survivors)) if mesh.peers else []
         lifetime.end_batch(mesh, survivors, names)
 
 

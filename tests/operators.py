@@ -7,7 +7,8 @@ import torch
 from engine import sharded, weighted_sum
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding import collectives, fallback, steps
+from lockstep.sharding import fallback, steps
+from lockstep.sharding.communication import collectives
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded
 

@@ -15,11 +15,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from lockstep.sharding import patches, rnn_dropout, steps
+from lockstep.sharding import patches, steps
+from lockstep.sharding.draws import rnn_dropout
 from lockstep.sharding.mesh import Mesh
+from lockstep.sharding.replicas.weights import Weights
 from lockstep.sharding.rules.layers import add_torchvision
 from lockstep.sharding.tensor import Sharded, from_local
-from lockstep.sharding.weights import Weights
 
 GPU = torch.device("cuda", 0)
 
@@ -39,7 +40,7 @@ class Peers:
         self.rank = size - 1
         self._sent = {}
 
-    def exchange(self, topic, value=None, where=""):
+    def all_gather_object(self, topic, value=None, where=""):
         return [value] * self.size
 
     def announce(self, kind, topic, where, size=0, may_pad=False):

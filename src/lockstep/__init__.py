@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from lockstep.messages import UsageError, notice
 
 if TYPE_CHECKING:
-    from lockstep.batches.loader import TensorRows
+    from lockstep.batches.loaders.indexed import TensorRows
     from lockstep.batches.noise import randn_like
     from lockstep.callbacks.rows import Rows
     from lockstep.datamodule import DataModule
     from lockstep.module import Module
     from lockstep.run.loading import load
-    from lockstep.sharding.declarations import batch_sum, gather_rows, mean_over, summed
-    from lockstep.sharding.per_shard import per_shard
-    from lockstep.trainer.fsdp import FSDPStrategy
+    from lockstep.sharding.local_map.declarations import batch_sum, gather_rows, mean_over, summed
+    from lockstep.sharding.local_map.per_shard import per_shard
+    from lockstep.trainer.fsdp.strategy import FSDPStrategy
     from lockstep.trainer.strategies import DDPStrategy, DPStrategy
     from lockstep.verification.compare import verify
 
@@ -22,16 +22,16 @@ if TYPE_CHECKING:
 _HOMES = {
     "DataModule": "datamodule",
     "Module": "module",
-    "TensorRows": "batches.loader",
+    "TensorRows": "batches.loaders.indexed",
     "Rows": "callbacks.rows",
-    "batch_sum": "sharding.declarations",
-    "gather_rows": "sharding.declarations",
-    "mean_over": "sharding.declarations",
-    "per_shard": "sharding.per_shard",
+    "batch_sum": "sharding.local_map.declarations",
+    "gather_rows": "sharding.local_map.declarations",
+    "mean_over": "sharding.local_map.declarations",
+    "per_shard": "sharding.local_map.per_shard",
     "randn_like": "batches.noise",
-    "summed": "sharding.declarations",
+    "summed": "sharding.local_map.declarations",
     "DDPStrategy": "trainer.strategies",
-    "FSDPStrategy": "trainer.fsdp",
+    "FSDPStrategy": "trainer.fsdp.strategy",
     "DPStrategy": "trainer.strategies",
     "load": "run.loading",
     "verify": "verification.compare",

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lockstep.messages import UsageError
-from lockstep.trainer.partial_checkpoints import Pretrained
+from lockstep.trainer.checkpointing.partial_checkpoints import Pretrained
 
 # A scheduler that takes one of these arguments spans the whole run.
 LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps")

@@ -15,7 +15,7 @@ from harness import assert_same, on, start_ranks, stock_trainer
 from programs import assert_alike, predicted
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from lockstep.batches import loader as indexed
+from lockstep.batches.loaders import indexed as indexed
 from lockstep.distributed import group
 
 ROWS, BATCH, WIDTH = 83, 8, 1024

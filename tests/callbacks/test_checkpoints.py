@@ -16,7 +16,7 @@ from harness import assert_same, on
 from oracle import Net, batches
 
 import lockstep
-from lockstep.trainer.checkpoint_io import AtomicCheckpointIO, BackgroundWriter
+from lockstep.trainer.checkpointing.checkpoint_io import AtomicCheckpointIO, BackgroundWriter
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import torch
 from harness import assert_same, on
 
 from lockstep.distributed import group, pickling
+from lockstep.sharding.communication.transport import GatherSpec, all_gather
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.transport import GatherSpec, all_gather
 
 DTYPES = [torch.float64, torch.bfloat16, torch.int16, torch.uint16, torch.uint64, torch.bool, torch.complex64]
 SIZES = [5, 0, 2]
@@ -47,13 +47,15 @@ def results():
         picture = torch.full((2, 3, 2, 2), ranks.rank + 1.0).cumsum(1).to(memory_format=torch.channels_last)
         ranks.share([*shared, picture.requires_grad_(), torch.ones(0, dtype=torch.int8)])
         found.shared, found.picture = bits(shared), picture.detach()
-        found.texts = [ranks.exchange("texts", "abc"[ranks.rank] * (length * ranks.rank)) for length in range(300, 800)]
+        found.texts = [
+            ranks.all_gather_object("texts", "abc"[ranks.rank] * (length * ranks.rank)) for length in range(300, 800)
+        ]
         order = bytes(ORDER_BYTES)
         tracemalloc.start()
         found.broadcast = cost(ranks, lambda: setattr(found, "right", ranks.broadcast("order", order, 1) == order))
         found.peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        found.afterwards = cost(ranks, lambda: ranks.exchange("nothing"))
+        found.afterwards = cost(ranks, lambda: ranks.all_gather_object("nothing"))
         return found
 
     return on("ddp3", run)

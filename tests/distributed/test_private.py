@@ -42,7 +42,7 @@ def test_a_stranger_in_a_ranks_place_gets_nothing_loaded(tmp_path):
         ranks = group.current
         if ranks.rank == 1:
             ranks._key = b""  # it has the connection, and all else but the key
-        ranks.exchange("anything", Marker(tmp_path / "loaded"))
+        ranks.all_gather_object("anything", Marker(tmp_path / "loaded"))
 
     start_ranks(2, run, tmp_path).refuses("not signed")
     assert not (tmp_path / "loaded").exists()
@@ -52,7 +52,7 @@ def test_a_stranger_in_a_ranks_place_gets_nothing_loaded(tmp_path):
 def test_one_commands_ranks_share_a_new_key_through_a_store_that_has_no_port_and_no_name(tmp_path):
     def run(_make_trainer):
         store = group.current.store.underlying_store
-        group.current.exchange("all have met")
+        group.current.all_gather_object("all have met")
         status = os.stat(store.path)
         ports = psutil.Process(os.getppid()).net_connections()
         return group.current._key, (type(store), stat.S_IMODE(status.st_mode), status.st_nlink, ports)

@@ -36,6 +36,6 @@ def test_direct_links_are_off_only_where_slurm_hides_a_nodes_other_gpus(
 ):
     monkeypatch.setattr(os, "environ", dict(environment))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    rendezvous._avoid_hidden_gpus(SimpleNamespace(exchange=lambda _topic, own: [own, own and other_host]))
+    rendezvous._avoid_hidden_gpus(SimpleNamespace(all_gather_object=lambda _topic, own: [own, own and other_host]))
     assert os.environ.get("NCCL_P2P_DISABLE") == disabled
     assert ("--gpu-bind=none" in capsys.readouterr().err) == (disabled == "1")

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.run import cli
-from lockstep.run.export_folder import export_folder
+from lockstep.run.export.to_folder import export_folder
 from lockstep_examples.data.prompt_table import PromptTable
 from lockstep_examples.models.lora import LoRA
 

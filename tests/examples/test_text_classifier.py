@@ -10,7 +10,7 @@ import tiny_encoder
 from harness import Job, evaluate, metrics, train
 
 from lockstep import UsageError
-from lockstep.run.export import export
+from lockstep.run.export.command import export
 from lockstep_examples.data.text_table import TextTable
 from lockstep_examples.models.text_classifier import TextClassifier
 

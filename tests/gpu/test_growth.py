@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.nn.attention import sdpa_kernel
 
 import lockstep
-from lockstep.sharding import own_draws, rnn_dropout
-from lockstep.sharding.collectives import full_tensor
+from lockstep.sharding.communication.collectives import full_tensor
+from lockstep.sharding.draws import own_draws, rnn_dropout
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.rules import attention
 

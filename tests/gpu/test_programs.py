@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 from lockstep.distributed import group
-from lockstep.trainer import offload
+from lockstep.trainer.step import offload
 
 pytestmark = pytest.mark.gpu(count=2)
 PROGRAMS = {}

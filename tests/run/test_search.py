@@ -24,7 +24,7 @@ def study(folder):
 
 
 def search(folder, count, *given):
-    from lockstep.run.search import Search
+    from lockstep.run.sweeps.search import Search
 
     given = ["-m", *TOY, "hparams_search=optuna", f"hparams_search.n_trials={count}", *given]
     request = options.parse("train", [*given, f"output_dir={folder}", "resume=true"])

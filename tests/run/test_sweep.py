@@ -14,8 +14,8 @@ from lockstep.config import options, settings
 from lockstep.config.options import Request
 from lockstep.config.space import Space
 from lockstep.launch import topology
-from lockstep.run import runners
-from lockstep.run.trials import print_closing
+from lockstep.run.sweeps import runners
+from lockstep.run.sweeps.trials import print_closing
 from lockstep.run_folder import summary
 
 

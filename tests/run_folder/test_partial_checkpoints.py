@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.run import cli
-from lockstep.trainer.checksums import checksums
-from lockstep.trainer.partial_checkpoints import KEY
+from lockstep.trainer.checkpointing.partial_checkpoints import KEY
+from lockstep.trainer.one_program.checksums import checksums
 
 TRUST = "trust=[fine_tunes]"
 

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.distributed import group
-from lockstep.sharding import collectives, steps
+from lockstep.sharding import steps
+from lockstep.sharding.communication import collectives
 from lockstep.sharding.mesh import Mesh
 
 

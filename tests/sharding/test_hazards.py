@@ -23,7 +23,7 @@ from torchvision.transforms import v2
 
 import lockstep
 from lockstep.distributed import group
-from lockstep.trainer import drift
+from lockstep.trainer.one_program import drift
 
 RIGHT, NAMED = {}, {}
 

@@ -18,7 +18,7 @@ from harness import CPU
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from lockstep.sharding.collectives import full_tensor
+from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
 
 OTHER, SMALLER, FLAGS, INDEX = "a tensor of the same shape", "one of another shape", "a mask", "an index"

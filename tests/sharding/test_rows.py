@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torchvision.models import detection
 
 from lockstep.distributed import group
-from lockstep.sharding.collectives import full_tensor
+from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.steps import cutting_at, layers_of
 

@@ -12,7 +12,7 @@ from operators import check_all, partitions, seed
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lockstep.sharding.collectives import full_tensor
+from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.rules.table import rule
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 from lockstep.distributed.fsdp import tensors
-from lockstep.trainer.fsdp import FSDPStrategy
+from lockstep.trainer.fsdp.strategy import FSDPStrategy
 
 pytestmark = pytest.mark.slow
 
@@ -364,8 +364,8 @@ def more_results(folder):
             return values
 
         with (
-            mock.patch("lockstep.trainer.fsdp.LARGE_CHECKPOINT_BYTES", 0),
-            mock.patch("lockstep.trainer.fsdp_checkpoints.tensors", wraps=tensors, whole=counted),
+            mock.patch("lockstep.trainer.fsdp.strategy.LARGE_CHECKPOINT_BYTES", 0),
+            mock.patch("lockstep.trainer.fsdp.checkpoints.tensors", wraps=tensors, whole=counted),
         ):
             save_and_resume(folder / "in pieces", fsdp)
         return found | {"numpy": seen[0], "alive": most}

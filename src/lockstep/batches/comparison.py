@@ -17,8 +17,8 @@ from torch.utils._pytree import SequenceKey, keystr, tree_flatten_with_path
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lockstep.batches import holdings
-from lockstep.batches.bookmarks import fingerprint
-from lockstep.batches.collation import Setting
+from lockstep.batches.loaders.bookmarks import fingerprint
+from lockstep.batches.loaders.collation import Setting
 from lockstep.messages import UsageError, notice
 from lockstep.sharding.memory import has_plain_memory
 
@@ -63,13 +63,13 @@ def _bytes_in(value: object) -> int:
 def difference_in_samples(setting: Setting, data: object, first: Probe, load_again: Callable[[], Probe]) -> str | None:
     """How the ranks' samples differ, if they do. All ranks call this together, with the `data` that they read."""
     group = setting.group
-    if len(set(group.exchange("the check of the data", fingerprint(sorted(first.fields.items()))))) == 1:
+    if len(set(group.all_gather_object("the check of the data", fingerprint(sorted(first.fields.items()))))) == 1:
         return None
-    fields = group.exchange("the check of the data's fields", first.fields)
+    fields = group.all_gather_object("the check of the data's fields", first.fields)
     differing = {name: rank for rank, of_rank in enumerate(fields) for name in _unequal(fields[0], of_rank)}
     left_out: set[str] = set()
     for _ in range(MOST_RELOADS):
-        left_out.update(*group.exchange("the check for noise", _unequal(first.fields, load_again().fields)))
+        left_out.update(*group.all_gather_object("the check for noise", _unequal(first.fields, load_again().fields)))
         if differing.keys() <= left_out:
             break
     else:
@@ -79,7 +79,7 @@ def difference_in_samples(setting: Setting, data: object, first: Probe, load_aga
         return None
     # Every field is noise, as in a stream that shuffles without a seed. So only the objects can be compared.
     held = [(path, brief(value)) for path, value in holdings.holdings(data, setting.stop_at)]
-    if len(set(group.exchange("the check of what the data holds", fingerprint(held)))) > 1:
+    if len(set(group.all_gather_object("the check of what the data holds", fingerprint(held)))) > 1:
         return "its samples change from one load to the next, and its attributes differ"
     return None
 
@@ -101,7 +101,7 @@ def difference_in_layout(setting: Setting, data: object, with_contents: bool) ->
     """The same for what is known of an indexed data set without loading it: its size, its subsets and its tensors."""
     size = len(data) if hasattr(data, "__len__") else None
     own = size, _checksum(data) if with_contents else 0
-    sizes, checksums = zip(*setting.group.exchange("the check of a data set", own), strict=True)
+    sizes, checksums = zip(*setting.group.all_gather_object("the check of a data set", own), strict=True)
     for rank in range(1, setting.group.size):
         if sizes[rank] != sizes[0]:
             return f"rank 0 has {sizes[0]} samples, and rank {rank} has {sizes[rank]}"

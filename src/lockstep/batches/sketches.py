@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.utils._pytree import SequenceKey, keystr, tree_flatten_with_path
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lockstep.batches import workers
-from lockstep.batches.bookmarks import fingerprint
-from lockstep.batches.collation import host_generators_kept
 from lockstep.batches.generators import Generators
+from lockstep.batches.loaders import workers
+from lockstep.batches.loaders.bookmarks import fingerprint
+from lockstep.batches.loaders.collation import host_generators_kept
 from lockstep.distributed import one_rank
 
 MOST_SAMPLES = 64

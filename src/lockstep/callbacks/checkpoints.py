@@ -14,7 +14,7 @@ from lockstep.lightning_api import pl
 from lockstep.loggers.guard import guarded
 from lockstep.loggers.weights_and_biases import WeightsAndBiases
 from lockstep.messages import UsageError, notice
-from lockstep.trainer.checkpoint_io import BackgroundWriter
+from lockstep.trainer.checkpointing.checkpoint_io import BackgroundWriter
 from lockstep.trainer.loops.common import ResumableCheckpoint
 
 

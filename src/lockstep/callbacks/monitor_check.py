@@ -23,7 +23,7 @@ class MonitorCheck(pl.Callback):
             self._check(trainer, trained=True)
 
     def _check(self, trainer: Any, trained: bool) -> None:
-        ranks = trainer.strategy.group.exchange("the check of monitored keys", list(trainer.callback_metrics))
+        ranks = trainer.strategy.group.all_gather_object("the check of monitored keys", list(trainer.callback_metrics))
         logged = sorted({key for keys in ranks for key in keys})
         for watcher in (*trainer.callbacks, *trainer.lr_scheduler_configs):
             key = getattr(watcher, "monitor", None)

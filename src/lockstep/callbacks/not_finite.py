@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.lightning_api import pl
-from lockstep.trainer.finite import NotFiniteError
+from lockstep.trainer.step.finite import NotFiniteError
 
 NAME = "not_finite.pt"
 MOST_NAMED = 16

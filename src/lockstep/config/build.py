@@ -10,7 +10,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lockstep.callbacks.schedules import CheckSchedules
-from lockstep.config import fit, one_copy, starting_weights
+from lockstep.config import fit, starting_weights
 from lockstep.config.objects import instantiate, locate, parameters, respelled
 from lockstep.config.options import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
 from lockstep.config.settings import Config
@@ -21,6 +21,7 @@ from lockstep.lightning_api import LightningEnvironment, pl
 from lockstep.loggers.history import History
 from lockstep.messages import UsageError
 from lockstep.module import Module
+from lockstep.trainer.fsdp import one_copy
 from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 
 
@@ -54,7 +55,7 @@ def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
     for first_node in (True, False):
         if spec.local_rank == 0 and (spec.tasks.node == 0) == first_node:
             data.prepare_data()
-        group.current.exchange("the download of the data")
+        group.current.all_gather_object("the download of the data")
     data.setup("fit")
     return group.current.broadcast("the model's arguments", data.model_args())  # the data is rank 0's, if it differs
 
@@ -153,7 +154,7 @@ def loggers(config: Config) -> list[Any]:
 
 def _strategy_class(config: Config, spec: WorkerSpec) -> Any:
     if spec.strategy == "fsdp":
-        from lockstep.trainer.fsdp import FSDPStrategy  # which takes a second to import
+        from lockstep.trainer.fsdp.strategy import FSDPStrategy  # which takes a second to import
 
         return partial(FSDPStrategy, blocks=(config.get("fsdp") or {}).get("blocks"))
     return DDPStrategy if spec.has_ranks else DPStrategy
@@ -186,10 +187,6 @@ def trainer(
     }
     if "optimizer" in config:
         callbacks = [*callbacks, CheckSchedules()]
-    if config.get("search"):
-        from lockstep.callbacks.pruning import Pruning  # Optuna is an extra
-
-        callbacks = [*callbacks, Pruning(config["monitor"]["key"], **config["search"])]
     if options.get("enable_progress_bar") is False:
         callbacks = [one for one in callbacks if not isinstance(one, pl.callbacks.ProgressBar)]
     try:

@@ -10,8 +10,8 @@ from lockstep.config.settings import Config
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import stored
-from lockstep.trainer import partial_checkpoints
-from lockstep.trainer.partial_checkpoints import full_state, given_state
+from lockstep.trainer.checkpointing import partial_checkpoints
+from lockstep.trainer.checkpointing.partial_checkpoints import full_state, given_state
 
 State = dict[str, Tensor]
 

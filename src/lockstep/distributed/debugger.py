@@ -23,7 +23,7 @@ from lockstep.distributed import watchdog
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 from lockstep.sharding import batch_state, lifetime, peeking
-from lockstep.sharding.accumulation import Accumulation
+from lockstep.sharding.backward.accumulation import Accumulation
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded
 

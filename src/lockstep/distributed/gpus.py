@@ -32,5 +32,7 @@ def unlike_gpus(group: Group, device: torch.device) -> str:
         return ""
     gpu = torch.cuda.get_device_properties(device)
     threads = gpu.multi_processor_count * gpu.max_threads_per_multi_processor
-    kinds = dict(group.exchange("the kinds of GPU", (threads, f"{gpu.name} with {gpu.multi_processor_count} SMs")))
+    kinds = dict(
+        group.all_gather_object("the kinds of GPU", (threads, f"{gpu.name} with {gpu.multi_processor_count} SMs"))
+    )
     return " and ".join(kinds.values()) if len(kinds) > 1 else ""

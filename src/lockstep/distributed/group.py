@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep.distributed import buckets, pickling
+from lockstep.distributed import pickling
 from lockstep.distributed.paths import Mark, Paths, describe_parting
 from lockstep.messages import UsageError
+from lockstep.sharding import buckets
 from lockstep.sharding.memory import without_repeats
 
 # The watchdog decides what a stall is. A backend that gave up first could not name the rank.
@@ -76,7 +77,7 @@ class Group:
         """Whether the main thread is in the middle of something that the other ranks take part in."""
         return self._blocked or self._exchanging.locked()
 
-    def exchange(self, topic: str, value: Any = None, where: str = "") -> list[Any]:
+    def all_gather_object(self, topic: str, value: Any = None, where: str = "") -> list[Any]:
         """Every rank's value. All must give the same `topic`. In a step, `where` is the user's line, for the error."""
         if self.size == 1:
             return [value]
@@ -101,7 +102,7 @@ class Group:
         padded = self.paths.advance(kind, size, may_pad, Mark(topic, where))
         if padded is not None:
             return padded
-        self.exchange(topic, None, where)
+        self.all_gather_object(topic, None, where)
         self.paths.learn(kind, size, may_pad)
         return size
 
@@ -120,11 +121,11 @@ class Group:
 
     def request(self, kind: str, wanted: Any) -> None:
         """Have all ranks run `servers[kind]` together. The others do so at their next exchange, and then go on."""
-        self.exchange(REQUEST, (kind, wanted))
+        self.all_gather_object(REQUEST, (kind, wanted))
 
     def broadcast(self, topic: str, value: Any, source: int = 0) -> Any:
         """The source's value. However large it is, a rank holds it once."""
-        return self.exchange(topic, value if self.rank == source else None)[source]
+        return self.all_gather_object(topic, value if self.rank == source else None)[source]
 
     def deposit(self, store: dist.Store, key: str, value: object) -> None:
         """Leave a value for another rank, without a collective. `store` is the calling thread's clone of ours."""

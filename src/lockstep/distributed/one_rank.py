@@ -191,7 +191,7 @@ class OneRank(dist.ProcessGroup):
         return [torch.device("cpu")]  # so torch sends objects without a GPU
 
     def barrier(self, *_: object, **__: object) -> dist.Work:
-        reachable(self._view.group).exchange("a barrier (None)")
+        reachable(self._view.group).all_gather_object("a barrier (None)")
         return _finished()
 
     def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> dist.Work:  # type: ignore[override]

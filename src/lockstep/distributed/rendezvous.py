@@ -137,7 +137,9 @@ def _try_network(store: Any, rank: int, size: int) -> Any:
 def _avoid_hidden_gpus(ranks: Group) -> None:
     """SLURM hides a node's other GPUs from a task that has its own, and NCCL can crash when it tries to map them."""
     confined = "SLURM_PROCID" in os.environ and torch.cuda.device_count() == 1
-    hosts = [host for host in ranks.exchange("the check for hidden GPUs", confined and socket.gethostname()) if host]
+    hosts = [
+        host for host in ranks.all_gather_object("the check for hidden GPUs", confined and socket.gethostname()) if host
+    ]
     if len(set(hosts)) < len(hosts) and "NCCL_P2P_DISABLE" not in os.environ:
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_NVLS_ENABLE="0")
         notice(

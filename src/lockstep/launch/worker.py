@@ -25,7 +25,7 @@ from lockstep.distributed import debugger, group, processes, rendezvous, watchdo
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.messages import UsageError, notice
-from lockstep.trainer.finite import NotFiniteError
+from lockstep.trainer.step.finite import NotFiniteError
 
 CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
 STACK_SIGNAL = signal.SIGURG  # which no scheduler sends; SIGUSR2 is submitit's
@@ -136,7 +136,7 @@ def _join(spec: WorkerSpec) -> None:
     identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
     backend = "nccl" if on_gpu else "gloo"
     ranks = rendezvous.join(spec.rank, spec.size, tasks.address, tasks.port, backend, tasks.nodes == 1, spec.store_file)
-    held = [identity for each in ranks.exchange("the check of devices", identities) for identity in each]
+    held = [identity for each in ranks.all_gather_object("the check of devices", identities) for identity in each]
     if len(set(held)) < len(held):
         raise UsageError("Two tasks were given the same GPU. Ask for as many GPUs as there are tasks on a node.")
     if spec.remark:

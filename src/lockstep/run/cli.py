@@ -66,7 +66,7 @@ def train(arguments: list[str]) -> int:
 def _train(request: options.Request) -> int:
     config = request.compose(check=False)
     if hydra_settings.is_sweep(config):
-        from lockstep.run.sweep import sweep
+        from lockstep.run.sweeps.command import sweep
 
         return sweep(request, config)
     probe.choose_for_configs([_prepare(config)])
@@ -125,7 +125,7 @@ def verify(arguments: list[str]) -> int:
 
 @_command
 def export(arguments: list[str]) -> int:
-    from lockstep.run.export import export as run_export
+    from lockstep.run.export.command import export as run_export
 
     return run_export(arguments)
 

@@ -27,7 +27,7 @@ def earlier_folder(spec: WorkerSpec) -> str | None:
         return None
     note = _note()
     own = os.fsdecode(note.read_bytes()) if note and note.is_file() else None
-    return next(filter(None, group.current.exchange("the check for a restart", own)), None)
+    return next(filter(None, group.current.all_gather_object("the check for a restart", own)), None)
 
 
 def _note() -> Path | None:

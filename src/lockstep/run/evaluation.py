@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lockstep.callbacks.mistakes import Mistakes
 from lockstep.callbacks.pictures import PredictionPictures
+from lockstep.callbacks.training_data import TrainingData
 from lockstep.config import build, options, settings
 from lockstep.config.options import Request
 from lockstep.config.settings import Config
@@ -21,8 +22,7 @@ from lockstep.messages import UsageError, notice
 from lockstep.run import stages
 from lockstep.run_folder import folder, predictions, provenance, stored
 from lockstep.run_folder.secrets import redacted, refuse_redacted
-from lockstep.run_folder.training_data import TrainingData
-from lockstep.trainer import partial_checkpoints
+from lockstep.trainer.checkpointing import partial_checkpoints
 
 
 def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:

@@ -18,7 +18,7 @@ from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.run_folder import stored
 from lockstep.run_folder.secrets import refuse_redacted
-from lockstep.trainer import partial_checkpoints
+from lockstep.trainer.checkpointing import partial_checkpoints
 
 
 def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, object] = {}) -> pl.LightningModule:

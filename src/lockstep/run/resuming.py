@@ -26,7 +26,7 @@ from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder, migration, stored
 from lockstep.run_folder.paths import OUTPUT_DIR
 from lockstep.run_folder.secrets import redacted
-from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
+from lockstep.trainer.checkpointing.checkpoint_io import AtomicCheckpointIO
 
 LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # Any other top-level key changes what a run computes only through these.
@@ -172,7 +172,9 @@ def _set_aside(file: Path) -> str:
 
 def check_folder_is_shared(config: Config, last: dict[str, Any] | None) -> None:
     """Each rank reads the checkpoint for itself."""
-    found = group.current.exchange("the check of the folder", f"step {last['global_step']}" if last else "nothing")
+    found = group.current.all_gather_object(
+        "the check of the folder", f"step {last['global_step']}" if last else "nothing"
+    )
     for rank, other in enumerate(found):
         if other != found[0]:
             raise UsageError(

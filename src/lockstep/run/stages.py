@@ -43,7 +43,9 @@ def in_run_folder(unresolved: DictConfig, spec: WorkerSpec) -> Iterator[Config]:
 
 def _check_nodes_agree(config: Config, spec: WorkerSpec) -> None:
     own = {key: value for key, value in settings.flatten(redacted(config)).items() if key not in _MAY_DIFFER_BY_NODE}
-    first, *others = group.current.exchange("the check of configs", own | {"devices per node": len(spec.devices)})
+    first, *others = group.current.all_gather_object(
+        "the check of configs", own | {"devices per node": len(spec.devices)}
+    )
     for rank, other in enumerate(others, 1):
         if differing := settings.differences(first, other):
             raise UsageError(
@@ -119,7 +121,7 @@ def measure(stage: str, trainer: Any, model: pl.LightningModule, data: Any) -> d
 
 def end_stage() -> None:
     """Call after a Trainer's run. Its last hooks may still ask rank 0 for weights. See Note [One copy of the model]."""
-    group.current.exchange("the end of a stage")
+    group.current.all_gather_object("the end of a stage")
 
 
 def show_profile(trainer: Any) -> None:

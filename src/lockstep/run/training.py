@@ -24,7 +24,7 @@ from lockstep.run import elastic, resuming, stages, workers
 from lockstep.run_folder import folder, provenance, stored
 from lockstep.run_folder.paths import OUTPUT_DIR
 from lockstep.run_folder.record import RunRecord
-from lockstep.trainer import partial_checkpoints
+from lockstep.trainer.checkpointing import partial_checkpoints
 
 
 def train(unresolved: DictConfig, spec: WorkerSpec) -> None:
@@ -76,6 +76,10 @@ def _train(config: Config, unresolved: DictConfig, spec: WorkerSpec) -> dict[str
     record = RunRecord(path, to_store, settings.interpolations(unresolved), spec, history, from_data)
     again = shlex.join(["lockstep", "rerun", str(path)]) if config.get("sweep") else provenance.resume_command(path)
     callbacks = [MonitorCheck(), record, RebuildSchedules(), checkpoints, KeepNotFinite(path, again), *callbacks]
+    if config.get("search"):
+        from lockstep.run.sweeps.pruning import Pruning  # Optuna is an extra
+
+        callbacks.append(Pruning(config["monitor"]["key"], **config["search"]))
     trainer = build.trainer(config, spec, callbacks, loggers, _shards(config, spec, last))
     if not stages.can_measure("val", model, data):
         trainer.limit_val_batches = 0
@@ -123,7 +127,7 @@ def _load_best(config: Config, spec: WorkerSpec, model: pl.LightningModule) -> d
         stored.load_weights(model, best, path)
         values = state_in(best)["best"]
     if is_overridden("on_load_checkpoint", model):  # it may set more than weights
-        group.current.exchange("the reading of the best checkpoint")
+        group.current.all_gather_object("the reading of the best checkpoint")
         if spec.rank != 0:
             model.on_load_checkpoint(stored.read(path, output_dir=OUTPUT_DIR))
     return values

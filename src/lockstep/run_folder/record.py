@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from lockstep.callbacks.training_data import TrainingData
 from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
 from lockstep.run_folder import folder, paths, provenance, sources, stored
 from lockstep.run_folder.secrets import redacted
-from lockstep.run_folder.training_data import TrainingData
-from lockstep.trainer.resume_state import is_plain
+from lockstep.trainer.checkpointing.resume_state import is_plain
 
 
 class RunRecord(pl.Callback):

@@ -15,8 +15,8 @@ from lockstep import search_paths, spelling
 from lockstep.files import DamagedFileError, check_archive, within_memory
 from lockstep.messages import UsageError
 from lockstep.run_folder import migration, paths
-from lockstep.trainer import partial_checkpoints
-from lockstep.trainer.large_files import load_mapped
+from lockstep.trainer.checkpointing import partial_checkpoints
+from lockstep.trainer.checkpointing.large_files import load_mapped
 
 FORMAT = 1
 _LIBRARIES = ("lockstep_examples", "torch.nn", "torchvision.transforms")

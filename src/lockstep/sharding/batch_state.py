@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from lockstep.sharding.gpu_copies import GpuCopies
-from lockstep.sharding.mirrors import Mirrors
-from lockstep.sharding.operands import Operands
+from lockstep.sharding.communication.operands import Operands
+from lockstep.sharding.replicas.gpu_copies import GpuCopies
+from lockstep.sharding.replicas.mirrors import Mirrors
 
 if TYPE_CHECKING:
-    from lockstep.sharding.hooks import ShardsHook
+    from lockstep.sharding.backward.hooks import ShardsHook
     from lockstep.sharding.mesh import Mesh
     from lockstep.sharding.tensor import LocalShards, Sharded
 

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lockstep.messages import notice
-from lockstep.sharding import boundary
 from lockstep.sharding.lines import library_line, user_line
+from lockstep.sharding.local_map import boundary
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded, natively
 

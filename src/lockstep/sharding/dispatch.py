@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lockstep.sharding import fallback, lifetime, peeking, transforms, views
 from lockstep.sharding.batch_state import Call
-from lockstep.sharding.collectives import all_reduce, local_shards_of
+from lockstep.sharding.communication.collectives import all_reduce, local_shards_of
 from lockstep.sharding.mesh import Mesh, Partition
 from lockstep.sharding.planning import RULES, Entry, describe, entry_for
 from lockstep.sharding.plans import Layout, OnShards, Placement, Rewrite, Sum, Views

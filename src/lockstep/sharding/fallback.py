@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lockstep.sharding import identity, lifetime, peeking, views
 from lockstep.sharding.batch_state import Loan
-from lockstep.sharding.collectives import all_gather, full_tensor
+from lockstep.sharding.communication.collectives import all_gather, full_tensor
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.memory import Geometry
 from lockstep.sharding.tensor import Sharded, in_function, natively, version

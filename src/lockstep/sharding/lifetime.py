@@ -14,8 +14,9 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from lockstep.messages import UsageError
-from lockstep.sharding import collectives, identity, peeking, transport, views
+from lockstep.sharding import identity, peeking, views
 from lockstep.sharding.batch_state import Name
+from lockstep.sharding.communication import collectives, transport
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.plans import Layout
@@ -118,7 +119,7 @@ def serve(mesh: Mesh, requests: list[list[Name]]) -> None:
     held = mesh.batch.held
     names = sorted({name for request in requests for name in request})
     have = [name in held and getattr(held[name], "replicated", True) is None for name in names]
-    everywhere = map(all, zip(*mesh.peers.exchange("a hook's reading of the batch", have), strict=True))
+    everywhere = map(all, zip(*mesh.peers.all_gather_object("a hook's reading of the batch", have), strict=True))
     replicate_all([held[name] for name, found in zip(names, everywhere, strict=True) if found], is_agreed=True)
 
 

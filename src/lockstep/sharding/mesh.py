@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding.batch_state import BatchState
-from lockstep.sharding.sync import Peers, SyncCheck
+from lockstep.sharding.communication.sync import Peers, SyncCheck
 
 if TYPE_CHECKING:
     from lockstep.sharding.planning import Entry

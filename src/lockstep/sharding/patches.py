@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lockstep.sharding import costs, gradients, lifetime
+from lockstep.patches import patch
+from lockstep.sharding import costs, lifetime
+from lockstep.sharding.backward import gradients
 from lockstep.sharding.tensor import Join, Sharded
 
 _SETTERS = {name for name, value in vars(torch._C.TensorBase).items() if type(value) is GetSetDescriptorType}
@@ -27,14 +29,6 @@ def install(undo: ExitStack) -> None:
     patch(nn.SyncBatchNorm, "forward", _BatchNorm.forward, undo)  # its own refuses CPUs once it finds a process group
     patch(graph, "_get_grad_fn_or_grad_acc", partial(_node_of, graph._get_grad_fn_or_grad_acc), undo)
     patch(torch._C, "_will_engine_execute_node", partial(_will_execute, torch._C._will_engine_execute_node), undo)
-
-
-def patch(owner: object, name: str, value: Callable, undo: ExitStack) -> None:
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-    else:
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
 
 
 def set_attribute(tensor: Tensor, name: str, value: object) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lockstep.messages import UsageError
-from lockstep.sharding import collectives, transport
+from lockstep.sharding.communication import collectives, transport
 from lockstep.sharding.tensor import Sharded
 
 

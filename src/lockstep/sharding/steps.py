@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lockstep.messages import UsageError
-from lockstep.sharding import aliases, batch_state, collectives, lifetime, strides, transforms, views
+from lockstep.sharding import aliases, batch_state, lifetime, strides, transforms, views
+from lockstep.sharding.communication import collectives
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded, from_local, in_function
 

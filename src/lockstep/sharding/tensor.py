@@ -19,11 +19,11 @@ from lockstep.messages import UsageError
 from lockstep.sharding import strides
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.mirrors import Copy
 from lockstep.sharding.plans import Placement
+from lockstep.sharding.replicas.mirrors import Copy
 
 if TYPE_CHECKING:
-    from lockstep.sharding.hooks import ShardsHook
+    from lockstep.sharding.backward.hooks import ShardsHook
 
 Context = Any  # the `ctx` of a custom Function, which takes any attribute
 

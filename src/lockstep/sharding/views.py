@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lockstep.messages import UsageError
-from lockstep.sharding.collectives import all_gather
+from lockstep.sharding.communication.collectives import all_gather
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.tensor import Join, Rejoin, Sharded, Source, in_function, natively, open_shards, version
 

@@ -14,7 +14,7 @@ from lockstep.distributed.group import Group
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.trainer import internals
-from lockstep.trainer.module_state import other_weights
+from lockstep.trainer.one_program.module_state import other_weights
 
 _STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called. Move its code into the step:
 
@@ -100,9 +100,9 @@ def with_first_ranks_length(loader: Any, group: Group) -> Any:
 def check_same_layers(tensors: dict[str, Tensor], group: Group) -> None:
     """Before rank 0's weights and buffers are sent, in place, to the others."""
     shapes = {name: tuple(x.shape) for name, x in tensors.items()}
-    if len(set(group.exchange("the check of the model", zlib.crc32(repr(shapes).encode())))) == 1:
+    if len(set(group.all_gather_object("the check of the model", zlib.crc32(repr(shapes).encode())))) == 1:
         return
-    everyones = group.exchange("the check of the model's layers", shapes)
+    everyones = group.all_gather_object("the check of the model's layers", shapes)
     for name in sorted(set().union(*everyones)):
         if len({each.get(name) for each in everyones}) > 1:
             raise other_weights(name, [each.get(name) for each in everyones])

@@ -62,7 +62,7 @@ class Uses(dict[str, Use]):
         trainer = self._trainer
         owners = [each for each in (*trainer.callbacks, trainer.lightning_module) if _has_code(each, hook)]
         own = Use(bool(owners), not all(is_lightnings(each, hook) for each in owners))
-        reads, writes = zip(*trainer.strategy.group.exchange(f"the uses of {hook}", own), strict=True)
+        reads, writes = zip(*trainer.strategy.group.all_gather_object(f"the uses of {hook}", own), strict=True)
         return self.setdefault(hook, Use(any(reads), any(writes)))
 
 

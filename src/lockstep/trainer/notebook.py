@@ -12,7 +12,7 @@ import torch
 from lockstep.distributed import processes
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
-from lockstep.trainer.resume_state import ResumeState
+from lockstep.trainer.checkpointing.resume_state import ResumeState
 
 CPU = torch.device("cpu")
 

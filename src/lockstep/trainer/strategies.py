@@ -16,12 +16,13 @@ from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import LightningEnvironment, pl, rank_zero_only
 from lockstep.messages import UsageError
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import checks, internals, loops, metrics, notebook, partial_checkpoints, process
-from lockstep.trainer.checkpoint_io import AtomicCheckpointIO
-from lockstep.trainer.collectives import Collectives
-from lockstep.trainer.cut import CutRunner
+from lockstep.trainer import checks, internals, loops, metrics, notebook, process
+from lockstep.trainer.checkpointing import partial_checkpoints
+from lockstep.trainer.checkpointing.checkpoint_io import AtomicCheckpointIO
 from lockstep.trainer.loops.common import keepers_of
-from lockstep.trainer.runner import Layout, Runner
+from lockstep.trainer.one_program.collectives import Collectives
+from lockstep.trainer.step.cut import CutRunner
+from lockstep.trainer.step.runner import Layout, Runner
 
 _AVERAGING = (pl.callbacks.StochasticWeightAveraging, pl.callbacks.WeightAveraging)
 

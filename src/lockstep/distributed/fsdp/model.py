@@ -17,7 +17,8 @@ from lockstep.distributed.fsdp import host_memory, tensors
 from lockstep.distributed.fsdp.block import Block, hidden_from_fsdp2
 from lockstep.distributed.fsdp.weights import Weight
 from lockstep.distributed.group import Group
-from lockstep.sharding import batch_state, collectives
+from lockstep.sharding import batch_state
+from lockstep.sharding.communication import collectives
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import LocalShards
@@ -78,7 +79,7 @@ class ShardedModel:
         Those that were absent stay so. See Note [One copy of the model].
         """
         if gather:
-            self.group.exchange("the end of the run")  # a hook on another rank may still want the weights
+            self.group.all_gather_object("the end of the run")  # a hook on another rank may still want the weights
         for stack in (self._wrappers, self._between_steps, self._guards):
             stack.close()
         self.group.servers.pop("weights", None)
@@ -193,7 +194,7 @@ class ShardedModel:
     def refuse_changes(self) -> None:
         """Raise if a step has written to a weight. All ranks call this together, and the host waits for a GPU."""
         own = [at for at, count in enumerate(self.changes.tolist()) if count]
-        for numbers in filter(None, self.group.exchange("the check for changed weights", own)):
+        for numbers in filter(None, self.group.all_gather_object("the check for changed weights", own)):
             raise self.weights[numbers[0]].changed_in_step()
 
     def _wrap_layers(self) -> None:

@@ -93,7 +93,7 @@ def guarded(group: Group) -> Iterator[None]:
         raise SliceError("it would be saved as this rank's slice alone, where trainer.save_checkpoint saves it whole")
 
     def announced(collective: Callable, *args: Any, **kwargs: Any) -> Any:
-        group.exchange("a computation on a weight or a gradient, which under fsdp takes every rank")
+        group.all_gather_object("a computation on a weight or a gradient, which under fsdp takes every rank")
         return collective(*args, **kwargs)
 
     def replace(owner: Any, name: str, value: Any) -> None:

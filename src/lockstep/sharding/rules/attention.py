@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lockstep.sharding import own_draws
-from lockstep.sharding.collectives import local_shards_of
+from lockstep.sharding.communication.collectives import local_shards_of
+from lockstep.sharding.draws import own_draws
+from lockstep.sharding.draws.own_draws import WORDS
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.own_draws import WORDS
 from lockstep.sharding.plans import Plan, Rewrite, TensorSpec
 from lockstep.sharding.rules.pointwise import pointwise
 from lockstep.sharding.rules.table import first_sharded, rule

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.sharding import collectives, transport
-from lockstep.sharding.collectives import for_each_shard
+from lockstep.sharding.communication import collectives, transport
+from lockstep.sharding.communication.collectives import for_each_shard
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec

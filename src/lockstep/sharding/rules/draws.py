@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.sharding import own_draws, strides
-from lockstep.sharding.collectives import scatter
+from lockstep.sharding import strides
+from lockstep.sharding.communication.collectives import scatter
+from lockstep.sharding.draws import own_draws
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
 from lockstep.sharding.rules.table import first_sharded, rewrite, rule, unchanged
 from lockstep.sharding.tensor import Context, Sharded, from_local

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.sharding import transport
-from lockstep.sharding.collectives import all_gather, for_each_shard, full_tensor, local_shards_of
+from lockstep.sharding.communication import transport
+from lockstep.sharding.communication.collectives import all_gather, for_each_shard, full_tensor, local_shards_of
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.planning import spec_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.sharding.collectives import for_each_shard, full_tensor
+from lockstep.sharding.communication.collectives import for_each_shard, full_tensor
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec
 from lockstep.sharding.rules.table import first_sharded, keeping_placement, rewrite, rule
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from lockstep.sharding.collectives import all_reduce, for_each_shard, full_tensor, local_shards_of
+from lockstep.sharding.communication.collectives import all_reduce, for_each_shard, full_tensor, local_shards_of
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.plans import OnShards, Plan, Rewrite, TensorSpec

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.sharding.collectives import for_each_shard, full_tensor
+from lockstep.sharding.communication.collectives import for_each_shard, full_tensor
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, Sum, TensorSpec
 from lockstep.sharding.rules.table import broadcast, first_sharded, rewrite, rule

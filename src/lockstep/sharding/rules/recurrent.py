@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.sharding import rnn_dropout
-from lockstep.sharding.collectives import for_each_shard, full_tensor, local_shards_of, replicate
+from lockstep.sharding.communication.collectives import for_each_shard, full_tensor, local_shards_of, replicate
+from lockstep.sharding.draws import rnn_dropout
+from lockstep.sharding.draws.rnn_dropout import Call, State
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.rnn_dropout import Call, State
 from lockstep.sharding.rules.table import rewrite
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.sharding import transport
-from lockstep.sharding.collectives import all_gather, all_reduce
+from lockstep.sharding.communication import transport
+from lockstep.sharding.communication.collectives import all_gather, all_reduce
+from lockstep.sharding.communication.transport import GatherSpec
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec
 from lockstep.sharding.rules.pointwise import pointwise
 from lockstep.sharding.rules.table import Dims, dims_of, first_sharded, rewrite, rule
 from lockstep.sharding.tensor import Sharded, from_local
-from lockstep.sharding.transport import GatherSpec
 
 
 def beside_shard_dim(func: Callable, x: object, dim: object, keepdim: object = True) -> Plan:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding import identity
-from lockstep.sharding.collectives import for_each_shard, full_tensor, local_shards_of
+from lockstep.sharding.communication.collectives import for_each_shard, full_tensor, local_shards_of
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.rules import rows
 from lockstep.sharding.rules.indexing import Key, is_basic, is_mask, keys_of, localized, split_alike

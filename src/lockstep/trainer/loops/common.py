@@ -6,7 +6,7 @@ from lockstep.distributed import processes
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
 from lockstep.trainer.results import Results
-from lockstep.trainer.runner import Runner
+from lockstep.trainer.step.runner import Runner
 
 
 class ResumableCheckpoint(pl.callbacks.Checkpoint):
@@ -48,7 +48,7 @@ def agree(trainer: Any, topic: str) -> None:
     """Make what the epoch hooks logged the same on every rank, before anything acts on it."""
     runner = runner_of(trainer)
     if runner.group.size > 1:
-        differing = trainer._results.agree(runner.group.exchange(topic, trainer._results.state()))
+        differing = trainer._results.agree(runner.group.all_gather_object(topic, trainer._results.state()))
         monitored = {getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)}
         for name in differing.keys() & monitored - runner.disputed:
             runner.disputed.add(name)

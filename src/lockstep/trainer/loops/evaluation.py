@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from lockstep.batches.collation import host_generators_kept
+from lockstep.batches.loaders.collation import host_generators_kept
 from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
-from lockstep.trainer.feed import Feed, unopened
+from lockstep.trainer.checkpointing.swaps import Swaps
 from lockstep.trainer.loops import common
 from lockstep.trainer.loops.common import agree, interrupt, keep, keepers_of, runner_of
-from lockstep.trainer.swaps import Swaps
+from lockstep.trainer.step.feed import Feed, unopened
 
 
 class FedLoop:

@@ -5,10 +5,10 @@ from typing import Any
 
 from lockstep.distributed import one_rank
 from lockstep.lightning_api import pl
-from lockstep.trainer.feed import Feed, unopened
 from lockstep.trainer.internals import call_callbacks, call_module
 from lockstep.trainer.loops.common import agree, interrupt, keep, publish_to_progress_bar, runner_of
 from lockstep.trainer.loops.epoch import EpochLoop
+from lockstep.trainer.step.feed import Feed, unopened
 
 
 class FitLoop(pl.loops._FitLoop):

@@ -1,0 +1,1 @@
+"""`train.py -m`: grids and searches."""

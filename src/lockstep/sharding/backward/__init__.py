@@ -1,0 +1,1 @@
+"""The backward pass: gradients of sharded tensors, and their all-reduce over the ranks."""

@@ -1,0 +1,1 @@
+"""Collectives on shards, and the checks that all ranks make the same ones."""

@@ -1,0 +1,1 @@
+"""`torch.compile` on sharded tensors."""

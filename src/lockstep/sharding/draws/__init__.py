@@ -1,0 +1,1 @@
+"""Random draws on a GPU that equal one device's."""

@@ -1,0 +1,1 @@
+"""Writing and reading checkpoints, and the state that a resumed run needs beyond Lightning's."""
