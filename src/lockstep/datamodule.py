@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -20,8 +20,32 @@ from lockstep.seen import SPLITS, Seen
 class DataModule(pl.LightningDataModule):
     """Turns the data sets that `load` returns into loaders. `batch_size` is the global batch under every strategy."""
 
-    collate: Callable[[list[Any]], Any] | None = None  # torch's default, unless a subclass defines the method
-    knows_its_samples = False  # whether `load` itself keeps copies apart and notices changed data, as the readers do
+    # What a subclass may set, as a class attribute, in `__init__` or as a property.
+
+    # Whether `load` itself keeps copies of a sample in one split and notices changed data, so that `setup` need not.
+    knows_its_samples: bool = False
+    # Whether eval.py has the model's `draw_predictions` draw on each predicted sample.
+    draws_predictions: bool = False
+
+    if TYPE_CHECKING:  # mypy lets a subclass's property replace only a property
+
+        @property
+        def gives(self) -> str | None:
+            """The kind of samples, such as "labelled pictures". A model whose `takes` does not list it is refused."""
+
+        @property
+        def preparation(self) -> str | None:
+            """How raw samples become the model's inputs, in words. `lockstep export` writes it beside its file."""
+    else:
+        gives = None
+        preparation = None
+
+    # Methods that a subclass may define.
+
+    # Makes a batch of a list of samples. Without it, torch's `default_collate` does.
+    collate: Callable[[list[Any]], Any] | None = None
+    # Returns a batch like a real one, on which `lockstep export` checks its file if the data cannot be read.
+    made_up_batch: Callable[[], object]
 
     def __init__(
         self,
@@ -39,7 +63,7 @@ class DataModule(pl.LightningDataModule):
         self.num_workers = num_workers
         self.split_seed = split_seed
         self.drop_last = drop_last
-        self.splits: dict[str, Dataset] = {}
+        self.splits: dict[str, Dataset] = {}  # the data sets by name, once `setup` has run
         self.scored_rows: dict[str, list[int]] = {}  # of "val" and "test", where only some of what `load` gave are
         self._with_copies: dict[str, Dataset] = {}  # those splits as `load` gave them
         self._rows_were_split = False
