@@ -18,7 +18,7 @@ import psutil
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from harness import assert_same, checkpoint, history, metrics, train, until
 
-from lockstep.run_folder import stored
+from lockstep.run_folder import checkpoint_format
 
 LAYOUTS = [("single", 1), ("dp", 2), ("dp", 3), ("ddp", 2), ("ddp", 3)]
 CLASSIFIER = ("experiment=classifier", "trainer.accumulate_grad_batches=2", "trainer.max_epochs=8")
@@ -81,7 +81,7 @@ def strike(job, folder, blow, chance):
 def check_stop(job, folder, blow):
     """Only SIGKILL may lose a step, and nothing may leave a checkpoint that does not load."""
     for path in (folder / "checkpoints").glob("*.ckpt"):
-        stored.read(path)
+        checkpoint_format.read(path)
     if not blow.startswith("SIGKILL"):
         assert job.status == 128 + getattr(signal, blow.split()[0]), job.output
         assert "Traceback" not in job.output, job.output

@@ -11,7 +11,7 @@ from harness import QUIET, ROOT, assert_same_run, checkpoint, evaluate, metrics,
 from subjects import TOY, Lines, Toy, layout
 
 import lockstep
-from lockstep.run_folder import stored
+from lockstep.run_folder import checkpoint_format
 
 FORMAT_1 = ROOT / "tests" / "data" / "format1" / "checkpoints" / "last.ckpt"
 
@@ -64,11 +64,15 @@ def test_a_checkpoint_with_zeros_in_a_tensor_is_refused_by_every_reader(tmp_path
 
 
 def test_no_block_of_zeros_anywhere_in_a_checkpoint_changes_what_is_read(tmp_path):
-    content, path, whole = FORMAT_1.read_bytes(), tmp_path / "model.ckpt", stored.read(FORMAT_1, output_dir="run")
+    content, path, whole = (
+        FORMAT_1.read_bytes(),
+        tmp_path / "model.ckpt",
+        checkpoint_format.read(FORMAT_1, output_dir="run"),
+    )
     for at in range(0, len(content), 199):
         path.write_bytes(content[:at] + bytes(len(content[at : at + 64])) + content[at + 64 :])
         try:
-            read = stored.read(path, output_dir="run")
+            read = checkpoint_format.read(path, output_dir="run")
         except lockstep.UsageError:
             continue
         torch.testing.assert_close(read["state_dict"], whole["state_dict"], rtol=0, atol=0)
@@ -82,7 +86,7 @@ def test_weights_that_were_saved_without_checksums_still_load(tmp_path):
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
         torch.save(weights, tmp_path / "quick.pt")
     for name in ("old.pt", "quick.pt"):
-        torch.testing.assert_close(stored.read(tmp_path / name, foreign=True)["state_dict"], weights)
+        torch.testing.assert_close(checkpoint_format.read_weights(tmp_path / name)["state_dict"], weights)
 
 
 @pytest.mark.parametrize(("harm", "word", "name"), [(zero, "damaged", "ddp2"), (delete, "gone", "single1")])
@@ -163,8 +167,8 @@ def test_another_damaged_file_is_named_and_the_run_can_do_without_it(name, stopp
 
 
 def test_a_checkpoint_without_data_class_still_finds_what_the_data_had_fitted():
-    content = stored.read(ROOT / "tests" / "data" / "released" / "cars" / "checkpoints" / "last.ckpt")
-    assert stored.data_state(content) is content["AutoMPG"]
+    content = checkpoint_format.read(ROOT / "tests" / "data" / "released" / "cars" / "checkpoints" / "last.ckpt")
+    assert checkpoint_format.data_state(content) is content["AutoMPG"]
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])

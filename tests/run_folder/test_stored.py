@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import ROOT, checkpoint, evaluate, metrics, train
 
-from lockstep.run_folder import stored
+from lockstep.run_folder import checkpoint_format
 
 ORIGINAL = ROOT / "tests" / "data" / "format1"
 
@@ -77,7 +77,7 @@ def test_pickled_code_does_not_run(tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     content = checkpoint(ORIGINAL)
-    content["lockstep"]["format"] = stored.FORMAT + 1
+    content["lockstep"]["format"] = checkpoint_format.FORMAT + 1
     torch.save(content, tmp_path / "later.ckpt")
     evaluate(f"ckpt_path={tmp_path}/later.ckpt").refuses("Upgrade")
 

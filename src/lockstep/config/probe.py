@@ -31,11 +31,11 @@ def choose_for_checkpoint(path: str, trusted: list[str]) -> None:
     def targets() -> Iterable[str]:
         import torch
 
-        from lockstep.run_folder import stored
+        from lockstep.run_folder import trust as trust_rules
 
         config = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["lockstep"]["config"]
         named = [config[key].get("_target_") for key in ("model", "data")]
-        return [target for target in named if stored.is_trusted(target, trusted)]  # importing runs code
+        return [target for target in named if trust_rules.is_trusted(target, trusted)]  # importing runs code
 
     _choose(targets)
 

@@ -9,7 +9,7 @@ from lockstep.config.objects import instantiate
 from lockstep.config.settings import Config
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
-from lockstep.run_folder import stored
+from lockstep.run_folder import checkpoint_format
 from lockstep.trainer.checkpointing import partial_checkpoints
 from lockstep.trainer.checkpointing.partial_checkpoints import full_state, given_state
 
@@ -19,14 +19,14 @@ State = dict[str, Tensor]
 def load(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any]) -> None:
     """Tensors are matched by name and shape, and classes by name. What has no match starts afresh."""
     path = config["ckpt_path"]
-    checkpoint = stored.read(path, foreign=True)
+    checkpoint = checkpoint_format.read_weights(path)
     omitted = _load_omitted(module, checkpoint, path)
     partial_checkpoints.note_base(module)
     if config["trainer"]["precision"] == "64-true":
         module.double()  # first, or the weights are rounded
     own = {key: value for key, value in full_state(module).items() if key not in omitted}
     given = {key: value for key, value in given_state(checkpoint).items() if isinstance(value, Tensor)}
-    old, new = stored.classes(checkpoint), config["model"].get("classes") or from_data.get("classes")
+    old, new = checkpoint_format.stored_classes(checkpoint), config["model"].get("classes") or from_data.get("classes")
     if old and isinstance(new, list | tuple) and old != list(new):
         for key, axis in _class_axes(own, config, from_data, new).items():
             if key in given:

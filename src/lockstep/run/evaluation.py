@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from lockstep.callbacks.mistakes import Mistakes
 from lockstep.callbacks.pictures import PredictionPictures
 from lockstep.callbacks.training_data import TrainingData
+from lockstep.checkpoints import load_weights
 from lockstep.config import build, options, settings
 from lockstep.config.options import Request
 from lockstep.config.settings import Config
@@ -19,20 +20,27 @@ from lockstep.distributed import group
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
+from lockstep.module import Module
 from lockstep.run import stages
-from lockstep.run_folder import folder, predictions, provenance, stored
+from lockstep.run_folder import checkpoint_format, folder, predictions, provenance
+from lockstep.run_folder import trust as trust_rules
 from lockstep.run_folder.secrets import redacted, refuse_redacted
 from lockstep.trainer.checkpointing import partial_checkpoints
 
 
 def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None:
     with stages.in_run_folder(unresolved, spec) as own:
-        checkpoint = stored.read(own["ckpt_path"], output_dir=own["output_dir"])
+        checkpoint = checkpoint_format.read(own["ckpt_path"], output_dir=own["output_dir"])
         config = with_stored_config(own, checkpoint["lockstep"]["config"], request)
         path = Path(config["output_dir"])
 
         pl.seed_everything(config["seed"], verbose=False)
-        data, from_data = stages.load_data(config, stored.data_state(checkpoint), spec, stored.split_record(checkpoint))
+        data, from_data = stages.load_data(
+            config,
+            checkpoint_format.data_state(checkpoint),
+            spec,
+            checkpoint_format.record_in(checkpoint)["split_record"],
+        )
         data = _without_used_samples(data, config, checkpoint, spec)
         if not _names_other_data(request):
             _leave_unscored_if_dealt_anew(data, checkpoint)
@@ -41,16 +49,16 @@ def evaluate(unresolved: DictConfig, spec: WorkerSpec, request: Request) -> None
             partial_checkpoints.load_base(model, checkpoint, own["ckpt_path"])
         loggers = build.loggers(config)
         callbacks = build.instantiate_all(config, "callbacks")
-        if draws := bool(config["data"].get("images")) and hasattr(model, "draw_predictions"):
+        if draws := bool(config["data"].get("images")) and is_overridden("draw_predictions", model, Module):
             callbacks.append(PredictionPictures(path / "predictions"))
-        if hasattr(model, "mistakes"):
+        if is_overridden("mistakes", model, Module):
             callbacks.append(Mistakes(path, names=_file_names(data)))
         shards = config["data"]["shards"]
         if shards != "auto":  # evaluation does not depend on the cut, so it may use more devices than were pinned
             shards = max(shards or 1, len(spec.devices) * spec.tasks.nodes)
         trainer = build.trainer(config, spec, callbacks, loggers, shards)
         trainer.precision_plugin.convert_module(model)  # first, or float64 weights are rounded
-        stored.load_weights(model, checkpoint, own["ckpt_path"], spec.rank == 0)
+        load_weights(model, checkpoint, own["ckpt_path"], spec.rank == 0)
         del checkpoint  # it may be large
         notice(f"Evaluating {type(model).__name__} from {own['ckpt_path']}: {spec}.")
 
@@ -75,14 +83,14 @@ def with_stored_config(own: Config, trained: Config, request: Request) -> Config
     if not all(isinstance(taken[key], dict) for key in ("model", "data")):
         raise UsageError(f"The config in {own['ckpt_path']} has no model or no data. The file is damaged.")
     taken["data"] = dict.fromkeys(options.SHARED_DATA_KEYS) | taken["data"]
-    stored.check_harmless(taken, own["trust"])
+    trust_rules.check_harmless(taken, own["trust"])
     taken = _overridden(taken, request.on_stored_config)
     refuse_redacted(settings.flatten(taken), given=list(map(options.key_of, request.on_stored_config)))
     config = own | taken
     flat = settings.flatten(trained)
     config["trainer"]["precision"] = own["trainer"]["precision"] or flat.get("trainer.precision")
     pictures, draw = own.get("callbacks", {}).get("pictures"), flat.get("callbacks.pictures.draw._target_")
-    if pictures and "draw" not in pictures and stored.is_trusted(draw, own["trust"]):
+    if pictures and "draw" not in pictures and trust_rules.is_trusted(draw, own["trust"]):
         pictures["draw"] = {"_target_": draw, "_partial_": True}
         if "callbacks.pictures.rows" not in map(options.key_of, request.overrides):
             pictures["rows"] = flat.get("callbacks.pictures.rows")
@@ -105,7 +113,7 @@ def _overridden(taken: Config, overrides: list[str]) -> Config:
 
 def _without_used_samples(data: Any, config: Config, checkpoint: dict[str, Any], spec: WorkerSpec) -> Any:
     """For other data than the training's, and a checkpoint that knows that one only by a fingerprint."""
-    state, splits = stored.data_state(checkpoint) or {}, {*getattr(data, "splits", ())}
+    state, splits = checkpoint_format.data_state(checkpoint) or {}, {*getattr(data, "splits", ())}
     if "fingerprint" not in state or "seen" in state or splits & {"train", "test"} != {"test"}:
         return data
     trained = dict.fromkeys(options.SHARED_DATA_KEYS) | checkpoint["lockstep"]["config"]["data"]

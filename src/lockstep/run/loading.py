@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from lockstep import search_paths
+from lockstep.checkpoints import load_weights
 from lockstep.config import build, objects, options
 from lockstep.config.settings import Config, flatten
 from lockstep.datamodule import DataModule
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
-from lockstep.run_folder import stored
+from lockstep.run_folder import checkpoint_format
+from lockstep.run_folder import trust as trust_rules
 from lockstep.run_folder.secrets import refuse_redacted
 from lockstep.trainer.checkpointing import partial_checkpoints
 
@@ -43,7 +45,7 @@ def load(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[str, ob
     if config["precision"] == "64-true":
         model.double()  # first, or the weights are rounded
     model.configure_model()
-    stored.load_weights(model, checkpoint, path)
+    load_weights(model, checkpoint, path)
     return model.eval()
 
 
@@ -51,7 +53,9 @@ def load_data(path: str | Path, trust: Sequence[str] = (), overrides: Mapping[st
     """The data module, with what it had fitted, such as classes or columns. It reads no file until `setup`."""
     checkpoint, config = _read(path, trust, overrides)
     refuse_redacted(flatten(config["data"], "data."), given=overrides)
-    return build.data(config, stored.data_state(checkpoint), stored.split_record(checkpoint))
+    return build.data(
+        config, checkpoint_format.data_state(checkpoint), checkpoint_format.record_in(checkpoint)["split_record"]
+    )
 
 
 def _read(path: str | Path, trust: Sequence[str], overrides: Mapping[str, object]) -> tuple[dict[str, Any], Config]:
@@ -59,14 +63,14 @@ def _read(path: str | Path, trust: Sequence[str], overrides: Mapping[str, object
     trusted = [trust] if isinstance(trust, str) else list(trust)
     search_paths.distrust(path)
     search_paths.make_code_importable(trusted)
-    checkpoint = stored.read(Path(path).expanduser())
+    checkpoint = checkpoint_format.read(Path(path).expanduser())
     record = checkpoint["lockstep"]
     model, data, trainer, seed = map(record["config"].get, ("model", "data", "trainer", "seed"))
     sections = all(isinstance(each, dict) for each in (model, data, trainer, record.get("model_args") or {}))
     if not (sections and "_target_" in model and type(seed) is int and 0 <= seed < 2**32):
         raise UsageError(f"The config in {path} has no model, data, trainer or seed. The file is damaged.")
-    stored.check_harmless([model, data], trusted)
-    stored.check_harmless(record.get("model_args"), trusted, interpolated=False)
+    trust_rules.check_harmless([model, data], trusted)
+    trust_rules.check_harmless(record.get("model_args"), trusted, interpolated=False)
     data = dict.fromkeys(options.SHARED_DATA_KEYS) | data
     config = {"model": model, "data": data, "seed": seed, "precision": trainer.get("precision")}
     for key, value in overrides.items():
@@ -93,8 +97,8 @@ def _seed(seed: int) -> None:
 
 def _model_args_from_the_data(config: Config, checkpoint: dict[str, Any], path: str | Path) -> dict[str, Any]:
     """For a checkpoint that lacks them: one from release 0.1.0, or one whose arguments are not plain values."""
-    state = stored.data_state(checkpoint)
-    data = build.data(config, state, stored.split_record(checkpoint))
+    state = checkpoint_format.data_state(checkpoint)
+    data = build.data(config, state, checkpoint_format.record_in(checkpoint)["split_record"])
     if not (isinstance(data, DataModule) and is_overridden("model_args", data, DataModule)):
         return {}
     try:

@@ -18,7 +18,7 @@ from lockstep.messages import UsageError, notice
 from lockstep.run_folder import folder, migration, provenance, sources
 from lockstep.run_folder.paths import OUTPUT_DIR
 from lockstep.run_folder.secrets import refuse_redacted
-from lockstep.run_folder.stored import may_train_with
+from lockstep.run_folder.trust import may_train_with
 
 
 def read(run: Path) -> Config:

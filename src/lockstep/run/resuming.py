@@ -23,7 +23,7 @@ from lockstep.distributed import group
 from lockstep.files import DamagedFileError, parsing, replacing, writing
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError, notice
-from lockstep.run_folder import folder, migration, stored
+from lockstep.run_folder import checkpoint_format, folder, migration
 from lockstep.run_folder.paths import OUTPUT_DIR
 from lockstep.run_folder.secrets import redacted
 from lockstep.trainer.checkpointing.checkpoint_io import AtomicCheckpointIO
@@ -110,7 +110,7 @@ def _carry_over(before: Config, *configs: Config) -> None:
 
 def _read_whole(file: Path) -> dict[str, Any]:
     """A checkpoint can be sound and still no use for resuming, as when it was stripped to make it smaller."""
-    checkpoint = stored.read(file, output_dir=OUTPUT_DIR)
+    checkpoint = checkpoint_format.read(file, output_dir=OUTPUT_DIR)
     needed = {"epoch", "global_step", "loops", "callbacks", "optimizer_states", "shards", "samples", "history_rows"}
     if missing := needed - checkpoint.keys() - checkpoint["lockstep"].keys():
         raise DamagedFileError(f"{file} lacks {', '.join(sorted(missing))}.")

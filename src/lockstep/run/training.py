@@ -11,6 +11,7 @@ from lockstep.callbacks.checkpoints import Checkpoints, state_in
 from lockstep.callbacks.monitor_check import MonitorCheck
 from lockstep.callbacks.not_finite import KeepNotFinite
 from lockstep.callbacks.schedules import RebuildSchedules
+from lockstep.checkpoints import load_weights
 from lockstep.config import build, settings
 from lockstep.config.settings import Config
 from lockstep.distributed import group
@@ -21,7 +22,7 @@ from lockstep.lightning_api import is_overridden, pl
 from lockstep.loggers.history import History
 from lockstep.messages import notice
 from lockstep.run import elastic, resuming, stages, workers
-from lockstep.run_folder import folder, provenance, stored
+from lockstep.run_folder import checkpoint_format, folder, provenance
 from lockstep.run_folder.paths import OUTPUT_DIR
 from lockstep.run_folder.record import RunRecord
 from lockstep.trainer.checkpointing import partial_checkpoints
@@ -60,7 +61,9 @@ def _train(config: Config, unresolved: DictConfig, spec: WorkerSpec) -> dict[str
         if last is None:
             data, from_data = stages.load_data(config, None, spec)
         else:
-            data, from_data = stages.load_data(config, stored.data_state(last), spec, stored.split_record(last))
+            data, from_data = stages.load_data(
+                config, checkpoint_format.data_state(last), spec, checkpoint_format.record_in(last)["split_record"]
+            )
     model = build.model(config, from_data, spec)
     if spec.rank == 0:  # the strategy gives the other ranks these weights
         if last is None:
@@ -124,12 +127,12 @@ def _load_best(config: Config, spec: WorkerSpec, model: pl.LightningModule) -> d
     values = {}
     if spec.rank == 0:
         best = resuming.read_best(config)
-        stored.load_weights(model, best, path)
+        load_weights(model, best, path)
         values = state_in(best)["best"]
     if is_overridden("on_load_checkpoint", model):  # it may set more than weights
         group.current.all_gather_object("the reading of the best checkpoint")
         if spec.rank != 0:
-            model.on_load_checkpoint(stored.read(path, output_dir=OUTPUT_DIR))
+            model.on_load_checkpoint(checkpoint_format.read(path, output_dir=OUTPUT_DIR))
     return values
 
 

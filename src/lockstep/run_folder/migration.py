@@ -67,4 +67,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
     target = data.get("_target_") if isinstance(data, dict) else None
     # A run that has split its data without regard to copies keeps those splits.
     record["split_record"] = {"separates_copies": False} | (record.get("split_record") or {})
+    record.setdefault("model_args", None)
+    record.setdefault("fit", 1)
+    record.setdefault("remembered", {})
     record.setdefault("data_class", str(target).rpartition(".")[2])

@@ -7,7 +7,7 @@ from lockstep.callbacks.training_data import TrainingData
 from lockstep.files import writing
 from lockstep.lightning_api import pl
 from lockstep.loggers.history import History
-from lockstep.run_folder import folder, paths, provenance, sources, stored
+from lockstep.run_folder import checkpoint_format, folder, paths, provenance, sources
 from lockstep.run_folder.secrets import redacted
 from lockstep.trainer.checkpointing.resume_state import is_plain
 
@@ -32,7 +32,7 @@ class RunRecord(pl.Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["lockstep"] = {
-            "format": stored.FORMAT,
+            "format": checkpoint_format.FORMAT,
             "config": self.config,
             "shards": trainer.strategy.shard_count,
             **self._training_data.state_dict(),

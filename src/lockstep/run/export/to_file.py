@@ -17,11 +17,12 @@ from lockstep.config.settings import Config, flatten
 from lockstep.files import write_atomically
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
+from lockstep.module import Module
 from lockstep.run.evaluation import with_stored_config
 from lockstep.run.export.to_folder import export_folder
 from lockstep.run.exporter import TOLERANCE, Exporter, FolderExporter, Inputs
 from lockstep.run.loading import load
-from lockstep.run_folder import stored
+from lockstep.run_folder import checkpoint_format
 from lockstep.run_folder.secrets import REDACTED
 
 EXAMPLE_ROWS = 3
@@ -33,7 +34,7 @@ ONNX_BYTES = 2**31  # protobuf's limit
 @torch.no_grad()
 def export(own: Config, request: Request, output: Path, description: Path | None, merge: bool) -> None:
     """`output` is a file if it has a `description`, and else a folder."""
-    checkpoint = stored.read(own["ckpt_path"])
+    checkpoint = checkpoint_format.read(own["ckpt_path"])
     trained = checkpoint["lockstep"]["config"]
     config = with_stored_config(own, trained, request)
     model = load(own["ckpt_path"], own["trust"], _given_again(config, trained, request))
@@ -46,7 +47,7 @@ def export(own: Config, request: Request, output: Path, description: Path | None
     elif description is None:
         raise UsageError(f"{name} is exported as a file: output=model.onnx, or output=model.pt2 for torch.export.")
     else:
-        _export_file(model, exporter, build.data(config, stored.data_state(checkpoint)), output, description)
+        _export_file(model, exporter, build.data(config, checkpoint_format.data_state(checkpoint)), output, description)
 
 
 def _given_again(config: Config, trained: Config, request: Request) -> Config:
@@ -90,7 +91,7 @@ def _export_file(model: pl.LightningModule, exporter: Exporter, data: Any, outpu
 
 
 def _exporter(model: Any) -> Exporter | FolderExporter:
-    if hasattr(model, "exporter"):
+    if is_overridden("exporter", model, Module):
         return model.exporter()
     if not is_overridden("forward", model):
         raise UsageError(f"{type(model).__name__} has no forward method, which is what gets exported. Define one.")
