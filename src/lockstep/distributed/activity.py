@@ -4,14 +4,22 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 import torch
 
-# Heartbeats, gloo's threads and a loop that polls stay well below these.
+# More than these counts as work. Heartbeats, gloo's threads and a loop that polls stay well below them.
 CORE_SHARE = 0.05
 BYTES_PER_SECOND = 8 * 2**10
 CLOCK_ERROR = 0.025  # seconds: the system counts two kinds of CPU time, each in hundredths
+
+
+class _Usage(NamedTuple):
+    """What a process has used since it began, with those of its children that have ended."""
+
+    cpu_seconds: float
+    bytes_moved: int
 
 
 class Meter:
@@ -21,30 +29,40 @@ class Meter:
         self._pid = pid
         family = []
         with suppress(psutil.Error):
-            family = [(process := psutil.Process(pid)), *process.children(recursive=True)]
-        self._before, self._start = _usage(family), time.monotonic()
+            process = psutil.Process(pid)
+            family = [process, *process.children(recursive=True)]
+        self._usage_at_start = _measure(family)
+        self._start = time.monotonic()
 
     def shows_work(self, may_spin: bool = False) -> bool:
-        """Whether they have computed, read or written more than a trickle. If it `may_spin`, its own CPU is no sign."""
+        """Whether they have computed, read or written more than a trickle.
+
+        If the process `may_spin` in a wait, only its children's CPU time counts.
+        """
         seconds = time.monotonic() - self._start
-        cpu = 0.0
-        moved = 0
-        for process, (its_cpu, its_bytes) in _usage(self._before).items():
-            cpu_before, bytes_before = self._before[process]
-            moved += its_bytes - bytes_before
-            if not (may_spin and process.pid == self._pid):
-                cpu += its_cpu - cpu_before
-        return cpu > max(CORE_SHARE * seconds, CLOCK_ERROR) or moved > BYTES_PER_SECOND * max(seconds, 1)
+        cpu_seconds = 0.0
+        bytes_moved = 0
+        for process, now in _measure(self._usage_at_start).items():
+            at_start = self._usage_at_start[process]
+            bytes_moved += now.bytes_moved - at_start.bytes_moved
+            if not may_spin or process.pid != self._pid:
+                cpu_seconds += now.cpu_seconds - at_start.cpu_seconds
+        has_computed = cpu_seconds > max(CORE_SHARE * seconds, CLOCK_ERROR)
+        has_moved_bytes = bytes_moved > BYTES_PER_SECOND * max(seconds, 1)
+        return has_computed or has_moved_bytes
 
 
-def _usage(family: Iterable[psutil.Process]) -> dict[psutil.Process, tuple[float, int]]:
-    """Each one's CPU seconds and bytes, with those of its children that have ended."""
-    found = {}
+def _measure(family: Iterable[psutil.Process]) -> dict[psutil.Process, _Usage]:
+    """Return the usage of those processes that are still there."""
+    usages = {}
     for process in family:
         with suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == os.getsid(0):  # a service such as W&B's leaves the session, and never rests
-                found[process] = sum(process.cpu_times()[:4]), _bytes_moved(process)
-    return found
+            if os.getsid(process.pid) != os.getsid(0):  # a service such as W&B's leaves the session, and never rests
+                continue
+            times = process.cpu_times()
+            cpu_seconds = times.user + times.system + times.children_user + times.children_system
+            usages[process] = _Usage(cpu_seconds, _bytes_moved(process))
+    return usages
 
 
 def _bytes_moved(process: psutil.Process) -> int:
@@ -55,11 +73,13 @@ def _bytes_moved(process: psutil.Process) -> int:
 
 
 def wait_for_gpus() -> float:
-    """Sleeps until this process's GPUs have done what is queued now. Returns the seconds that it took."""
+    """Sleep until this process's GPUs have done what is queued now. Returns the seconds that it took."""
+    if not torch.cuda.is_initialized():
+        return 0.0
     start = time.monotonic()
-    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+    for index in range(torch.cuda.device_count()):
         if torch.cuda.memory_reserved(index):  # else it is another rank's
-            done = torch.cuda.Event(blocking=True)
+            done = torch.cuda.Event(blocking=True)  # which sleeps, where other waits spin
             done.record(torch.cuda.default_stream(index))
             done.synchronize()
     return time.monotonic() - start

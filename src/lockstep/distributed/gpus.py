@@ -8,15 +8,20 @@ import torch
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
 
-TRIAL_LENGTH = 2**18
+PROBE_LENGTH = 2**18
 
 
 def check_round_trip(devices: Sequence[torch.device]) -> None:
-    """With a misconfigured IOMMU, copies between GPUs give wrong values and no error."""
-    for number, (source, target) in enumerate(permutations(dict.fromkeys(devices), 2)):
+    """Copy a tensor between each pair of devices, and raise if it changes.
+
+    With a misconfigured IOMMU, copies between GPUs give wrong values and no error.
+    """
+    distinct_devices = dict.fromkeys(devices)
+    for number, (source, target) in enumerate(permutations(distinct_devices, 2)):
         # Other values for each pair, or memory that is used again would hold the right ones without a copy.
-        sent = torch.arange(TRIAL_LENGTH, device="cpu") + number * TRIAL_LENGTH + 1
-        if not torch.equal(sent.to(source).to(target).cpu(), sent):
+        sent = torch.arange(PROBE_LENGTH, device="cpu") + number * PROBE_LENGTH + 1
+        received = sent.to(source).to(target).cpu()
+        if not torch.equal(received, sent):
             raise UsageError(
                 f"A copy from {source} to {target} arrived with other values, so dp would compute nonsense. Turn off "
                 "the machine's IOMMU or PCIe ACS, or use strategy=ddp with NCCL_P2P_DISABLE=1."
@@ -24,7 +29,7 @@ def check_round_trip(devices: Sequence[torch.device]) -> None:
 
 
 def unlike_gpus(group: Group, device: torch.device) -> str:
-    """Names the ranks' GPUs if they draw different numbers from the same state. All ranks call this together.
+    """Name the ranks' GPUs if they draw different numbers from the same state, or return "". All ranks call this.
 
     A large draw gives each of the GPU's threads a sequence of its own, so it depends on how many there are.
     """
@@ -32,7 +37,8 @@ def unlike_gpus(group: Group, device: torch.device) -> str:
         return ""
     gpu = torch.cuda.get_device_properties(device)
     threads = gpu.multi_processor_count * gpu.max_threads_per_multi_processor
-    kinds = dict(
-        group.all_gather_object("the kinds of GPU", (threads, f"{gpu.name} with {gpu.multi_processor_count} SMs"))
-    )
-    return " and ".join(kinds.values()) if len(kinds) > 1 else ""
+    name = f"{gpu.name} with {gpu.multi_processor_count} SMs"
+    names_by_threads = dict(group.all_gather_object("the kinds of GPU", (threads, name)))
+    if len(names_by_threads) == 1:
+        return ""
+    return " and ".join(names_by_threads.values())

@@ -10,34 +10,29 @@ that splits or adds up by rank would lose data, or count it twice. So during a r
     while reading one          1        0       among one rank      among one rank
 
 The rank is true in hooks so that one of them writes files. Whatever still differs between the ranks is taken from
-rank 0, or ends the run: see batches/comparison.py, trainer/module_state.py and sharding/operands.py.
+rank 0, or ends the run: see batches/comparison.py, trainer/one_program/module_state.py and
+sharding/communication/operands.py.
 """
 
 import os
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
 from torch.distributed import distributed_c10d
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, DistributedSampler
 
 from lockstep.distributed.group import Group
+from lockstep.distributed.one_rank_group import OneRankGroup, destroy_one_rank_groups
+from lockstep.patches import patch
 
-_SIZES = """
+_SIZE_VARIABLES = """
     WORLD_SIZE LOCAL_WORLD_SIZE GROUP_WORLD_SIZE ROLE_WORLD_SIZE SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS
     SLURM_NNODES SLURM_JOB_NUM_NODES OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_SIZE PMI_SIZE
 """.split()
 # Not LOCAL_RANK, by which code picks its GPU.
-_RANKS = "RANK GROUP_RANK ROLE_RANK NODE_RANK SLURM_PROCID SLURM_NODEID OMPI_COMM_WORLD_RANK PMI_RANK".split()
-
-Tensors = Tensor | Sequence["Tensors"]
+_RANK_VARIABLES = "RANK GROUP_RANK ROLE_RANK NODE_RANK SLURM_PROCID SLURM_NODEID OMPI_COMM_WORLD_RANK PMI_RANK".split()
 
 
 class View:
@@ -46,13 +41,22 @@ class View:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.in_step = False
-        self.is_loading = False
+        self.is_loading = False  # making a loader, or reading one
         self.is_alone = False  # the other ranks are not running this code
-        self.rank_variables = {name: "0" for name in _RANKS if os.environ.get(name, "0") != "0"}
+        # What must change in the environment for this process to look like rank 0.
+        self.rank_zero_variables = {name: "0" for name in _RANK_VARIABLES if os.environ.get(name, "0") != "0"}
 
     @property
     def rank(self) -> int:
-        return 0 if self.in_step or self.is_loading else self.group.rank
+        """The rank that the user's code finds now."""
+        if self.in_step or self.is_loading:
+            return 0
+        return self.group.rank
+
+    @property
+    def reachable(self) -> Group:
+        """The ranks that a barrier or a broadcast of the user's reaches now."""
+        return Group() if self.is_alone else self.group
 
 
 current: View | None = None  # during a run on several ranks
@@ -60,80 +64,114 @@ current: View | None = None  # during a run on several ranks
 
 @contextmanager
 def shown(group: Group) -> Iterator[None]:
-    """Wraps a run."""
+    """Wrap a run, in which the user's code finds one rank. Inside another such block, it does nothing."""
     global current
     if current is not None or group.size == 1:
         yield
         return
-    current = View(group)
-    sampler_init = DistributedSampler.__init__
-
-    def init_for_one_rank(
-        sampler: DistributedSampler, dataset: Dataset, num_replicas: Any = None, rank: Any = None, *args: Any, **kw: Any
-    ) -> None:
-        """`setup` sees the true rank, which torch would refuse among one."""
-        is_of_this_run = num_replicas in (None, 1)
-        sampler_init(sampler, dataset, num_replicas, 0 if is_of_this_run else rank, *args, **kw)
-
+    view = View(group)
+    current = view
     try:
-        with ExitStack() as undo:
-            undo.enter_context(_environment({name: "1" for name in _SIZES if name in os.environ}))
-            undo.enter_context(mock.patch.object(DistributedSampler, "__init__", init_for_one_rank))
-            undo.enter_context(mock.patch.object(distributed_c10d, "_new_group_with_tag", _new_group))
-            dist.GroupMember.WORLD = OneRank(current)
+        with _environment(dict.fromkeys(_SIZE_VARIABLES, "1")), ExitStack() as undo:
+            _patch_distributed_sampler(undo)
+            _replace_process_groups(view, undo)
             yield
     finally:
-        if isinstance(dist.group.WORLD, OneRank):  # else the user has destroyed it
-            dist.GroupMember.WORLD = group.torch_group
-        for each in [each for each in distributed_c10d._world.pg_map if isinstance(each, OneRank)]:
-            dist.destroy_process_group(each)
         current = None
+
+
+def _patch_distributed_sampler(undo: ExitStack) -> None:
+    """Give rank 0 to a sampler among one rank. `setup` sees the true rank, which torch would refuse among one."""
+    original_init = DistributedSampler.__init__
+
+    def init(
+        sampler: DistributedSampler[object],
+        dataset: Dataset[object],
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if num_replicas in (None, 1):  # any other number is the user's own way to split, and stays
+            rank = 0
+        original_init(sampler, dataset, num_replicas, rank, *args, **kwargs)
+
+    patch(DistributedSampler, "__init__", init, undo)
+
+
+def _replace_process_groups(view: View, undo: ExitStack) -> None:
+    """Make torch's default group a `OneRankGroup`, and every new group too: among one rank, all groups are alike."""
+
+    def new_group(*_: object, **__: object) -> OneRankGroup:
+        return OneRankGroup(view)
+
+    def restore_default_group() -> None:
+        if isinstance(dist.group.WORLD, OneRankGroup):  # else the user has destroyed it
+            dist.GroupMember.WORLD = view.group.torch_group
+
+    undo.callback(destroy_one_rank_groups)
+    patch(distributed_c10d, "_new_group_with_tag", new_group, undo)
+    # Not with `patch`: this is a setter of torch's, and a group that has been destroyed must not come back.
+    undo.callback(restore_default_group)
+    dist.GroupMember.WORLD = OneRankGroup(view)
 
 
 @contextmanager
 def hidden() -> Iterator[None]:
-    """For code of ours that needs torch's true default group."""
-    with ExitStack() as undo:
-        if current is not None:
-            undo.callback(setattr, dist.GroupMember, "WORLD", dist.group.WORLD)
-            dist.GroupMember.WORLD = current.group.torch_group
+    """Wrap code of ours that needs torch's true default group."""
+    if current is None:
         yield
+        return
+    shown_group = dist.group.WORLD
+    dist.GroupMember.WORLD = current.group.torch_group
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = shown_group
 
 
 @contextmanager
 def stepping() -> Iterator[None]:
+    """Wrap a step."""
     view = current
     if view is None:
         yield
         return
-    before = view.in_step
+    was_in_step = view.in_step
     view.in_step = True
     try:
         yield
     finally:
-        view.in_step = before
+        view.in_step = was_in_step
 
 
 @contextmanager
 def loading(is_alone: bool) -> Iterator[None]:
-    """For making a loader, which all ranks do together, or for reading one. Workers that start meanwhile stay so."""
+    """Wrap the making of a loader, which all ranks do together, or the reading of one, where a rank `is_alone`.
+
+    Loader workers that start in here keep this view.
+    """
     view = current
     if view is None:
         yield
         return
-    before = view.is_loading, view.is_alone
+    was_loading = view.is_loading
+    was_alone = view.is_alone
     view.is_loading = True
-    view.is_alone |= is_alone
+    view.is_alone = was_alone or is_alone
     try:
-        with _environment(view.rank_variables):
+        with _environment(view.rank_zero_variables):
             yield
     finally:
-        view.is_loading, view.is_alone = before
+        view.is_loading = was_loading
+        view.is_alone = was_alone
 
 
 def loader_environment() -> dict[str, str]:
-    """For a worker that comes from a fork server, and so has the environment from when that was started."""
-    return {name: os.environ[name] for name in (*_SIZES, *_RANKS) if current is not None and name in os.environ}
+    """The variables about ranks, as they are now. A loader worker from a fork server has older ones, and needs them."""
+    if current is None:
+        return {}
+    return {name: os.environ[name] for name in (*_SIZE_VARIABLES, *_RANK_VARIABLES) if name in os.environ}
 
 
 def is_loading() -> bool:
@@ -141,98 +179,21 @@ def is_loading() -> bool:
 
 
 def reachable(group: Group) -> Group:
-    """The ranks that a barrier or a broadcast of the user's reaches now."""
-    return Group() if current is not None and current.is_alone else group
+    """The part of `group` that a barrier or a broadcast of the user's reaches now: all of it, or only this rank."""
+    if current is not None and current.is_alone:
+        return Group()
+    return group
 
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update({name: values[name] for name in before})
+    """Change those of these variables that are set. Afterwards, restore those that nobody else has changed."""
+    originals = {name: os.environ[name] for name in values if name in os.environ}
+    for name in originals:
+        os.environ[name] = values[name]
     try:
         yield
     finally:
-        os.environ.update({name: value for name, value in before.items() if os.environ.get(name) == values[name]})
-
-
-def _new_group(*_: object, **__: object) -> "OneRank":
-    """Among one rank, all groups are alike."""
-    assert current is not None
-    return OneRank(current)
-
-
-class OneRank(dist.ProcessGroup):
-    """The process group that the user's code finds. torch calls these methods, and each returns finished work."""
-
-    def __init__(self, view: View) -> None:
-        super().__init__(view.group.rank, 1)  # type: ignore[call-arg]
-        self._view = view
-        self._name = f"lockstep {uuid.uuid4().hex}"
-        world = distributed_c10d._world
-        world.pg_map[self] = world.pg_map[view.group.torch_group]
-        world.pg_group_ranks[self] = world.pg_group_ranks[view.group.torch_group]
-        world.pg_backend_config[self] = world.pg_backend_config[view.group.torch_group]
-        world.pg_names[self] = self._name  # type: ignore[assignment]
-        world.pg_to_tag[self] = self._name
-        torch._C._distributed_c10d._register_process_group(self._name, self)  # type: ignore[arg-type]
-
-    def rank(self) -> int:
-        return self._view.rank
-
-    def size(self) -> int:
-        return 1
-
-    @property
-    def group_name(self) -> Any:
-        return self._name
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]  # so torch sends objects without a GPU
-
-    def barrier(self, *_: object, **__: object) -> dist.Work:
-        reachable(self._view.group).all_gather_object("a barrier (None)")
-        return _finished()
-
-    def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> dist.Work:  # type: ignore[override]
-        return self._from(options.rootRank, tensors, tensors)
-
-    def scatter(self, outputs: list[Tensor], inputs: Tensors, options: dist.ScatterOptions) -> dist.Work:  # type: ignore[override]
-        return self._from(options.rootRank, outputs, inputs)
-
-    def _from(self, source: int, outputs: list[Tensor], inputs: Tensors) -> dist.Work:
-        values = reachable(self._view.group).broadcast("a broadcast", tree_leaves(inputs), source)
-        # While a loader is made, every rank takes itself for the source, and may hold an object of another length.
-        return _copied(outputs, values) if outputs[0].numel() == values[0].numel() else _finished()
-
-    def _leave(self, tensors: Tensors, *_: object, **__: object) -> dist.Work:
-        return _finished(tensors)
-
-    def _copy(self, outputs: Tensors, inputs: Tensors, *_: object, **__: object) -> dist.Work:
-        return _copied(outputs, inputs)
-
-    # Older releases of torch have other names for some.
-    monitored_barrier = barrier
-    allreduce = allreduce_coalesced = reduce = _leave  # type: ignore[assignment]
-    allgather = all_gather_single = _allgather_base = _copy  # type: ignore[assignment]
-    allgather_coalesced = all_gather_single_coalesced = allgather_into_tensor_coalesced = _copy  # type: ignore[assignment]
-    reduce_scatter = reduce_scatter_single = _reduce_scatter_base = _copy  # type: ignore[assignment]
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _copy  # type: ignore[assignment]
-    gather = gather_single = alltoall = all_to_all_single = alltoall_base = _copy  # type: ignore[assignment]
-
-
-@torch.no_grad()
-def _copied(outputs: Tensors, inputs: Tensors) -> dist.Work:
-    targets = tree_leaves(outputs)  # none, on a rank that is not a gather's destination
-    sources = tree_leaves(inputs)
-    if len(targets) > len(sources):
-        raise ValueError(f"The world size is 1 under Lockstep, and this collective expects {len(targets)} results.")
-    for target, source in zip(targets, sources, strict=False):
-        target.copy_(source.reshape(target.shape))
-    return _finished(targets)
-
-
-def _finished(result: object = None) -> dist.Work:
-    future: torch.futures.Future = torch.futures.Future()
-    future.set_result(result)
-    return _create_work_from_future(future)
+        for name, original in originals.items():
+            if os.environ.get(name) == values[name]:
+                os.environ[name] = original

@@ -1,7 +1,9 @@
-"""How many cores a thread's kernels use."""
+"""How threads share the cores."""
 
 import ctypes
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -19,3 +21,17 @@ def use_cores(count: int) -> None:
         library.omp_set_num_threads(count)
     if torch.get_num_threads() != count:  # no MKL, or another OpenMP library was preloaded
         torch.set_num_threads(count)
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that are started in here do not preempt others when they wake.
+
+    gloo's network thread would, and then spin until its time is up, for a lock that the preempted thread holds.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):  # not every system has this
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # which new threads inherit
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

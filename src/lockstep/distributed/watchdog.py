@@ -2,61 +2,61 @@
 
 Note [Stalls]
 A run has stalled when no rank has shown a sign of life for `timeout` seconds. A call of `progress` is one. Once those
-calls stay away, a rank looks at itself several times per timeout, and tells the others through the store if it works:
+calls stay away, a rank measures itself several times per timeout, and tells the others through the store if it works:
 
 - It works if it or its children use the CPU or move bytes, if its GPU gets through its queue, or while it is `held`.
 - It does not while it waits for another rank, or for a GPU that never finishes, although CUDA spins in both cases.
 
-These threads need the interpreter. For a process that is stopped, or in C code that keeps the interpreter to itself,
-the launcher takes the same measurement from outside. But a wait for a stuck GPU can keep the interpreter and spin, so
-there CPU time counts for only `HELD_TIMEOUTS`. A script has no such launcher, and a timer in the kernel ends it.
+These threads need the GIL. For a process that is stopped, or in C code that holds the GIL, the launcher takes the same
+measurement from outside. But a wait for a stuck GPU can hold the GIL and spin, so there CPU time counts for only
+`GIL_TIMEOUTS` timeouts. A script has no such launcher, and a timer in the kernel ends it: see cpu_timer.py.
 
 An endless loop that computes is work, so it only gets a notice. But after a stop signal, a rank has only so long to
-get on: see `_patience`.
+finish what it is doing: see `_patience`.
 """
 
 import ctypes
-import json
 import math
 import os
 import sys
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
 
-from lockstep.distributed import activity, parting, processes
+from lockstep.distributed import activity, desync, processes
 from lockstep.distributed.cpu_timer import CpuTimer
+from lockstep.distributed.failures import rank_name, report_failure
 from lockstep.distributed.group import Group
+from lockstep.distributed.roll_call import who_is_behind
 
-TICK = 0.25
-LOOKS = 8  # in each timeout
-HELD_TIMEOUTS = 3  # after so many, a rank that has kept the interpreter to itself has stalled, whatever CPU it uses
+TICK = 0.25  # seconds
+PROBES_PER_TIMEOUT = 8  # how often a quiet rank is measured
+GIL_TIMEOUTS = 3  # after so many timeouts, a rank that has held the GIL has stalled, whatever CPU it uses
 STOP_SECONDS = 15.0  # that a batch gets at least, after a stop signal
-ROLL_CALL = 5.0  # seconds that the other ranks get to answer
 
 
-class Pulse(ctypes.Structure):
+class Heartbeat(ctypes.Structure):
     """What a worker and its launcher tell each other, in memory that they share."""
 
     _fields_ = (
         ("beats", ctypes.c_int64),  # rises while the worker's interpreter runs
-        ("vouched", ctypes.c_int64),  # rises when the launcher sees a worker compute without beats
+        ("work_seen", ctypes.c_int64),  # rises when the launcher sees a worker compute without beats
         ("signal", ctypes.c_int),  # the stop signal that the launcher has passed on
-        ("ended", ctypes.c_bool),  # the worker has said why it exits
-        ("lost", ctypes.c_bool),  # for a reason that a new start may cure
+        ("has_reported", ctypes.c_bool),  # the worker has said why it exits
+        ("may_restart", ctypes.c_bool),  # it exits for a reason that a new start may cure
     )
 
 
-pulse = Pulse()  # a worker replaces it with its launcher's
+heartbeat = Heartbeat()  # a worker replaces it with its launcher's
 _running: list["Watchdog"] = []  # only the last one counts time: a Trainer's relieves its worker's
-_holds: list[None] = []
+_holds: list[None] = []  # an item for each open `held`. A list, since several threads may change it.
 
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Counts as work. For a wait with a deadline of its own, or for the user."""
+    """Count this block as work. For a wait with a deadline of its own, or for the user."""
     _holds.append(None)
     try:
         yield
@@ -65,7 +65,10 @@ def held() -> Iterator[None]:
 
 
 class Watchdog:
-    """Threads that end the process once the run has stalled for `timeout` seconds. See Note [Stalls]."""
+    """Threads that end the process once the run has stalled for `timeout` seconds. See Note [Stalls].
+
+    Without a timeout, they still end it if the ranks are out of sync, or if it ignores a stop signal.
+    """
 
     def __init__(self, group: Group, timeout: float | None) -> None:
         self.group = group
@@ -73,18 +76,19 @@ class Watchdog:
         self._doing = ""
         self._is_batch = False
         self._is_hurried = False  # a stop signal may end what the rank is doing
-        self._quiet = 0.0  # seconds since `progress`
-        self._idle = 0.0  # seconds since any sign of life on any rank
-        self._longest_batch = 0.0
-        self._worked = 0  # looks that found this rank at work
+        self._since_progress = 0.0  # seconds since this rank called `progress`
+        self._since_life = 0.0  # seconds since any sign of life on any rank
+        self._longest_batch = 0.0  # seconds
+        self._work_count = 0  # how often this rank was found at work
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
 
     def progress(self, doing: str, is_batch: bool = False) -> None:
-        """Note a sign of life. The first one starts the clock."""
+        """Note that the rank begins `doing` something, such as "the set-up". The first call starts the threads."""
         if self._is_batch:
-            self._longest_batch = max(self._longest_batch, self._quiet)
-        self._quiet = self._idle = 0.0
+            self._longest_batch = max(self._longest_batch, self._since_progress)
+        self._since_progress = 0.0
+        self._since_life = 0.0
         self._doing = doing
         self._is_batch = is_batch
         self._is_hurried = True
@@ -92,34 +96,26 @@ class Watchdog:
             self._start()
 
     def take_time(self) -> None:
-        """A checkpoint is being saved, which is what a stop signal asks for. It holds until the next `progress`."""
+        """Lift a stop signal's deadline until the next `progress`. For saving, which is what the signal asks for."""
         self._is_hurried = False
 
-    def _start(self) -> None:
-        self._stopped = threading.Event()
-        self._main = threading.get_ident()
-        _running.append(self)
-        # Apart, because a GPU's driver and the store can each block.
-        jobs: list[Callable] = [self._count, self._end_if_parted] if self.group.size > 1 else [self._count]
-        if self.timeout:
-            jobs += [self._look, self._tell] if self.group.size > 1 else [self._look]
-        arguments = (self._stopped, self.timeout or math.inf)
-        self._threads = [threading.Thread(None, job, "watchdog", arguments, daemon=True) for job in jobs]
-        for thread in self._threads:
-            thread.start()
-
     def stop(self) -> None:
-        if self._threads:
-            self._stopped.set()
-            self._threads[0].join()
-            for thread in self._threads[1:]:
-                thread.join(1)
-            _running.remove(self)
+        if not self._threads:
+            return
+        self._stopped.set()
+        clock, *others = self._threads
+        clock.join()
+        for thread in others:
+            thread.join(1)  # it may be blocked
+        _running.remove(self)
         self._threads = []
 
     @contextmanager
     def watching(self, doing: str) -> Iterator[None]:
-        """For all of a worker's life. Where no Trainer runs, a stop signal ends it at once or finds it saving."""
+        """Watch a block, such as a worker's whole life, with no deadline after a stop signal.
+
+        It needs none: where no Trainer runs, a stop signal ends the worker at once or finds it saving.
+        """
         self.progress(doing)
         self.take_time()
         try:
@@ -127,139 +123,163 @@ class Watchdog:
         finally:
             self.stop()
 
-    def _count(self, stopped: threading.Event, timeout: float) -> None:
+    def _start(self) -> None:
+        self._stopped = threading.Event()  # a new one, since a blocked thread of the last start may still be there
+        self._watched_thread = threading.get_ident()
+        _running.append(self)
+        # Each job has its own thread, because a GPU's driver and the store can each block.
+        jobs = [self._run_clock]
+        if self.group.size > 1:
+            jobs.append(self._watch_for_desync)
+        if self.timeout:
+            jobs.append(self._probe_for_work)
+        if self.timeout and self.group.size > 1:
+            jobs.append(self._share_work_count)
+        self._threads = [
+            threading.Thread(target=job, name="watchdog", args=(self._stopped,), daemon=True) for job in jobs
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def _stall_seconds(self) -> float:
+        return self.timeout or math.inf
+
+    # The threads
+
+    def _run_clock(self, stopped: threading.Event) -> None:
+        """Count the time, and end the process when it is up."""
         # Ticks are counted and no clock is read, so a job that was suspended as a whole goes on afterwards.
-        vouched = pulse.vouched
+        work_seen = heartbeat.work_seen
         since_signal = 0.0
         with ExitStack() as stack:
-            timer = None
+            cpu_timer = None
             if self.timeout and not processes.supervised:
-                timer = stack.enter_context(CpuTimer(self._main, HELD_TIMEOUTS * timeout))
+                cpu_timer = stack.enter_context(CpuTimer(self._watched_thread, GIL_TIMEOUTS * self.timeout))
             while not stopped.wait(TICK):
-                if timer is not None:
-                    timer.restart()
+                if cpu_timer is not None:
+                    cpu_timer.restart()
                 if _running[-1] is not self:
-                    self._quiet = self._idle = 0.0
+                    self._since_progress = 0.0
+                    self._since_life = 0.0
                     continue
-                self._quiet += TICK
-                self._idle += TICK
-                if _holds or pulse.vouched > vouched:
-                    vouched = pulse.vouched
+
+                self._since_progress += TICK
+                self._since_life += TICK
+                if _holds or heartbeat.work_seen > work_seen:
+                    work_seen = heartbeat.work_seen
                     self._note_work()
-                if self._idle >= timeout:
-                    self._end()
-                number = processes.received or pulse.signal
-                since_signal = since_signal + TICK if number and not _holds else 0.0
-                if min(since_signal, self._quiet) > self._patience() and not self.group.waiting:
-                    self._end_after_signal(number)
+                if self._since_life >= self._stall_seconds:
+                    self._end_after_stall()
+
+                stop_signal = processes.received or heartbeat.signal
+                if stop_signal and not _holds:
+                    since_signal += TICK
+                else:
+                    since_signal = 0.0
+                if min(since_signal, self._since_progress) > self._patience() and not self.group.waiting:
+                    self._end_after_signal(stop_signal)
 
     def _patience(self) -> float:
         """Seconds that the rank gets, after a stop signal, to finish what it is doing."""
         if not self._is_hurried:
             return math.inf
-        of_batch = max(STOP_SECONDS, 3 * self._longest_batch)
-        return of_batch if self._is_batch else max(of_batch, self.timeout or math.inf)
+        for_a_batch = max(STOP_SECONDS, 3 * self._longest_batch)
+        if self._is_batch:
+            return for_a_batch
+        return max(for_a_batch, self._stall_seconds)
 
-    def _look(self, stopped: threading.Event, timeout: float) -> None:
-        period = timeout / LOOKS
+    def _probe_for_work(self, stopped: threading.Event) -> None:
+        """While the calls of `progress` stay away, measure whether this rank works."""
+        period = self._stall_seconds / PROBES_PER_TIMEOUT
         while not stopped.wait(period / 2):
-            looks, notice_at = 0, LOOKS
-            while self._quiet >= period:
+            busy_probes = 0
+            next_notice = PROBES_PER_TIMEOUT  # after one timeout of work, then after two, four and so on
+            while self._since_progress >= period:
                 meter = activity.Meter(os.getpid())
                 if stopped.wait(period):
                     return
                 gpu_works = activity.wait_for_gpus() > TICK  # first: if it never returns, no CPU time counts
-                if not self.group.waiting and (gpu_works or meter.shows_work()):
+                if self.group.waiting:
+                    continue
+                if gpu_works or meter.shows_work():
                     self._note_work()
-                    if (looks := looks + 1) == notice_at:
-                        notice_at *= 2
+                    busy_probes += 1
+                    if busy_probes == next_notice:
+                        next_notice *= 2
                         self._say_still_working()
 
-    def _end_if_parted(self, stopped: threading.Event, _timeout: float) -> None:
-        if error := parting.watch(self.group, stopped):
-            try:
-                self.group.report_failure(str(error))
-                pulse.ended = True
-            finally:
-                os._exit(1)
-
     def _note_work(self) -> None:
-        self._idle, self._worked = 0.0, self._worked + 1
+        self._since_life = 0.0
+        self._work_count += 1
 
-    def _tell(self, stopped: threading.Event, timeout: float) -> None:
-        store, told, heard = None, 0, 0
+    def _share_work_count(self, stopped: threading.Event) -> None:
+        """While the calls of `progress` stay away, add this rank's work to a counter in the store, and see it rise."""
+        period = self._stall_seconds / PROBES_PER_TIMEOUT
+        store = None
+        already_added = 0
+        last_total = 0
         with suppress(RuntimeError):  # the store's host has ended, which the next collective reports
-            while not stopped.wait(timeout / LOOKS / 2):
-                if self._quiet >= timeout / LOOKS:
-                    store, news = store or self.group.store.clone(), self._worked - told
-                    total = store.add("work", news)
-                    if total > heard:
-                        self._idle = 0.0
-                    told, heard = told + news, total
+            while not stopped.wait(period / 2):
+                if self._since_progress < period:
+                    continue
+                if store is None:
+                    store = self.group.store.clone()
+                work_count = self._work_count
+                total = store.add("work", work_count - already_added)
+                if total > last_total:
+                    self._since_life = 0.0
+                already_added = work_count
+                last_total = total
 
-    @property
-    def _name(self) -> str:
-        return f"Rank {self.group.rank}" if self.group.size > 1 else "The run"
+    def _watch_for_desync(self, stopped: threading.Event) -> None:
+        error = desync.watch(self.group, stopped)
+        if error is not None:
+            self._exit(1, str(error))
+
+    # What they say
 
     def _say_still_working(self) -> None:
-        place = traceback.extract_stack(sys._current_frames()[self._main], 1)[0]
+        place = traceback.extract_stack(sys._current_frames()[self._watched_thread], limit=1)[0]
         print(
-            f"\n{self._name} has been at {self._doing} for {self._quiet:.0f} s, and is still working: "
+            f"\n{self._name} has been at {self._doing} for {self._since_progress:.0f} s, and is still working: "
             f"{place.filename}:{place.lineno}, in {place.name}.",
             file=sys.stderr,
             flush=True,
         )
 
-    def _where(self) -> str:
-        stack = traceback.format_stack(sys._current_frames()[self._main], 12)
+    def _end_after_stall(self) -> NoReturn:
+        behind = who_is_behind(self.group, self._place(), self._doing)
+        self._exit(
+            1,
+            f"no progress for {self.timeout:g} s.\n{behind}"
+            "Nothing was computed, read or written. If the run really has to wait this long, raise `timeout`.",
+            may_restart=True,
+        )
+
+    def _end_after_signal(self, number: int) -> NoReturn:
+        self._exit(
+            processes.INTERRUPTED + number,
+            f"no progress for {self._patience():g} s after a stop signal.\n{self._place()}"
+            "The run ends without saving. Its last checkpoint is as it was.",
+        )
+
+    def _exit(self, status: int, error: str, may_restart: bool = False) -> NoReturn:
+        """Report the error, and end the process without waiting for its main thread."""
+        try:
+            report_failure(self.group, error)
+            heartbeat.has_reported = True
+            if may_restart:
+                heartbeat.may_restart = True
+        finally:
+            os._exit(status)
+
+    @property
+    def _name(self) -> str:
+        return rank_name(self.group.rank, self.group.size)
+
+    def _place(self) -> str:
+        """Where this rank is, with its stack."""
+        frame = sys._current_frames().get(self._watched_thread)  # None if that thread has ended
+        stack = traceback.format_stack(frame, limit=12) if frame else []
         return f"{self._name} is behind, at {self._doing}:\n{''.join(stack)}"
-
-    def _end_after_signal(self, number: int) -> None:
-        try:
-            self.group.report_failure(
-                f"no progress for {self._patience():g} s after a stop signal.\n{self._where()}"
-                "The run ends without saving. Its last checkpoint is as it was."
-            )
-            pulse.ended = True
-        finally:
-            os._exit(128 + number)
-
-    def _end(self) -> None:
-        own = self._where()
-        report = [own]
-        if self.group.size > 1:
-            # In a thread, because the store blocks when its host is the one that froze, and so can a GPU's driver.
-            caller = threading.Thread(target=self._roll_call, args=(own, report), daemon=True)
-            caller.start()
-            caller.join(3 * ROLL_CALL)
-        try:
-            self.group.report_failure(
-                f"no progress for {self.timeout:g} s.\n{''.join(report)}"
-                "Nothing was computed, read or written. If the run really has to wait this long, raise `timeout`."
-            )
-            pulse.ended = pulse.lost = True
-        finally:
-            os._exit(1)
-
-    def _roll_call(self, own: str, report: list[str]) -> None:
-        """All ranks run out of time together. Those that are not waiting for the others are behind."""
-        with suppress(RuntimeError):
-            if waiting := self.group.waiting:
-                report[:] = ["Rank 0 or its machine does not answer: it is stopped, frozen or cut off.\n"]
-            store = self.group.store.clone()
-            store.set(f"stall {self.group.rank}", json.dumps("" if waiting else own))
-            keys = [f"stall {rank}" for rank in range(self.group.size)]
-            deadline = time.monotonic() + ROLL_CALL
-            while not store.check(keys) and time.monotonic() < deadline:
-                time.sleep(TICK)
-            answers = [
-                json.loads(store.get(key))
-                if store.check([key])
-                else f"Rank {rank} is behind and does not answer: it is stopped, frozen or cut off.\n"
-                for rank, key in enumerate(keys)
-            ]
-            network = (
-                f"Every rank waits for the network, at {self._doing}. Check the links between the machines, and "
-                "between the GPUs: NCCL_DEBUG=INFO shows which ones NCCL uses.\n"
-            )
-            report[:] = answers if any(answers) else [network]

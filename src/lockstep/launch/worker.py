@@ -1,12 +1,10 @@
 """A worker process, from the fork to its exit."""
 
 import atexit
-import ctypes
 import faulthandler
 import logging
 import multiprocessing
 import os
-import platform
 import signal
 import socket
 import sys
@@ -15,135 +13,155 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, NoReturn
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from typing import NoReturn, ParamSpec, TypeVar
 
 import torch
 
-from lockstep.distributed import debugger, group, processes, rendezvous, watchdog
+from lockstep.distributed import children, debugger, group, heap, processes, rendezvous, watchdog
+from lockstep.distributed.connections import PeerLostError
+from lockstep.distributed.failures import rank_name, report_failure
+from lockstep.distributed.watchdog import Heartbeat, Watchdog
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.messages import UsageError, notice
 from lockstep.trainer.step.finite import NotFiniteError
 
-CRASHED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 128  # exit statuses; the last plus the signal's number
-STACK_SIGNAL = signal.SIGURG  # which no scheduler sends; SIGUSR2 is submitit's
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Exit statuses
+CRASHED = 1
+BAD_INPUT = 2
+DIVERGED = 3
+INTERRUPTED = processes.INTERRUPTED  # plus the signal's number
+
+STACK_SIGNAL = signal.SIGURG  # has the worker print its stacks. No scheduler sends it; SIGUSR2 is submitit's.
 
 
-def main(
-    work: Callable[[WorkerSpec], None], spec: WorkerSpec, pulse: watchdog.Pulse, timeout: float | None
-) -> NoReturn:
-    status, watchdog.pulse = CRASHED, pulse
+def main(work: Callable[[WorkerSpec], None], spec: WorkerSpec, heartbeat: Heartbeat, timeout: float | None) -> NoReturn:
+    """Set up a newly forked process, meet the other ranks, call `work`, report any error and exit."""
+    status = CRASHED
+    watchdog.heartbeat = heartbeat
     try:
-        processes.die_with_parent()
-        atexit._clear()  # the launcher's exit hooks came along with the fork
-        threading.Thread(target=_beat, args=(pulse,), name="heartbeat", daemon=True).start()
-        _take_signals()
-        _outlive_the_terminal()
-        _quieten()
-        _keep_freed_memory()
-        debugger.install(spec.rank)
-        _join(spec)
-        with watchdog.Watchdog(group.current, timeout).watching("the set-up"), stopping_together():
-            work(spec)
+        _set_up_process(heartbeat)
+        with ExitStack() as undo:
+            debugger.install(spec.rank, undo)
+            _join(spec)
+            with Watchdog(group.current, timeout).watching("the set-up"), stopping_together():
+                work(spec)
         status = 0
     except processes.Interrupted as stop:
         status = int(stop.code or CRASHED)
     except BaseException as error:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises again for each loader worker that has died
-        if killed := processes.killed_loader_worker(error):
-            pulse.lost = True
-            group.current.report_failure(killed)
+        killed_loader_worker = children.killed_loader_worker(error)
+        if killed_loader_worker:
+            heartbeat.may_restart = True
+            report_failure(group.current, killed_loader_worker)
         else:
-            status = DIVERGED if isinstance(error, NotFiniteError) else BAD_INPUT if _is_bad_input(error) else CRASHED
+            status = _status_for(error)
             _report(error, spec)
     finally:
         try:
             _clean_up(run_exit_hooks=status == 0 or status > INTERRUPTED)
-            pulse.ended = True  # so the launcher adds no error of its own
+            heartbeat.has_reported = True  # so the launcher adds no error of its own
         finally:
             os._exit(status)  # a stuck thread would hold up a normal exit
 
 
 @contextmanager
 def stopping_together() -> Iterator[None]:
-    """A rank that acted on the same stop signal a moment sooner is not a lost rank."""
+    """After a stop signal, raise `Interrupted` for a lost rank: it has acted on the same signal a moment sooner."""
     try:
         yield
-    except group.PeerLostError:
+    except PeerLostError:
         if processes.received:
             raise processes.Interrupted(processes.received) from None
         raise
 
 
-def _beat(pulse: watchdog.Pulse) -> None:
+def _set_up_process(heartbeat: Heartbeat) -> None:
+    children.die_with_parent()
+    atexit._clear()  # the launcher's exit hooks came along with the fork
+    threading.Thread(target=_beat, args=(heartbeat,), name="heartbeat", daemon=True).start()
+    _handle_signals()
+    _outlive_the_terminal()
+    _quieten_lightning()
+    heap.keep_freed_memory()
+
+
+def _beat(heartbeat: Heartbeat) -> None:
     while True:
         time.sleep(0.1)
-        pulse.beats += 1
+        heartbeat.beats += 1
 
 
-def _take_signals() -> None:
-    def stop(number: int, _frame: Any) -> None:
-        processes.receive(number)
-        if not processes.deferring:
-            processes.deferring = True  # the scheduler and the launcher may both send it
-            raise processes.Interrupted(number)
-
+def _handle_signals() -> None:
     processes.supervised = True
     for number in processes.STOP_SIGNALS:
-        # The launcher counts Ctrl-Cs, and passes the first on.
-        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else stop)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_IGN)  # the launcher counts Ctrl-Cs, and passes the first on
+        else:
+            signal.signal(number, processes.stop_unless_deferring)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a job runner's warning, which the launcher passes on too
-    faulthandler.enable(2)
-    faulthandler.register(STACK_SIGNAL, 2)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+    faulthandler.enable(file=2)  # stderr's descriptor, whatever `sys.stderr` is
+    faulthandler.register(STACK_SIGNAL, file=2)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)  # the launcher blocked them for the fork
 
 
 def _outlive_the_terminal() -> None:
-    """A hang-up takes the terminal with it, and Ctrl-C the reader of a pipe. The checkpoint must still be written."""
+    """Ignore failures to print, for the rest of the process's life.
 
-    def quietly(method: Callable, *arguments: Any) -> Any:
-        with suppress(OSError):
-            return method(*arguments)
-
+    A hang-up takes the terminal with it, and Ctrl-C the reader of a pipe. The checkpoint must still be written.
+    """
     for stream in (sys.stdout, sys.stderr):
         for name in ("write", "flush"):
-            setattr(stream, name, partial(quietly, getattr(stream, name)))
+            setattr(stream, name, _ignoring_os_errors(getattr(stream, name)))
 
 
-def _quieten() -> None:
-    """Lockstep says itself what runs where. Lightning's advice is about things that it has taken over."""
+def _ignoring_os_errors(function: Callable[P, T]) -> Callable[P, T | None]:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        with suppress(OSError):
+            return function(*args, **kwargs)
+        return None
+
+    return call
+
+
+def _quieten_lightning() -> None:
+    """Lockstep says itself what runs where. Lightning's advice is about things that Lockstep has taken over."""
     for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=pl.utilities.warnings.PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns each step's activations to the system, and the next step waits for the same pages again."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        trim_threshold, top_pad, mmap_max = -1, -2, -4
-        for setting, value in ((trim_threshold, 1024 << 20), (top_pad, 64 << 20), (mmap_max, 0)):
-            ctypes.CDLL(None).mallopt(setting, value)
-
-
 def _join(spec: WorkerSpec) -> None:
-    tasks, devices = spec.tasks, spec.own_devices
+    """Take this worker's devices, and meet the other ranks."""
+    tasks = spec.tasks
     os.environ.update(LOCAL_RANK=str(spec.local_rank), NODE_RANK=str(tasks.node), MASTER_PORT=str(tasks.port))
     rank_zero_only.rank = spec.rank  # type: ignore[attr-defined]
-    on_gpu = devices[0].type == "cuda"
-    identities = [_try_gpu(device) for device in reversed(devices) if on_gpu]
-    backend = "nccl" if on_gpu else "gloo"
-    ranks = rendezvous.join(spec.rank, spec.size, tasks.address, tasks.port, backend, tasks.nodes == 1, spec.store_file)
-    held = [identity for each in ranks.all_gather_object("the check of devices", identities) for identity in each]
-    if len(set(held)) < len(held):
+
+    backend = "gloo"
+    own_gpus = []
+    if spec.own_devices[0].type == "cuda":
+        backend = "nccl"
+        own_gpus = [_try_gpu(device) for device in reversed(spec.own_devices)]  # so the first ends up as current
+
+    one_machine = tasks.nodes == 1
+    ranks = rendezvous.join(spec.rank, spec.size, tasks.address, tasks.port, backend, one_machine, spec.store_file)
+    gpus_by_rank = ranks.all_gather_object("the check of devices", own_gpus)
+    all_gpus = list(chain.from_iterable(gpus_by_rank))
+    if len(set(all_gpus)) < len(all_gpus):
         raise UsageError("Two tasks were given the same GPU. Ask for as many GPUs as there are tasks on a node.")
     if spec.remark:
         notice(spec.remark)
 
 
 def _try_gpu(device: torch.device) -> str:
+    """Make a GPU the current one, and run a kernel on it. Returns a name that no other GPU has."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
     try:
         torch.cuda.set_device(device)
@@ -158,25 +176,35 @@ def _try_gpu(device: torch.device) -> str:
     return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
 
 
+def _status_for(error: BaseException) -> int:
+    if isinstance(error, NotFiniteError):
+        return DIVERGED
+    if _is_bad_input(error):
+        return BAD_INPUT
+    return CRASHED
+
+
 def _is_bad_input(error: BaseException) -> bool:
     return isinstance(error, UsageError | pl.utilities.exceptions.MisconfigurationException)
 
 
 def _report(error: BaseException, spec: WorkerSpec) -> None:
-    lost = isinstance(error, group.PeerLostError)
-    if lost:
-        time.sleep(2)  # the rank that ended, or its launcher, knows why
-    if lost or _is_bad_input(error):
+    """Print the error, with a traceback only if it is neither bad input nor a lost rank."""
+    if isinstance(error, PeerLostError):
+        time.sleep(2)  # the rank that ended, or its launcher, knows why and should be first to say so
+        text = str(error)
+    elif _is_bad_input(error):
         text = str(error)
         if "DataLoader worker process" in text:  # torch wraps a loader worker's error in its traceback
             text = text.rpartition("UsageError: ")[2].strip()
     else:
-        where = f"Rank {spec.rank}" if spec.size > 1 else "The run"
-        text = f"{where} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
-    group.current.report_failure(text)
+        stack = "".join(traceback.format_exception(error)).rstrip()
+        text = f"{rank_name(spec.rank, spec.size)} failed.\n{stack}"
+    report_failure(group.current, text)
 
 
 def _clean_up(run_exit_hooks: bool) -> None:
+    """Do what a normal exit would, without waiting for anything."""
     for number in processes.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises when its loader workers end

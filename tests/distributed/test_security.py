@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from harness import on, start_ranks
 
-from lockstep.distributed import group, pickling, private
+from lockstep.distributed import group, pickling, security
 from lockstep.messages import UsageError
 
 
@@ -41,7 +41,7 @@ def test_a_stranger_in_a_ranks_place_gets_nothing_loaded(tmp_path):
     def run(_make_trainer):
         ranks = group.current
         if ranks.rank == 1:
-            ranks._key = b""  # it has the connection, and all else but the key
+            ranks.key = b""  # it has the connection, and all else but the key
         ranks.all_gather_object("anything", Marker(tmp_path / "loaded"))
 
     start_ranks(2, run, tmp_path).refuses("not signed")
@@ -55,7 +55,7 @@ def test_one_commands_ranks_share_a_new_key_through_a_store_that_has_no_port_and
         group.current.all_gather_object("all have met")
         status = os.stat(store.path)
         ports = psutil.Process(os.getppid()).net_connections()
-        return group.current._key, (type(store), stat.S_IMODE(status.st_mode), status.st_nlink, ports)
+        return group.current.key, (type(store), stat.S_IMODE(status.st_mode), status.st_nlink, ports)
 
     (key, found), (same, _) = on("ddp2", run)
     assert found == (dist.FileStore, 0o600, 0, [])
@@ -70,22 +70,22 @@ def test_a_rank_does_not_follow_a_stranger_to_a_file(flaw, tmp_path, monkeypatch
     if flaw == "another's":
         monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
     with pytest.raises(UsageError, match="not this run's"):
-        private.meet_in(str(path), 0, 1, timedelta(seconds=1))
+        security.meet_in(str(path), 0, 1, timedelta(seconds=1))
     assert path.read_bytes() == b""
 
 
 def test_nodes_that_share_a_home_share_a_private_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("LOCKSTEP_SECRET")
-    assert len(private.secret()) == 64 and private.secret() == private.secret()
+    assert len(security.secret()) == 64 and security.secret() == security.secret()
     [file] = tmp_path.iterdir()
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     file.chmod(0o644)
     with pytest.raises(UsageError, match="Others could read"):
-        private.secret()
+        security.secret()
     monkeypatch.setenv("HOME", str(tmp_path / "missing"))
     with pytest.raises(UsageError, match="Set LOCKSTEP_SECRET"):
-        private.secret()
+        security.secret()
     monkeypatch.setenv("LOCKSTEP_SECRET", "short")
     with pytest.raises(UsageError, match="too easy to guess"):
-        private.secret()
+        security.secret()
