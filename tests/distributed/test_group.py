@@ -55,7 +55,7 @@ def results():
         found.broadcast = cost(ranks, lambda: setattr(found, "right", ranks.broadcast("order", order, 1) == order))
         found.peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        found.afterwards = cost(ranks, lambda: ranks.all_gather_object("nothing"))
+        found.afterwards = cost(ranks, lambda: ranks.barrier("nothing"))
         return found
 
     return on("ddp3", run)

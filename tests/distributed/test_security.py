@@ -52,7 +52,7 @@ def test_a_stranger_in_a_ranks_place_gets_nothing_loaded(tmp_path):
 def test_one_commands_ranks_share_a_new_key_through_a_store_that_has_no_port_and_no_name(tmp_path):
     def run(_make_trainer):
         store = group.current.store.underlying_store
-        group.current.all_gather_object("all have met")
+        group.current.barrier("all have met")
         status = os.stat(store.path)
         ports = psutil.Process(os.getppid()).net_connections()
         return group.current.key, (type(store), stat.S_IMODE(status.st_mode), status.st_nlink, ports)
