@@ -1,5 +1,6 @@
 """The check must be able to fail, and to tell the causes apart."""
 
+import signal
 import sys
 
 import cloudpickle
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import verify
+from harness import until, verify
 from programs import sentences
 from subjects import Points
 from torch import nn
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 import lockstep
 
 FLAWED = """
-import time, numpy as np, pytorch_lightning as pl, torch
+import pathlib, time, numpy as np, pytorch_lightning as pl, torch
 from torch import nn
 
 class Flawed(pl.LightningModule):
@@ -32,6 +33,11 @@ class Flawed(pl.LightningModule):
         errors = (self.net(batch[0]) - batch[1][:, None]).square()
         if self.factor("raises") == 3:
             raise ValueError("three devices")
+        if self.factor("waits") > 1:
+            with open("layouts", "a") as file:
+                print(self.trainer.num_devices, file=file)
+            while not pathlib.Path("signalled").exists():
+                time.sleep(0.02)
         if self.flaw == "unseeded":
             return errors.mean() * np.random.default_rng().random()
         self.log("rmse", errors.mean().sqrt() * self.factor("log"), on_epoch=True)
@@ -64,12 +70,14 @@ FLAWS = {
 }
 
 
-def check(flaw, folder, *options):
+def start_check(flaw, folder, *options):
     (folder / "flawed.py").write_text(FLAWED)
     model = ("model._target_=flawed.Flawed", f"+model.flaw={flaw}")
-    return verify(
-        *model, "data._target_=subjects.Lines", "+data.train=60", "data.batch_size=16", *options, cwd=folder
-    ).wait()
+    return verify(*model, "data._target_=subjects.Lines", "+data.train=60", "data.batch_size=16", *options, cwd=folder)
+
+
+def check(flaw, folder, *options):
+    return start_check(flaw, folder, *options).wait()
 
 
 @pytest.mark.parametrize(
@@ -93,6 +101,17 @@ def test_a_flaw_is_caught_and_its_cause_named(flaw, tmp_path):
 def test_what_is_right_passes_though_it_logs_the_time(flaw, option, tmp_path):
     job = check(flaw, tmp_path, option)
     assert job.status == 0, job.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_a_stop_signal_ends_the_check_and_not_only_one_layout(number, tmp_path):
+    job = start_check("waits", tmp_path)
+    until((tmp_path / "layouts").exists)
+    job.signal_all(number)
+    (tmp_path / "signalled").touch()
+    assert job.wait().leaves_nothing().status == 128 + number, job.output
+    assert len(set((tmp_path / "layouts").read_text().splitlines())) == 1
+    assert "MISMATCH" not in job.output and "Traceback" not in job.output
 
 
 @pytest.mark.slow

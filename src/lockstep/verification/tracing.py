@@ -1,57 +1,65 @@
-"""Notes all that a trial computes: losses, weights, logs, outputs, predictions and attributes."""
+"""Records all that a trial computes: losses, weights, logs, outputs, predictions and attributes."""
 
-import logging
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Number
-from pathlib import Path, PurePath
-from types import ModuleType
-from typing import Any
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torchmetrics import Metric
 
 from lockstep.lightning_api import pl
 from lockstep.sharding import lifetime
+from lockstep.verification.snapshots import find_data, snapshot
 
-NUMERIC = (Tensor, np.ndarray, Number, np.bool_)
+T = TypeVar("T")
+Kind = Literal["logged", "outputs", "predictions", "state"]
+
 ROUNDING = 1e-12  # of float64 gradients, as a share of the largest
-DEEPEST = 12  # objects can refer to each other in a circle
-_BUILT_IN = {*vars(pl.LightningModule()), "_hparams_initial"}
-_OPAQUE = (type, ModuleType, PurePath, logging.Logger, pl.Trainer, pl.loggers.Logger, Metric, torch.optim.Optimizer)
+
+
+class WeightGap(NamedTuple):
+    """How far the elements of a state dict's tensor are from the first trial's."""
+
+    largest: float
+    typical: float  # the root mean square
 
 
 @dataclass
 class Trace:
-    """What one trial computed."""
+    """What one trial computed. Every list is in the order of time."""
 
-    values: dict[str, dict[str, list]] = field(default_factory=dict)  # by kind and name, in the order of time
-    weight_gaps: list[dict[str, tuple[float, float]]] = field(default_factory=list)  # largest and typical, by batch
+    losses: list[float] = field(default_factory=list)  # one for each training batch
+    weight_gaps: list[dict[str, WeightGap]] = field(default_factory=list)  # after each such batch, by tensor
+    values: dict[Kind, dict[str, list[object]]] = field(default_factory=dict)  # snapshots of all else, by name
     coarse: bool = False  # the model computes a part of its loss in float32
-    error: str | None = None
+    failed: bool = False  # the trial ended with an error, which it has printed
 
 
 class Tracer(pl.Callback):
     """Fills a trace. Weights are not kept, but measured against those that the first trial left in `scratch`."""
 
-    def __init__(self, scratch: Path, callbacks: list[Any]) -> None:
-        self.scratch, self.trace, self.logger = scratch, Trace(), _Logger(self.note)
-        self._callbacks = [
-            each for each in callbacks if not type(each).__module__.startswith((pl.__name__, "lockstep."))
+    def __init__(self, scratch: Path, callbacks: Iterable[pl.Callback]) -> None:
+        self.scratch = scratch
+        self.trace = Trace()
+        self.logger = _TracingLogger(self)
+        libraries = (pl.__name__, "lockstep.")
+        self._user_callbacks = [
+            callback for callback in callbacks if not type(callback).__module__.startswith(libraries)
         ]
+        self._float32_watch: _Float32Watch | None = None
 
-    def note(self, kind: str, name: str, value: Any) -> None:
-        self.trace.values.setdefault(kind, {}).setdefault(name, []).append(_plain(value))
+    def record(self, kind: Kind, name: str, value: object) -> None:
+        by_name = self.trace.values.setdefault(kind, {})
+        by_name.setdefault(name, []).append(snapshot(value))
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
-        self._watch = _Float32Watch() if not (self.scratch / "weights 0").exists() else None
-        if self._watch:
-            self._watch.__enter__()
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
+        self._float32_watch = None
+        if not self._weights_file(0).exists():  # so only in the first trial's first batch
+            self._float32_watch = _Float32Watch()
+            self._float32_watch.__enter__()
 
     @torch.no_grad()
     def on_before_optimizer_step(
@@ -62,54 +70,69 @@ class Tracer(pl.Callback):
         Adam divides a gradient by its own size, and so would make real steps of it, other ones on each layout.
         All gradients shrink by the same amount, since a threshold could itself be crossed by rounding.
         """
-        found = (weight.grad for group in optimizer.param_groups for weight in group["params"])
-        gradients = [each for each in found if each is not None and each.dtype == torch.float64 and each.numel()]
-        gradients = [each for each in gradients if not each.is_sparse]
-        noise = ROUNDING * max((each.abs().max().item() for each in gradients), default=0)
+        gradients = _dense_float64_gradients(optimizer)
+        largest = max((gradient.abs().max().item() for gradient in gradients), default=0)
+        noise = ROUNDING * largest
         if math.isfinite(noise):
             for gradient in gradients:
                 gradient.copy_(nn.functional.softshrink(gradient, noise))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: pl.LightningModule, outputs: Any, *_: Any) -> None:
-        if self._watch:
-            self._watch.__exit__(None, None, None)
-            self.trace.coarse = self._watch.seen
+    def on_train_batch_end(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Tensor | Mapping[str, Tensor] | None,
+        *_: object,
+    ) -> None:
+        if self._float32_watch is not None:
+            self._float32_watch.__exit__(None, None, None)
+            self.trace.coarse = self._float32_watch.seen
         if not trainer.is_global_zero:
             return
-        self.note("loss", "loss", float((outputs or {}).get("loss", 0)))
-        path = self.scratch / f"weights {len(self.trace.weight_gaps)}"
-        weights = {name: value for name, value in pl_module.state_dict().items() if isinstance(value, Tensor)}
+        loss = outputs.get("loss", 0) if isinstance(outputs, Mapping) else 0  # Lightning wraps a bare loss in a dict
+        self.trace.losses.append(float(loss))
+        self.trace.weight_gaps.append(self._measure_weights(pl_module))
+
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: object, *_: object, **__: object
+    ) -> None:
+        self.record("outputs", "validation_step", lifetime.to_replicated(outputs))
+
+    def _record_state(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Record the attributes and the metrics. This runs before the module's own hook, which may clear them."""
+        owners: list[tuple[str, object]] = [("self", pl_module)]
+        owners += [(type(callback).__name__, callback) for callback in self._user_callbacks]
+        for name, owner in owners:
+            for spelling, value in find_data(owner, name, seen={id(pl_module)}):
+                self.record("state", spelling, value)
+        for name, value in trainer.callback_metrics.items():
+            self.record("logged", name, value)
+
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _record_state
+    on_validation_end = on_train_end = on_test_end = _record_state
+
+    def _weights_file(self, batch: int) -> Path:
+        return self.scratch / f"weights {batch}"
+
+    def _measure_weights(self, module: pl.LightningModule) -> dict[str, WeightGap]:
+        weights = {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
+        path = self._weights_file(len(self.trace.weight_gaps))
         if not path.exists():
             torch.save(weights, path)
         first = torch.load(path, weights_only=True, mmap=True)
-        gaps = {name: _gaps(value, first.get(name)) for name, value in weights.items() if value.numel()}
-        self.trace.weight_gaps.append(gaps)
-
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        self.note("outputs", "validation_step", lifetime.to_replicated(outputs))
-
-    def _note_state(self, trainer: Any, module: pl.LightningModule) -> None:
-        """Before the module's own hook, which may clear what it has gathered."""
-        for name, owner in (("self", module), *((type(each).__name__, each) for each in self._callbacks)):
-            for spelled, value in _data_in(owner, name, {id(module)}):
-                self.note("state", spelled, value)
-        for name, value in trainer.callback_metrics.items():
-            self.note("logged", name, value)
-
-    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _note_state  # type: ignore[assignment]
-    on_validation_end = on_train_end = on_test_end = _note_state  # type: ignore[assignment]
+        return {name: _weight_gap(weight, first.get(name)) for name, weight in weights.items() if weight.numel()}
 
 
-class _Logger(pl.loggers.logger.DummyLogger):
-    """Notes every logged value. Its `experiment` accepts any call."""
+class _TracingLogger(pl.loggers.logger.DummyLogger):
+    """Records every logged value. Its `experiment` accepts any call."""
 
-    def __init__(self, note: Callable[[str, str, Any], None]) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self._note = note
+        self._record = tracer.record
 
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
         for name in metrics.keys() - {"epoch"}:
-            self._note("logged", name, metrics[name])
+            self._record("logged", name, metrics[name])
 
 
 class _Float32Watch(TorchFunctionMode):
@@ -117,60 +140,35 @@ class _Float32Watch(TorchFunctionMode):
 
     seen = False
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., T],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> T:
         result = func(*args, **(kwargs or {}))
-        self.seen |= isinstance(result, Tensor) and result.dtype == torch.float32 and result.requires_grad
+        if isinstance(result, Tensor) and result.dtype == torch.float32 and result.requires_grad:
+            self.seen = True
         return result
 
 
-def _gaps(value: Tensor, first: Tensor | None) -> tuple[float, float]:
-    if first is None or first.shape != value.shape:
-        return float("inf"), float("inf")
-    gap = (value.double() - first.double()).masked_fill(value == first, 0).abs().nan_to_num(float("inf"))
-    return gap.max().item(), gap.square().mean().sqrt().item()
+def _dense_float64_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    gradients = []
+    for param_group in optimizer.param_groups:
+        for weight in param_group["params"]:
+            gradient = weight.grad
+            if gradient is None or gradient.is_sparse:
+                continue
+            if gradient.dtype == torch.float64 and gradient.numel():
+                gradients.append(gradient)
+    return gradients
 
 
-def _data_in(owner: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """The tensors, numbers and text in its attributes, layers and helper objects, but for the state dict's."""
-    parts = dict(enumerate(owner)) if isinstance(owner, list | tuple | deque) else _fields(owner) or {}
-    if isinstance(owner, nn.Module):
-        parts = {key: value for key, value in parts.items() if key not in _BUILT_IN} | dict(owner.named_children())
-    for key, value in parts.items():
-        inner = f"{name}[{key!r}]" if isinstance(owner, Mapping | list | tuple | deque) else f"{name}.{key}"
-        if _is_data(value):
-            yield inner, value
-        elif id(value) not in seen and not isinstance(value, (*_OPAQUE, Tensor)):
-            seen.add(id(value))
-            yield from _data_in(value, inner, seen)
-
-
-def _is_data(value: Any) -> bool:
-    """Unlike a figure, a file or a layer."""
-    if isinstance(value, Mapping | list | tuple | deque | set):
-        return all(map(_is_data, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, (*NUMERIC, str, bytes, type(None))) and not isinstance(value, nn.Parameter)
-
-
-def _fields(value: Any) -> Mapping | None:
-    """The named parts of a dict, a layer, a dataclass or a plain object."""
-    if isinstance(value, Mapping):
-        return value
-    is_opaque = isinstance(value, _OPAQUE) or (callable(value) and not isinstance(value, nn.Module))
-    return None if is_opaque else getattr(value, "__dict__", None) or None
-
-
-def _plain(value: Any, depth: int = DEEPEST) -> Any:
-    """A copy in built-in containers, which any process can load."""
-    if isinstance(value, Tensor | np.ndarray):
-        if isinstance(value, Tensor):
-            value = value.detach().to_dense().cpu()
-            value = (value.double() if value.is_floating_point() else value).numpy()
-        is_large = value.size > 2**18 and value.dtype.kind in "biufc"
-        return (
-            [value.shape, value.sum(), value.reshape(-1)[:: value.size // 2**16].copy()] if is_large else value.copy()
-        )
-    if depth and (parts := _fields(value)) is not None:
-        return {str(key): _plain(part, depth - 1) for key, part in parts.items()}
-    if depth and isinstance(value, list | tuple | deque | set):
-        return [_plain(item, depth - 1) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
-    return value if isinstance(value, (*NUMERIC, str, bytes, type(None))) else type(value).__name__
+def _weight_gap(weight: Tensor, first: Tensor | None) -> WeightGap:
+    if first is None or first.shape != weight.shape:
+        return WeightGap(math.inf, math.inf)
+    gaps = weight.double() - first.double()
+    gaps = gaps.masked_fill(weight == first, 0)  # equal infinities would give NaN
+    gaps = gaps.abs().nan_to_num(math.inf)
+    return WeightGap(largest=gaps.max().item(), typical=gaps.square().mean().sqrt().item())
