@@ -1,18 +1,25 @@
 """Pictures and figures as files."""
 
+from __future__ import annotations
+
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from lockstep.files import write_atomically
 
-_WRITTEN = ("JPEG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM")  # Pillow reads more than it can write in RGB
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["as_image", "save_image"]
+
+_WRITABLE_FORMATS = ("JPEG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM")  # Pillow reads more than it can write in RGB
 
 
-def as_image(picture: Any) -> Image.Image:
-    """Takes a PIL image or a matplotlib figure."""
+def as_image(picture: Image.Image | Figure) -> Image.Image:
+    """Return a PIL image or a matplotlib figure as an RGB image."""
     if not isinstance(picture, Image.Image):
         content = io.BytesIO()
         picture.savefig(content, format="png", dpi=110)
@@ -20,8 +27,11 @@ def as_image(picture: Any) -> Image.Image:
     return picture.convert("RGB")
 
 
-def save_image(picture: Any, path: Path) -> None:
-    """In the format that the name's suffix stands for, and else as PNG."""
-    content, format = io.BytesIO(), Image.registered_extensions().get(path.suffix.lower(), "PNG")
-    as_image(picture).save(content, format if format in _WRITTEN else "PNG", compress_level=1)
+def save_image(picture: Image.Image | Figure, path: Path) -> None:
+    """Write a picture atomically, in the format that the path's suffix stands for, and else as PNG."""
+    file_format = Image.registered_extensions().get(path.suffix.lower())
+    if file_format not in _WRITABLE_FORMATS:
+        file_format = "PNG"
+    content = io.BytesIO()
+    as_image(picture).save(content, file_format, compress_level=1)
     write_atomically(path, content.getvalue())

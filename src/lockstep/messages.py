@@ -2,8 +2,10 @@
 
 import sys
 
+_CLEAR_LINE = "\r\033[K"
+
 _silent = False
-_said: set[str] = set()
+_said: set[str] = set()  # the notices that are printed only once
 
 
 class UsageError(Exception):
@@ -12,13 +14,18 @@ class UsageError(Exception):
 
 def notice(text: str, once: bool = False) -> None:
     """Print a message on one rank, however many reach this line. With `once`, not if it has been printed before."""
-    if not _silent and not (once and text in _said):
-        if once:
-            _said.add(text)
-        clear_progress_bar = "\r\033[K" if sys.stderr.isatty() else ""
-        print(clear_progress_bar + text, file=sys.stderr, flush=True)
+    if _silent:
+        return
+    if once:
+        if text in _said:
+            return
+        _said.add(text)
+    if sys.stderr.isatty():
+        text = _CLEAR_LINE + text  # a progress bar may be there
+    print(text, file=sys.stderr, flush=True)
 
 
 def silence_notices(silent: bool) -> None:
+    """Turn this process's notices off, as on every rank but the first, or on again."""
     global _silent
     _silent = silent

@@ -1,4 +1,7 @@
-"""The keys of a data module's samples, and what follows from them: its copies, and what a stored run has not used."""
+"""The keys of a data module's samples, and what follows from them: its copies, and what a stored run has not used.
+
+A key is a hash of a sample's content: see seen.py. For what counts as a copy, see Note [Copies].
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -14,45 +17,55 @@ from lockstep.seen import SPLITS, Seen, fingerprints, row_fingerprints
 
 
 def of_inputs(data: object) -> np.ndarray | None:
-    """For a list of texts, and for tensors. Whole numbers after the first tensor are labels, which may be corrected."""
+    """Return the keys of a list of texts or of a TensorDataset, and None for any other data set.
+
+    Integer tensors after the first are taken for labels and left out, so that a sample with a corrected label is
+    still the same sample.
+    """
     if isinstance(data, list):
-        return fingerprints(data) if all(isinstance(each, str) for each in data) else None
+        if all(isinstance(each, str) for each in data):
+            return fingerprints(data)
+        return None
     tensors = _tensors_in(data)
     if not tensors:
         return None
-    inputs = [tensors[0], *(each for each in tensors[1:] if each.is_floating_point())]
+    first, *others = tensors
+    inputs = [first, *(each for each in others if each.is_floating_point())]
     return row_fingerprints(*map(_bytes_by_row, inputs))
 
 
 class KeyedSplits:
-    """`keys` has the keys of those data sets that have any, end to end, and `rows` says which are whose."""
+    """The keys of several data sets. `key_of` returns those of one data set, or None if it has none."""
 
     def __init__(self, data_sets: Mapping[str, Dataset], key_of: Callable[[Dataset], np.ndarray | None]) -> None:
-        self.keys = fingerprints([])
-        self.rows: dict[str, np.ndarray] = {}
-        self._data_sets = []
+        self.keys = fingerprints([])  # of all data sets that have any, end to end
+        self.rows: dict[str, np.ndarray] = {}  # for each of those data sets, its positions in `keys`
+        self._data_sets: list[Dataset] = []
         for name, data in data_sets.items():
-            own = key_of(data)
-            if own is not None:
-                self.rows[name] = np.arange(len(own)) + len(self.keys)
-                self.keys = np.concatenate([self.keys, own])
+            keys = key_of(data)
+            if keys is not None:
+                self.rows[name] = np.arange(len(keys)) + len(self.keys)
+                self.keys = np.concatenate([self.keys, keys])
                 self._data_sets.append(data)
-        self.is_complete = len(self.rows) == len(data_sets)
+        self.is_complete = len(self.rows) == len(data_sets)  # every data set has keys
+
+    # Comparing with a stored run, whose keys are `trained`
 
     def seen(self) -> Seen:
         return Seen.of(self.keys, self.rows)
 
     def may_be_rounded(self, trained: Seen) -> bool:
-        """Whether the keys differ from a run's as rounding would make them: in held-out samples too, and in place."""
+        """Whether the keys differ from the run's as rounding would make them: in held-out samples too, and in place."""
         before = trained.keys(*SPLITS)
         if len(before) != len(self.keys):
             return False
         has_changed = before != self.keys
         has_moved = np.isin(self.keys[has_changed], before).any()
-        return bool(not has_moved and has_changed[len(trained.keys("train")) :].any())
+        first_held_out = len(trained.keys("train"))
+        return bool(not has_moved and has_changed[first_held_out:].any())
 
     def unused_rows(self, trained: Seen, owner: str) -> dict[str, list[int]]:
-        """For "val" and "test" of other data than a run's: the rows of each data set to score."""
+        """Return the rows to score in the "val" and "test" data sets of other data. `owner` names the data module."""
         if not self.is_complete or not len(trained.keys("train")):
             notice(
                 "The data is not as it was in training, and any of its samples may have been trained on, so none is "
@@ -61,79 +74,104 @@ class KeyedSplits:
             return {}
         rows = dict(self.rows)
         if "test" in rows:  # new samples test, and the old validation samples still validate
-            is_same = "val" in rows and np.array_equal(self.keys[rows["val"]], self.keys[rows["test"]])
-            rows["val"] = rows["test"] if is_same else rows.get("val", rows["test"][:0])
-            chosen = trained.held_out(self.keys, rows["val"], test=rows["test"])
+            if "val" not in rows:
+                rows["val"] = rows["test"][:0]
+            elif np.array_equal(self.keys[rows["val"]], self.keys[rows["test"]]):
+                rows["val"] = rows["test"]  # `split` gave both all rows. Count each sample once.
+            chosen = trained.held_out(self.keys, pool=rows["val"], test=rows["test"])
         else:
             chosen = trained.held_out(self.keys, val=rows.get("val"))
-        return {name: (part - rows[name][0]).tolist() for name, part in chosen.items() if len(part)}
+        return {name: _within(rows[name], part) for name, part in chosen.items() if len(part)}
 
-    # See Note [Copies].
+    # Copies
 
     def copy_groups_of_rows(self, parts: Sequence[np.ndarray]) -> np.ndarray | None:
-        """The group of each row that was drawn into `parts`. None unless each part has become a data set, in order."""
-        places = np.empty(sum(map(len, parts)), dtype=np.int64)
+        """Return the group of copies of each row that was drawn into `parts`.
+
+        Return None unless each part has become one of the data sets, in order.
+        """
+        positions = np.empty(sum(map(len, parts)), dtype=np.int64)  # of each drawn row in `keys`
         remaining = iter(self.rows.values())
         for part in filter(len, parts):
-            own = next((rows for rows in remaining if len(rows) == len(part)), None)
-            if own is None:
+            match = next((rows for rows in remaining if len(rows) == len(part)), None)
+            if match is None:
                 return None
-            places[part] = own
-        return splits.copy_groups(self._whole_keys[places], self._by_chance[places])
+            positions[part] = match
+        return splits.copy_groups(self._keys_with_integers[positions], self._is_equal_by_chance[positions])
 
     def trained_samples(self) -> Seen:
+        """Return the keys by which to know copies of the training samples later."""
         rows = self.rows["train"]
-        return Seen.of(self._whole_keys, {"train": rows[~self._by_chance[rows]]})
+        return Seen.of(self._keys_with_integers, {"train": rows[~self._is_equal_by_chance[rows]]})
 
     def rows_without_copies(self, earlier: Seen) -> dict[str, list[int]]:
-        """For each data set with copies of training samples, its other rows. `earlier` is a run's `trained_samples`."""
-        trained = np.concatenate([earlier.keys("train"), self._whole_keys[self.rows.get("train", [])]])
-        is_trained_on = np.isin(self._whole_keys, trained) & ~self._by_chance
+        """Return the other rows of each data set that has copies of training samples.
+
+        `earlier` is a stored run's `trained_samples()`. Those count as training samples too.
+        """
+        keys = self._keys_with_integers
+        trained = np.concatenate([earlier.keys("train"), keys[self.rows.get("train", [])]])
+        is_trained_on = np.isin(keys, trained) & ~self._is_equal_by_chance
         if is_trained_on.all() and 0 < len(np.unique(trained)) < splits.FEWEST and len(self.rows) > 1:
             splits.warn_of_too_few()
             return {}
         kept = splits.without_copies(self.rows, is_trained_on)
-        return {
-            name: (kept[name] - rows[0]).tolist() for name, rows in self.rows.items() if len(kept[name]) < len(rows)
-        }
+        return {name: _within(rows, kept[name]) for name, rows in self.rows.items() if len(kept[name]) < len(rows)}
 
     @cached_property
-    def _whole_keys(self) -> np.ndarray:
-        """With the whole numbers too. Those may be inputs after all, such as the second text of a pair."""
-        keys = [fingerprints([])]
+    def _keys_with_integers(self) -> np.ndarray:
+        """The keys that decide what a copy is. Integer tensors may be inputs, such as a pair's second text."""
+        parts = [fingerprints([])]
         for data, rows in zip(self._data_sets, self.rows.values(), strict=True):
-            others = [each for each in _tensors_in(data)[1:] if not each.is_floating_point()]
-            keys.append(row_fingerprints(self.keys[rows], *map(_bytes_by_row, others)) if others else self.keys[rows])
-        return np.concatenate(keys)
+            keys = self.keys[rows]
+            integers = [each for each in _tensors_in(data)[1:] if not each.is_floating_point()]
+            if integers:
+                keys = row_fingerprints(keys, *map(_bytes_by_row, integers))
+            parts.append(keys)
+        return np.concatenate(parts)
 
     @cached_property
-    def _by_chance(self) -> np.ndarray:
-        tensors = [_tensors_in(each) for each in self._data_sets]
-        shapes = {tuple((x.shape[1:], x.dtype) for x in each) for each in tensors}
-        if len(shapes) != 1 or not tensors[0]:
+    def _is_equal_by_chance(self) -> np.ndarray:
+        """A mask over `keys`. Only data sets of tensors that all have the same columns can tell."""
+        tensors = [_tensors_in(data) for data in self._data_sets]
+        if len(set(map(_column_types, tensors))) != 1 or not tensors[0]:
             return np.zeros(len(self.keys), dtype=bool)
-        return splits.equal_by_chance(self._whole_keys, _columns(tensors))
+        return splits.equal_by_chance(self._keys_with_integers, _columns(tensors))
+
+
+def _within(rows: np.ndarray, chosen: np.ndarray) -> list[int]:
+    """Turn positions in `KeyedSplits.keys` into indices of the data set that lies at `rows`."""
+    return (chosen - rows[0]).tolist()
 
 
 def _tensors_in(data: object) -> list[Tensor]:
-    """With a row for each sample. Empty for any other kind of data set."""
+    """Return a data set's tensors, each with a row for each sample. Other kinds of data set have none."""
     if isinstance(data, Subset):
         rows = torch.from_numpy(np.asarray(data.indices, dtype=np.int64))
         return [each[rows] for each in _tensors_in(data.dataset)]
     if not isinstance(data, TensorDataset):
         return []
     is_plain = all(each.layout == torch.strided and len(each) == len(data) for each in data.tensors)
-    return list(data.tensors) if is_plain and data.tensors[0].numel() else []
+    if not is_plain or not data.tensors[0].numel():
+        return []
+    return list(data.tensors)
+
+
+def _column_types(tensors: Sequence[Tensor]) -> tuple[tuple[torch.Size, torch.dtype], ...]:
+    return tuple((each.shape[1:], each.dtype) for each in tensors)
 
 
 def _columns(tensors: Sequence[Sequence[Tensor]]) -> Iterator[np.ndarray]:
-    """Of several data sets' tensors, end to end."""
+    """Yield each column of several data sets' tensors, with the data sets end to end."""
     for parts in zip(*tensors, strict=True):
-        flat = [part.detach().reshape(len(part), -1) for part in parts]
-        for at in range(flat[0].shape[1]):
-            column = torch.cat([each[:, at].cpu() for each in flat])
-            yield (column.double() if column.is_floating_point() else column).numpy()
+        tables = [part.detach().reshape(len(part), -1) for part in parts]
+        for index in range(tables[0].shape[1]):
+            column = torch.cat([table[:, index].cpu() for table in tables])
+            if column.is_floating_point():
+                column = column.double()  # NumPy has no bfloat16
+            yield column.numpy()
 
 
 def _bytes_by_row(x: Tensor) -> np.ndarray:
-    return x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().reshape(len(x), -1)
+    flat = x.detach().cpu().contiguous().view(-1)
+    return flat.view(torch.uint8).numpy().reshape(len(x), -1)

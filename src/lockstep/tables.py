@@ -3,38 +3,66 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+
+__all__ = ["csv_text", "results", "table"]
 
 # A spreadsheet runs neither a signed number nor signs alone, such as the classes -1 and +.
 _HARMLESS = re.compile(r"[+-][0-9.,]+([eE][+-]?[0-9]+)?%?|[+-][+/-]*")
 
 
-def table(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[f"{cell:.5g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Return the rows as text in aligned columns. Floats get five significant digits."""
+    cells = [list(map(_cell_text, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join(lines)
 
 
-def results(values: dict[str, float], most: int = 24) -> str:
-    """A row for each metric, and a column for each stage."""
-    split = {key: key.partition("/")[::2] if key.startswith(("val/", "test/")) else ("value", key) for key in values}
-    stages, names = (list(dict.fromkeys(parts[at] for parts in split.values())) for at in (0, 1))
-    names.sort(key=lambda name: ("/" in name, name == "samples"))  # details, such as a value per class, come last
-    found = {parts: values[key] for key, parts in split.items()}
-    shown = table(
-        [["", *stages], *([name, *(found.get((stage, name), "") for stage in stages)] for name in names[:most])]
-    )
-    return f"{shown}\nand {len(names) - most} more in metrics.json" if len(names) > most else shown
+def _cell_text(cell: object) -> str:
+    return f"{cell:.5g}" if isinstance(cell, float) else str(cell)
 
 
-def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+def results(values: Mapping[str, float], most: int = 24) -> str:
+    """Return a table of logged values, such as {"val/loss": 0.3}: a column for each stage, and `most` metrics."""
+    by_name: dict[str, dict[str, float]] = {}
+    stages = []
+    for key, value in values.items():
+        stage, name = _stage_and_name(key)
+        by_name.setdefault(name, {})[stage] = value
+        if stage not in stages:
+            stages.append(stage)
+
+    # Details, such as a value per class, come last.
+    names = sorted(by_name, key=lambda name: ("/" in name, name == "samples"))
+    rows: list[Sequence[object]] = [["", *stages]]
+    for name in names[:most]:
+        rows.append([name, *(by_name[name].get(stage, "") for stage in stages)])
+    text = table(rows)
+    if len(names) > most:
+        text += f"\nand {len(names) - most} more in metrics.json"
+    return text
+
+
+def _stage_and_name(key: str) -> tuple[str, str]:
+    if not key.startswith(("val/", "test/")):
+        return "value", key
+    stage, _, name = key.partition("/")
+    return stage, name
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Return the rows as the content of a CSV file that is safe to open in a spreadsheet."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_defused, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_escape_formula, row) for row in rows)
     return text.getvalue()
 
 
-def _defused(cell: Any) -> Any:
-    """Keep a spreadsheet from running text as a formula."""
-    risky = isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")))
-    return f"'{cell}" if risky and not _HARMLESS.fullmatch(cell) else cell
+def _escape_formula(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if not isinstance(cell, str):
+        return cell
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    if is_formula and not _HARMLESS.fullmatch(cell):
+        return f"'{cell}"
+    return cell

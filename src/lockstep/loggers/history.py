@@ -4,12 +4,13 @@ import csv
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from lockstep.files import parsing, write_atomically, writing
 from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.messages import notice
 from lockstep.tables import csv_text
+
+Row = dict[str, float | None]  # the logged numbers by name, with "step" and "epoch"
 
 
 class History(pl.loggers.Logger):
@@ -18,9 +19,9 @@ class History(pl.loggers.Logger):
     def __init__(self, save_dir: str | Path) -> None:
         super().__init__()
         self.path = Path(save_dir) / "metrics.csv"
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[Row] = []
         self._columns = ["epoch", "step"]
-        self._header_written = False
+        self._header_written = False  # whether the file has all of `_columns`
 
     @property
     def name(self) -> str:
@@ -34,28 +35,32 @@ class History(pl.loggers.Logger):
     def save_dir(self) -> str:
         return str(self.path.parent)
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """config.yaml has them."""
+    def log_hyperparams(self, params: object, *args: object, **kwargs: object) -> None:
+        """Do nothing: config.yaml has them."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        row = {"step": step, **metrics}
+        row: Row = {"step": step, **metrics}
         self.rows.append(row)
-        if new := [key for key in row if key not in self._columns]:
-            self._columns += new
-            self._header_written = False
-        if not self._header_written:
-            write_atomically(self.path, csv_text([self._columns, *map(self._cells, self.rows)]))
-        else:
+        self._add_columns(row)
+        if self._header_written:
             with writing(self.path), self.path.open("a", encoding="utf-8") as file:
                 file.write(csv_text([self._cells(row)]))
-        self._header_written = True
+        else:
+            write_atomically(self.path, csv_text([self._columns, *map(self._cells, self.rows)]))
+            self._header_written = True
 
-    def _cells(self, row: dict[str, Any]) -> list[Any]:
+    def _add_columns(self, row: Row) -> None:
+        for key in row:
+            if key not in self._columns:
+                self._columns.append(key)
+                self._header_written = False
+
+    def _cells(self, row: Row) -> list[object]:
         return [row.get(column, "") for column in self._columns]
 
     def sync(self) -> int:
-        """Make the rows outlast a power cut, as a checkpoint is about to count them."""
+        """Flush the file to the disk, and return the number of rows. A checkpoint is about to count on them."""
         if self._header_written:
             with writing(self.path), self.path.open("a") as file:
                 os.fsync(file.fileno())
@@ -63,21 +68,29 @@ class History(pl.loggers.Logger):
 
     @rank_zero_only
     def resume(self, count: int) -> None:
-        """Keep the rows that were logged before the checkpoint. The later ones will be logged again."""
+        """Keep the `count` rows that were logged before the checkpoint. The later ones will be logged again."""
         self.rows = read(self.path, count) if count else []
-        self._columns = list(dict.fromkeys([*self._columns, *(key for row in self.rows for key in row)]))
+        for row in self.rows:
+            self._add_columns(row)
         if len(self.rows) < count:
             notice(f"Warning: {self.path} has lost {count - len(self.rows)} of the {count} rows logged so far.")
 
 
-def read(path: Path, count: int | None = None) -> list[dict[str, Any]]:
-    """The first `count` rows of a metrics.csv, or else all."""
+def read(path: Path, count: int | None = None) -> list[Row]:
+    """Return the first `count` rows of a metrics.csv, or else all. A row has no key for an empty cell."""
     if not path.is_file():
         return []
     with parsing(path):
         header, *lines = csv.reader(path.read_text(encoding="utf-8-sig").splitlines())
-        keys = [name.removeprefix("'") for name in header]
-        return [
-            {key: int(cell) if cell.isdigit() else float(cell) for key, cell in zip(keys, line, strict=False) if cell}
-            for line in lines[:count]
-        ]
+        keys = [name.removeprefix("'") for name in header]  # see `csv_text`
+        return [_parse(keys, cells) for cells in lines[:count]]
+
+
+def _parse(keys: list[str], cells: list[str]) -> Row:
+    row: Row = {}
+    for key, cell in zip(keys, cells, strict=False):
+        if cell.isdigit():
+            row[key] = int(cell)
+        elif cell:
+            row[key] = float(cell)
+    return row
