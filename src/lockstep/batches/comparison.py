@@ -5,24 +5,24 @@ noise without a seed does, says nothing about the data and is left out.
 """
 
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import SequenceKey, keystr, tree_flatten_with_path
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lockstep.batches import holdings
-from lockstep.batches.loaders.bookmarks import fingerprint
-from lockstep.batches.loaders.collation import Setting
+from lockstep.batches.fingerprints import fingerprint, leaves_by_field
+from lockstep.batches.loaders.interface import Setting
+from lockstep.distributed.group import Group
 from lockstep.messages import UsageError, notice
 from lockstep.sharding.memory import has_plain_memory
 
 MOST_RELOADS = 3  # since noise with few values, such as a flip, may come out the same by chance
+CHECKED_BYTES = 2**26  # of a data set's tensor. Of a larger one, only some rows are compared.
 _CAUSES = (
     "a split without a seed, classes numbered in a set's order (use sorted), files listed in the disk's order, "
     "or other files on each node"
@@ -37,82 +37,119 @@ class Probe(NamedTuple):
     draws: bool = False  # whether loading them drew random numbers
 
     @classmethod
-    def of(cls, samples: list, name: str = "sample") -> "Probe":
-        values = defaultdict(list)
+    def of(cls, samples: Sequence[object], name: str = "sample") -> "Probe":
+        fields = {}
         size = 0
-        for sample in samples:
-            for path, leaf in tree_flatten_with_path(sample)[0]:
-                # An inner list is one field, as its single items could agree by chance.
-                inner = [key for key in path[1:] if not isinstance(key, SequenceKey)]
-                values[name + keystr((*path[:1], *inner))].append(leaf)
-                size += _bytes_in(leaf)
-        return cls({field: fingerprint(leaves) for field, leaves in values.items()}, size // max(len(samples), 1))
+        for path, leaves in leaves_by_field(samples).items():
+            fields[name + path] = fingerprint(leaves)
+            size += sum(map(_bytes_in, leaves))
+        return cls(fields, size // max(len(samples), 1))
 
     def with_batch(self, batch: object, rows: int) -> "Probe":
-        """A collate function holds data too, such as a vocabulary."""
-        items = list(batch) if isinstance(batch, list | tuple) and len(batch) == rows else [batch]
+        """Add the fields of a collated batch. A collate function holds data too, such as a vocabulary."""
+        items = [batch]
+        if isinstance(batch, list | tuple) and len(batch) == rows:  # taken for an item for each sample
+            items = list(batch)
         return self._replace(fields=self.fields | Probe.of(items, "batch").fields)
 
 
 def _bytes_in(value: object) -> int:
     if isinstance(value, Tensor):
         return value.numel() * value.itemsize
-    return np.asarray(value).nbytes if hasattr(type(value), "__array_interface__") else 0
+    if hasattr(type(value), "__array_interface__"):
+        return np.asarray(value).nbytes
+    return 0
+
+
+# Comparing samples
 
 
 def difference_in_samples(setting: Setting, data: object, first: Probe, load_again: Callable[[], Probe]) -> str | None:
-    """How the ranks' samples differ, if they do. All ranks call this together, with the `data` that they read."""
+    """Return how the ranks' samples differ, in words, or None. All ranks call this together.
+
+    `first` is this rank's probe of its `data`, and `load_again` makes another of the same samples.
+    """
     group = setting.group
-    if len(set(group.all_gather_object("the check of the data", fingerprint(sorted(first.fields.items()))))) == 1:
+    if _is_same_on_all_ranks(group, "the check of the data", sorted(first.fields.items())):
         return None
-    fields = group.all_gather_object("the check of the data's fields", first.fields)
-    differing = {name: rank for rank, of_rank in enumerate(fields) for name in _unequal(fields[0], of_rank)}
-    left_out: set[str] = set()
-    for _ in range(MOST_RELOADS):
-        left_out.update(*group.all_gather_object("the check for noise", _unequal(first.fields, load_again().fields)))
-        if differing.keys() <= left_out:
-            break
-    else:
-        name = max(differing.keys() - left_out)
+
+    fields_by_rank = group.all_gather_object("the check of the data's fields", first.fields)
+    differing = {}  # each field that differs from rank 0's, with a rank on which it does
+    for rank, fields in enumerate(fields_by_rank):
+        differing.update(dict.fromkeys(_unequal_fields(fields_by_rank[0], fields), rank))
+    noisy = _noisy_fields(group, first, load_again, suspects=set(differing))
+    if differing.keys() - noisy:
+        name = max(differing.keys() - noisy)
         return f"{name} is another on rank {differing[name]} than on rank 0"
-    if set().union(*fields) - left_out:
+
+    all_fields = set(chain(*fields_by_rank))
+    if all_fields - noisy:
         return None
     # Every field is noise, as in a stream that shuffles without a seed. So only the objects can be compared.
     held = [(path, brief(value)) for path, value in holdings.holdings(data, setting.stop_at)]
-    if len(set(group.all_gather_object("the check of what the data holds", fingerprint(held)))) > 1:
-        return "its samples change from one load to the next, and its attributes differ"
-    return None
+    if _is_same_on_all_ranks(group, "the check of what the data holds", held):
+        return None
+    return "its samples change from one load to the next, and its attributes differ"
 
 
-def _unequal(one: dict[str, str], other: dict[str, str]) -> set[str]:
+def _is_same_on_all_ranks(group: Group, topic: str, value: object) -> bool:
+    return len(set(group.all_gather_object(topic, fingerprint(value)))) == 1
+
+
+def _noisy_fields(group: Group, first: Probe, load_again: Callable[[], Probe], suspects: set[str]) -> set[str]:
+    """Return the fields that change from one load to the next on some rank. Stop once all `suspects` have."""
+    noisy: set[str] = set()
+    for _ in range(MOST_RELOADS):
+        changed = _unequal_fields(first.fields, load_again().fields)
+        noisy.update(*group.all_gather_object("the check for noise", changed))
+        if suspects <= noisy:
+            break
+    return noisy
+
+
+def _unequal_fields(one: dict[str, str], other: dict[str, str]) -> set[str]:
     return {name for name in one.keys() | other.keys() if one.get(name) != other.get(name)}
 
 
 def brief(value: object) -> object:
-    """What to compare of a value that `holdings` has found: of a long array, its shape and some rows."""
+    """Return what to compare of a value that `holdings` has found: of a long array, its shape and some rows."""
     if isinstance(value, holdings.Generator) or (isinstance(value, Tensor) and not has_plain_memory(value)):
         return None
     if isinstance(value, Tensor | np.ndarray) and value.ndim:
-        return tuple(value.shape), value[:: len(value) // holdings.LONG + 1]
+        step = len(value) // holdings.LONG + 1
+        return tuple(value.shape), value[::step]
     return value
 
 
+# Comparing an indexed data set without loading it
+
+
+class _Summary(NamedTuple):
+    size: int | None
+    checksum: int
+
+
 def difference_in_layout(setting: Setting, data: object, with_contents: bool) -> str | None:
-    """The same for what is known of an indexed data set without loading it: its size, its subsets and its tensors."""
-    size = len(data) if hasattr(data, "__len__") else None
-    own = size, _checksum(data) if with_contents else 0
-    sizes, checksums = zip(*setting.group.all_gather_object("the check of a data set", own), strict=True)
-    for rank in range(1, setting.group.size):
-        if sizes[rank] != sizes[0]:
-            return f"rank 0 has {sizes[0]} samples, and rank {rank} has {sizes[rank]}"
-        if checksums[rank] != checksums[0]:
+    """Return how the ranks' data sets differ in size, in words, or None. All ranks call this together.
+
+    `with_contents` also compares the indices of their subsets, and their tensors.
+    """
+    size = len(data) if isinstance(data, Sized) else None
+    checksum = _checksum(data) if with_contents else 0
+    first, *others = setting.group.all_gather_object("the check of a data set", _Summary(size, checksum))
+    for rank, other in enumerate(others, 1):
+        if other.size != first.size:
+            return f"rank 0 has {first.size} samples, and rank {rank} has {other.size}"
+        if other.checksum != first.checksum:
             return f"rank {rank} has other rows than rank 0"
     return None
 
 
 def _checksum(data: object) -> int:
+    """`hash` of a tuple of integers is the same in every process."""
     if isinstance(data, Subset):
-        return hash((zlib.crc32(repr([int(index) for index in data.indices]).encode()), _checksum(data.dataset)))
+        indices = [int(index) for index in data.indices]
+        return hash((zlib.crc32(repr(indices).encode()), _checksum(data.dataset)))
     if isinstance(data, ConcatDataset):
         return hash(tuple(map(_checksum, data.datasets)))
     if isinstance(data, TensorDataset):
@@ -121,14 +158,28 @@ def _checksum(data: object) -> int:
 
 
 def _checksum_of_rows(x: Tensor) -> int:
-    rows = x.detach()[:: x.nbytes // 2**26 + 1]  # 64 MB take a moment
-    return zlib.crc32(rows.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    step = x.nbytes // CHECKED_BYTES + 1
+    flat = x.detach()[::step].cpu().flatten().contiguous()
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
-def read_on_first_rank(setting: Setting, data: object, read: Callable[[], Iterator], compare: bool) -> Iterator:
-    """What `read` gives, on rank 0, and nothing on the others. Each item has a batch as its `data`.
+# Data that only rank 0 reads
 
-    To compare, the other ranks read a first batch too. Rank 0 uses its own, since reading may use the data up.
+
+class _HasBatch(Protocol):
+    @property
+    def data(self) -> object: ...
+
+
+Item = TypeVar("Item", bound=_HasBatch)
+
+
+def read_on_first_rank(
+    setting: Setting, data: object, read: Callable[[], Iterator[Item]], compare: bool
+) -> Iterator[Item]:
+    """Return `read()` on rank 0, and no items on the others. All ranks call this together.
+
+    With `compare`, data that may have been split by rank is checked: the other ranks read a first batch too.
     """
     is_first_rank = setting.group.rank == 0
     if not (compare and setting.may_be_split):
@@ -138,22 +189,29 @@ def read_on_first_rank(setting: Setting, data: object, read: Callable[[], Iterat
     probe = Probe.of([item.data for item in first], "batch")
 
     def load_again() -> Probe:
-        return probe if is_first_rank else Probe.of([item.data for item in islice(read(), 1)], "batch")
+        if is_first_rank:  # it must not read again, since reading may use the data up
+            return probe
+        return Probe.of([item.data for item in islice(read(), 1)], "batch")
 
-    if difference := difference_in_samples(setting, data, probe, load_again):
-        take_first_ranks(setting, data, difference)
+    difference = difference_in_samples(setting, data, probe, load_again)
+    if difference:
+        report_difference(setting, data, difference)
     return chain(first, items) if is_first_rank else iter(())
 
 
-def take_first_ranks(setting: Setting, data: object, difference: str) -> None:
-    """Say that rank 0 loads for all. Refuse where it may hold only its own part."""
+# Telling the user
+
+
+def report_difference(setting: Setting, data: object, difference: str) -> None:
+    """Say that rank 0 will load for all ranks. Raise a `UsageError` instead if it may hold only its own part."""
     found = f"The ranks hold different data in {type(data).__name__}: {difference}."
     if setting.may_be_split:
-        raise refusal(found)
+        raise split_by_rank_error(found)
     notice(f"{found} So rank 0 loads it for all, which is slower. The usual causes are {_CAUSES}.", once=True)
 
 
-def refusal(found: str) -> UsageError:
+def split_by_rank_error(found: str) -> UsageError:
+    """Return the error for data that the user's script may have split by rank. `found` is its first sentence."""
     return UsageError(
         f"{found} The program could know its rank when it made this data, as a script does under torchrun or srun, "
         "so rank 0 may hold only its part. Do not split the data by rank: each batch is cut for you. "

@@ -15,9 +15,10 @@ from lockstep.batches.randomness import derive, host_state, seed_host
 
 
 class Generators:
-    """The global generators, and those inside `owner`. The search for them does not enter `stop_at`.
+    """The global generators, and those inside `owner`. The search for them does not enter the objects in `stop_at`.
 
-    `label` keeps loaders apart. Without it, a validation and a test set that their own seeds make would be equal.
+    `label` goes into the seeds, and keeps loaders apart. Without it, a validation and a test set that are each made
+    from a generator of their own would be equal.
     """
 
     def __init__(self, owner: object, stop_at: Sequence[object], label: str) -> None:
@@ -28,7 +29,7 @@ class Generators:
         self._has_looked_again = False
 
     def __getstate__(self) -> dict[str, object]:
-        """A spawned worker gets a copy of the owner, and no more."""
+        """A spawned worker gets a copy of the owner, and looks for its generators anew."""
         return vars(Generators(self._owner, (), self._label))
 
     def forget(self) -> None:
@@ -38,12 +39,13 @@ class Generators:
 
     @property
     def own(self) -> dict[str, Generator]:
+        """The owner's generators, by their paths."""
         if self._own is None:
             self._own = holdings.generators(self._owner, self._stop_at)
         return self._own
 
     def finds_more(self) -> bool:
-        """Call after each use of the owner. Whether its first use has made a generator."""
+        """Whether the owner's first use has made a generator. Call after each use, and if so, repeat that use."""
         if self._has_looked_again:
             return False
         before = list(self.own.values())
@@ -56,13 +58,13 @@ class Generators:
         for path, generator in self.own.items():
             _seed(generator, derive(seed, self._label, path))
 
-    def state(self) -> tuple:
-        """Changes whenever anything draws."""
+    def state(self) -> tuple[object, ...]:
+        """Return a value for `==`, which changes whenever anything draws from these generators."""
         return host_state(), [pickle.dumps(get_state(each)) for each in self.own.values()]
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Afterwards the owner's generators are as they were, since a sampler or the model may share them."""
+        """Restore the owner's generators when this context ends, since a sampler or the model may share them."""
         states = [(each, get_state(each)) for each in self.own.values()]
         try:
             yield
@@ -71,7 +73,8 @@ class Generators:
                 set_state(generator, state)
 
 
-def get_state(generator: Generator) -> Any:
+def get_state(generator: Generator) -> object:
+    """Return the state of any kind of generator, for `set_state`. It holds no tensor."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
@@ -101,5 +104,5 @@ def _seed(generator: Generator, seed: int) -> None:
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator._bit_generator, np.random.MT19937):
         generator.seed(seed % 2**32)
-    else:
+    else:  # RandomState.seed refuses any other bit generator
         generator.set_state(type(generator._bit_generator)(seed).state)  # type: ignore[arg-type]

@@ -1,4 +1,7 @@
-"""The variables in which a collate function or a data set may count its calls, or take a hook's new setting."""
+"""Watches and restores the variables of a collate function or a data set.
+
+Such code may count its calls in them, or a hook may give them a new setting. A batch then depends on what ran before.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -13,7 +16,7 @@ from lockstep.sharding.lines import is_users
 class _Variable(NamedTuple):
     """An entry of a dict, or a closure's cell."""
 
-    place: dict | CellType
+    place: dict[str, object] | CellType
     name: str = ""
 
     def get(self) -> object:
@@ -31,7 +34,7 @@ class _Variable(NamedTuple):
 
 
 def _variables(root: object) -> list[_Variable]:
-    """An object's attributes. Of a function, its own variables and the attributes of their values."""
+    """Return an object's attributes. For a function, return its own variables and the attributes of their values."""
     found = []
     owners = [root]
     if type(root) is MethodType:
@@ -49,7 +52,7 @@ def _variables(root: object) -> list[_Variable]:
 
 
 def stamp(root: object) -> list[object]:
-    """Changes when one of them gets another value, or holds a list that grows or shrinks."""
+    """Return a value for `==`. It changes when a variable gets another value, or holds a list that grows or shrinks."""
     return [_stamp_of(variable.get()) for variable in _variables(root)]
 
 
@@ -63,19 +66,20 @@ def _stamp_of(value: object) -> object:
 
 @contextmanager
 def kept(root: object) -> Iterator[None]:
-    """For a call that one device would not make. Afterwards they have their old values, and new attributes are gone."""
-    before = [(variable, variable.get()) for variable in _variables(root)]
-    known = {(id(variable.place), variable.name) for variable, _ in before}
-    lists = [(value, list(value)) for _, value in before if isinstance(value, list | deque)]
+    """Restore the variables and their lists when this context ends. For a call that one device would not make."""
+    old_values = [(variable, variable.get()) for variable in _variables(root)]
+    old_names = {(id(variable.place), variable.name) for variable, _ in old_values}
+    old_items = [(value, list(value)) for _, value in old_values if isinstance(value, list | deque)]
     try:
         yield
     finally:
-        for held, items in lists:
-            held.clear()
-            held.extend(items)
-        for variable, value in before:
+        for container, items in old_items:
+            container.clear()
+            container.extend(items)
+        for variable, value in old_values:
             if variable.get() is not value:
                 variable.set(value)
         for place, name in _variables(root):
-            if (id(place), name) not in known and isinstance(place, dict):
+            is_new = (id(place), name) not in old_names
+            if is_new and isinstance(place, dict):
                 del place[name]

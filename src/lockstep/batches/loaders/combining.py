@@ -1,31 +1,54 @@
-"""Several loaders that are read side by side."""
+"""Several loaders that are read side by side, in the modes of Lightning's `CombinedLoader`."""
 
 from collections.abc import Callable, Generator
 
-from lockstep.batches.loaders.collation import Batch, Loader, Position
+from lockstep.batches.loaders.interface import Batch, Loader, Position
 
 
 def side_by_side(
     loaders: list[Loader], mode: str, epoch: int, positions: list[Position]
 ) -> Generator[tuple[list[Batch | None], list[Position]], None, None]:
-    """A batch of each loader, in a mode of Lightning's `CombinedLoader`. None stands for a loader that has ended."""
+    """Yield a batch of each loader, with each one's position after it. `positions` are where they start.
+
+    "min_size" ends with the shortest loader, and the other modes with the longest. Until then "max_size" gives None
+    for a loader that has ended, and "max_size_cycle" starts its next lap.
+    """
     laps = [loader.batches(epoch, start) for loader, start in zip(loaders, positions, strict=True)]
     while True:
-        got = [next(lap, None) for lap in laps]
-        ended = [item is None or item[1].lap > 0 for item in got]
-        if any(ended) if mode == "min_size" else all(ended):
+        items = [next(lap, None) for lap in laps]
+        ended = [_has_ended(item) for item in items]
+        if all(ended) or (mode == "min_size" and any(ended)):
             return
-        for at, loader in enumerate(loaders):
-            if got[at] is None and mode == "max_size_cycle":
-                laps[at] = loader.batches(epoch, Position(positions[at].lap + 1))
-                got[at] = next(laps[at], None)
-                if got[at] is None:
+
+        batches: list[Batch | None] = [None] * len(loaders)
+        positions = list(positions)  # the caller keeps the earlier list
+        for number, item in enumerate(items):
+            if item is None and mode == "max_size_cycle":
+                laps[number] = loaders[number].batches(epoch, Position(lap=positions[number].lap + 1))
+                item = next(laps[number], None)
+                if item is None:  # the loader is empty
                     return
-        positions = [item[1] if item else old for item, old in zip(got, positions, strict=True)]
-        yield [item[0] if item else None for item in got], positions
+            if item is not None:
+                batches[number], positions[number] = item
+        yield batches, positions
 
 
-def join(batches: list[Batch | None], assemble: Callable[[list], object]) -> Batch:
-    """One batch in the user's dict or list. Its samples are the first loader's."""
+def _has_ended(item: tuple[Batch, Position] | None) -> bool:
+    """Whether a loader's first lap is over."""
+    if item is None:
+        return True
+    _, position = item
+    return position.lap > 0
+
+
+def join(batches: list[Batch | None], assemble: Callable[[list[object]], object]) -> Batch:
+    """Return the loaders' batches as one. `assemble` puts their data into the user's dict or list.
+
+    Its indices are those of the first loader that has a batch.
+    """
+
+    def open_all() -> object:
+        return assemble([None if batch is None else batch.open() for batch in batches])
+
     first = next(batch for batch in batches if batch is not None)
-    return first._replace(open=lambda: assemble([batch and batch.open() for batch in batches]))
+    return first._replace(open=open_all)

@@ -3,7 +3,7 @@
 import io
 import pickle
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,15 +15,19 @@ from lockstep.sharding.memory import has_plain_memory
 
 ALIGNMENT = 64  # bytes
 
+Value = TypeVar("Value")
+
 
 class Packed(NamedTuple):
+    """A value on its way from a worker to its rank."""
+
     pickled: bytes
     memory: Tensor | None  # the arrays and tensors that the pickle refers to, end to end
-    sizes: list[int]
+    sizes: list[int]  # of each of those, in bytes
 
 
-def packed(value: Any) -> Any:
-    """Outside a worker, the value itself."""
+def pack(value: Value) -> Value | Packed:
+    """In a worker, return the value packed for `unpack`. Outside a worker, return the value itself."""
     if get_worker_info() is None:
         return value
     file = io.BytesIO()
@@ -33,30 +37,36 @@ def packed(value: Any) -> Any:
         return Packed(file.getvalue(), None, [])
     arrays = [np.frombuffer(each.raw(), np.uint8) for each in buffers]
     sizes = [len(array) for array in arrays]
-    starts = _starts(sizes)
-    memory = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(starts[-1] + ALIGNMENT))
-    for start, array in zip(starts, arrays, strict=False):
+    *starts, end = _offsets(sizes)
+    storage = torch.UntypedStorage._new_shared(end + ALIGNMENT)  # never empty, even if all arrays are
+    memory = torch.empty(0, dtype=torch.uint8).set_(storage)
+    for start, array in zip(starts, arrays, strict=True):
         memory.numpy()[start : start + len(array)] = array
     return Packed(file.getvalue(), memory, sizes)
 
 
-def unpacked(value: Any) -> Any:
-    """Its arrays and tensors stay in the shared memory."""
+def unpack(value: object) -> Any:
+    """Return the value that `pack` was given. Its arrays and tensors stay in the shared memory."""
     if not isinstance(value, Packed):
         return value
-    memory = np.empty(0) if value.memory is None else value.memory.numpy()
-    buffers = [memory[start : start + size] for start, size in zip(_starts(value.sizes), value.sizes, strict=False)]
+    buffers = []
+    if value.memory is not None:
+        memory = value.memory.numpy()
+        *starts, _ = _offsets(value.sizes)
+        buffers = [memory[start : start + size] for start, size in zip(starts, value.sizes, strict=True)]
     return pickle.loads(value.pickled, buffers=buffers)
 
 
-def _starts(sizes: list[int]) -> list[int]:
-    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+def _offsets(sizes: list[int]) -> list[int]:
+    """Return where each buffer starts, and last where the block ends."""
+    padded_sizes = [size + -size % ALIGNMENT for size in sizes]
+    return list(accumulate(padded_sizes, initial=0))
 
 
 class _Pickler(pickling.Pickler):
-    """Gives a tensor's memory as an array, which pickle then leaves out."""
+    """Gives a tensor's memory as an array, which pickle then passes out of band, as a buffer."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> pickling.Reduction:
         if type(value) is Tensor and has_plain_memory(value) and value.is_cpu and value.numel() > 1:
             flat = value.detach().contiguous().view(-1)
             return _tensor_in, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))

@@ -1,27 +1,24 @@
-"""Sends each rank its rows of a batch that one rank has made.
+"""Packs a batch that one rank has made, so that delivery.py can send each rank its rows.
 
-A tensor with a row for each sample is cut, and one in a list with an item for each sample goes to that sample's rank.
-All else goes to every rank. That only decides where the values lie: a step sees the whole batch either way.
+A tensor with a row for each sample is scattered, and one in a list with an item for each sample goes to that sample's
+rank. All else goes to every rank. That only decides where the values lie: a step sees the whole batch either way.
 """
 
 import io
 import pickle
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lockstep.batches.loaders.collation import Setting
 from lockstep.batches.transfer.encodings import LazyEncodings
 from lockstep.distributed import pickling
 from lockstep.messages import UsageError
 from lockstep.sharding import aliases, strides
 from lockstep.sharding.memory import Geometry, has_plain_memory
-from lockstep.sharding.mesh import Mesh, even
-from lockstep.sharding.tensor import from_local
+from lockstep.sharding.mesh import even
 
 SMALL_BYTES = 16 * 2**10  # a tensor up to this size is not worth a message of its own
 
@@ -34,8 +31,8 @@ class Route(NamedTuple):
     order: tuple[int, ...]  # of its dimensions in memory
     on_gpu: bool
     dim: int = 0
-    runs: tuple[int, ...] | None = None  # each shard's length along `dim`. With None, all ranks get all of it.
-    value: Tensor | None = None  # a small tensor's
+    shard_sizes: tuple[int, ...] | None = None  # along `dim`. With None, every rank gets the whole tensor.
+    value: Tensor | None = None  # a small tensor travels here, inside the header
 
 
 class View(NamedTuple):
@@ -45,198 +42,160 @@ class View(NamedTuple):
     geometry: Geometry
 
 
-class Outline(NamedTuple):
-    """A batch without its large tensors."""
+class Header(NamedTuple):
+    """What every rank gets of a batch: all but its large tensors."""
 
-    pickled: bytes  # with the number of a route in place of each tensor
+    pickled_batch: bytes  # with the number of a route in place of each tensor
     routes: list[Route | View]
+    note: object
+
+    def large_routes(self) -> dict[int, Route]:
+        """Return the routes of the tensors that need a message of their own, by number."""
+        return {number: each for number, each in enumerate(self.routes) if type(each) is Route and each.value is None}
 
 
 class Parcel(NamedTuple):
     """A batch as its maker hands it over."""
 
-    label: bytes  # the pickled outline, and a note for all ranks
+    header: bytes  # a pickled `Header`
     tensors: dict[int, Tensor]  # the large ones, by the number of their route
 
 
 def pack(data: object, rows: int, shard_count: int | None, note: object = None) -> Parcel:
-    """Without a `shard_count`, nothing is cut."""
-    buffer = io.BytesIO()
-    finder = _Finder(buffer, rows)
+    """Pack a batch of `rows` samples, with a `note` for all ranks. Without a `shard_count`, nothing is scattered."""
+    pickled_batch = io.BytesIO()
+    pickler = _PicklerWithoutTensors(pickled_batch, rows)
     try:
-        finder.dump(data)
+        pickler.dump(data)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
             f"One rank makes each batch and sends it to the others, and this one cannot be pickled ({error}). "
             "Leave that object out of the batch, or use strategy=dp."
         ) from error
-    tensors = list(finder.tensors)
-    views = _views_of_shared_memory(tensors)
+
+    views, shared_memories = _find_views(pickler.tensors)
     routes: list[Route | View] = []
-    for number, x in enumerate(tensors):
+    for x in pickler.tensors:
         if id(x) in views:
             routes.append(views[id(x)])
             continue
-        order = tuple(range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride()))
-        route = Route(tuple(x.shape), x.dtype, order, x.is_cuda)
-        if x.nbytes <= SMALL_BYTES:
-            route = route._replace(value=x.cpu())
-        elif shard_count is not None and number < len(finder.tensors):
-            route = _cut(route, rows, shard_count, finder.samples.get(id(x)))
+        route = _whole_route(x)
+        if route.value is None and shard_count is not None:
+            route = _scattered(route, rows, shard_count, pickler.sample_of.get(id(x)))
         routes.append(route)
-    large = {at: tensors[at].cpu() for at, route in enumerate(routes) if type(route) is Route and route.value is None}
-    return Parcel(pickling.pickled((Outline(buffer.getvalue(), routes), note)), large)
+    routes += map(_whole_route, shared_memories)
+
+    header = Header(pickled_batch.getvalue(), routes, note)
+    tensors = pickler.tensors + shared_memories
+    return Parcel(pickling.pickled(header), {number: tensors[number].cpu() for number in header.large_routes()})
 
 
-def _views_of_shared_memory(tensors: list[Tensor]) -> dict[int, View]:
-    """By the id of each tensor that overlaps another. Their stretches of memory are appended to `tensors`."""
+def _find_views(tensors: list[Tensor]) -> tuple[dict[int, View], list[Tensor]]:
+    """Return a `View` for each tensor that overlaps another, by its id, and the stretches of memory that they share.
+
+    The stretches are tensors of bytes. Their routes are numbered after those of `tensors`.
+    """
     views = {}
+    memories: list[Tensor] = []
     for group in aliases.sharing_memory(tensors):
         spans = [aliases.bytes_of(x) for x in group]
         start = min(first for first, _ in spans)
-        start -= start % max(x.itemsize for x in group)
+        start -= start % max(x.itemsize for x in group)  # so that each offset is a whole number of elements
         length = max(stop for _, stop in spans) - start
+        base = len(tensors) + len(memories)
         for x in group:
             geometry = Geometry.of(x)
-            views[id(x)] = View(len(tensors), geometry._replace(offset=geometry.offset - start // x.itemsize))
-        tensors.append(Geometry(torch.uint8, start, (length,), (1,)).within(group[0].untyped_storage()))
-    return views
+            views[id(x)] = View(base, geometry._replace(offset=geometry.offset - start // x.itemsize))
+        memories.append(Geometry(torch.uint8, start, (length,), (1,)).within(group[0].untyped_storage()))
+    return views, memories
 
 
-def _cut(route: Route, rows: int, shard_count: int, sample: int | None) -> Route:
-    """`sample` is the one that the tensor belongs to, if it is in a list with an item for each."""
-    runs = even(rows, shard_count)
-    if route.shape[0] == rows > 1:
-        return route._replace(runs=runs)
+def _whole_route(x: Tensor) -> Route:
+    """Return the route by which every rank gets all of a tensor."""
+    order = tuple(range(x.ndim))
+    if not x.is_contiguous() and 0 not in x.stride():  # the strides of an expanded tensor tell no order
+        order = tuple(strides.order_of(x.stride()))
+    route = Route(tuple(x.shape), x.dtype, order, x.is_cuda)
+    if x.nbytes <= SMALL_BYTES:
+        return route._replace(value=x.cpu())
+    return route
+
+
+def _scattered(route: Route, rows: int, shard_count: int, sample: int | None) -> Route:
+    """Return the route by which each shard gets only its part, if the tensor has such parts.
+
+    `sample` is the one that the tensor belongs to, if it is in a list with an item for each.
+    """
+    rows_by_shard = even(rows, shard_count)
+    if rows > 1 and route.shape[0] == rows:
+        return route._replace(shard_sizes=rows_by_shard)
     if sample is None:
         return route
-    owner = next(shard_id for shard_id, end in enumerate(accumulate(runs)) if sample < end)
+    # The sample's shard gets all of the tensor, and the other shards get an empty part.
+    owner = next(shard_id for shard_id, end in enumerate(accumulate(rows_by_shard)) if sample < end)
     dim = next(dim for dim, size in enumerate(route.shape) if size > 1)
-    return route._replace(dim=dim, runs=tuple(route.shape[dim] * (each == owner) for each in range(shard_count)))
+    shard_sizes = [0] * shard_count
+    shard_sizes[owner] = route.shape[dim]
+    return route._replace(dim=dim, shard_sizes=tuple(shard_sizes))
 
 
-class _Finder(pickling.Pickler):
-    """Pickles a batch without its tensors, whichever containers hold them."""
+class _PicklerWithoutTensors(pickling.Pickler):
+    """Pickles a batch with a number in place of each tensor. Unlike a tree map, pickle finds them in any object."""
 
     def __init__(self, file: io.BytesIO, rows: int) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[Tensor] = []
-        self.samples: dict[int, int] = {}  # by the id of a tensor in a list with an item for each sample
-        self._numbers: dict[int, int] = {}
+        self.tensors: list[Tensor] = []  # by number
+        self.sample_of: dict[int, int] = {}  # by the id of a tensor in a list with an item for each sample
+        self._numbers: dict[int, int] = {}  # by a tensor's id
         self._rows = rows
 
-    def persistent_id(self, value: Any) -> int | LazyEncodings | None:
-        kind = type(value)
-        if kind is list and LazyEncodings.can_stand_for(value):
+    def persistent_id(self, value: object) -> int | LazyEncodings | None:
+        """Return what to store in place of `value`, or None to pickle it as usual. Called for each object."""
+        if type(value) is Tensor:
+            return self._number_of(value)
+        if type(value) is list and LazyEncodings.can_stand_for(value):
             return LazyEncodings(value)
-        if (kind is list or kind is tuple) and len(value) == self._rows > 1:
+        if (type(value) is list or type(value) is tuple) and len(value) == self._rows > 1:
             for sample, item in enumerate(value):
-                self.samples.update({id(x): sample for x in tree_leaves(item) if type(x) is Tensor})
-        if kind is not Tensor or not has_plain_memory(value):
+                self.sample_of.update({id(x): sample for x in tree_leaves(item) if type(x) is Tensor})
+        return None
+
+    def _number_of(self, x: Tensor) -> int | None:
+        if not has_plain_memory(x):
             return None
-        if value.grad_fn is not None:
+        if x.grad_fn is not None:
             raise UsageError(
                 "A batch holds a tensor with a gradient, which cannot follow it to the other ranks. "
                 "Compute that tensor in the step, or detach it."
             )
-        if value.requires_grad:
+        if x.requires_grad:  # `reducer_override` takes it, and comes back here with its values
             return None
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self.tensors)
-            self.tensors.append(value)
-        return self._numbers[id(value)]
+        if id(x) not in self._numbers:
+            self._numbers[id(x)] = len(self.tensors)
+            self.tensors.append(x)
+        return self._numbers[id(x)]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> pickling.Reduction:
         if type(value) is Tensor and value.requires_grad:
-            return _tracked, (value.detach(),)
+            return _requiring_grad, (value.detach(),)
         return super().reducer_override(value)
 
 
-def _tracked(x: Tensor) -> Tensor:
+def _requiring_grad(x: Tensor) -> Tensor:
     return x.requires_grad_()
 
 
-class Delivery:
-    """What this rank has received of one batch."""
-
-    def __init__(self, label: bytes, mesh: Mesh, pin: bool) -> None:
-        outline, self.note = pickle.loads(label)
-        self._outline: Outline = outline
-        self._mesh = mesh
-        self._pin = pin
-        self.routes = {at: each for at, each in enumerate(outline.routes) if type(each) is Route and each.value is None}
-        self.pieces: dict[int, Tensor] = {}  # of the large tensors: this rank's rows, or all of them
-
-    def open(self) -> Any:
-        """The batch, with sharded tensors for those that were cut."""
-        tensors: dict[int, Tensor] = {}
-        for number, route in reversed(list(enumerate(self._outline.routes))):  # a view comes before its base
-            if isinstance(route, View):
-                tensors[number] = route.geometry.within(tensors[route.base].untyped_storage())
-            else:
-                tensors[number] = self._tensor(number, route)
-        return _Filler(self._outline.pickled, tensors).load()
-
-    def _tensor(self, number: int, route: Route) -> Tensor:
-        mesh = self._mesh
-        x = self.pieces[number] if route.value is None else strides.laid_out(route.value, route.order)
-        if route.on_gpu:
-            x = x.to(mesh.device)
-        elif self._pin:
-            x = x.pin_memory()
-        if route.runs is None:
-            return x
-        partition = mesh.partition(route.runs)
-        shards = [x]
-        if len(mesh.local_ids) > 1:
-            shards = [each.clone() for each in x.split(partition.local_extents, route.dim)]
-        mesh.sync.begin_op(number, *route.shape)
-        return from_local(shards, route.dim, partition, route.order)
+def unpickle_with(pickled_batch: bytes, tensors: dict[int, Tensor]) -> object:
+    """Return the batch of a `Header`, with these tensors in place of the numbers of their routes."""
+    return _UnpicklerWithTensors(pickled_batch, tensors).load()
 
 
-class _Filler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, tensors: dict[int, Tensor]) -> None:
-        super().__init__(io.BytesIO(pickled))
+class _UnpicklerWithTensors(pickle.Unpickler):
+    def __init__(self, pickled_batch: bytes, tensors: dict[int, Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled_batch))
         self._tensors = tensors
 
     def persistent_load(self, key: int | LazyEncodings) -> Tensor | LazyEncodings:
-        return self._tensors[key] if isinstance(key, int) else key
-
-
-def deliver(setting: Setting, own: Parcel | None, loader: object) -> dict[int, Delivery]:
-    """Every rank that has made a batch of the user's loader sends it, all at once. Returns what came from each rank."""
-    group, mesh, pin = setting.group, setting.mesh, setting.pins(loader)
-    assert mesh is not None
-    labels = group.all_gather_object("the sending of batches", own and own.label)
-    deliveries = {rank: Delivery(label, mesh, pin) for rank, label in enumerate(labels) if label is not None}
-    sends: list[tuple[int, Tensor]] = []
-    receives: list[tuple[int, Tensor]] = []
-    for maker, delivery in deliveries.items():
-        for number, route in delivery.routes.items():
-            if own is not None and maker == group.rank:
-                rows = [_rows_of(own.tensors[number], route, mesh, rank) for rank in range(group.size)]
-                delivery.pieces[number] = strides.laid_out(rows[maker], route.order)
-                sends += [(rank, _as_bytes(x, route.order)) for rank, x in enumerate(rows) if rank != maker]
-            else:
-                delivery.pieces[number] = _empty_piece(route, mesh, group.rank, pin)
-                receives.append((maker, _as_bytes(delivery.pieces[number], route.order)))
-    group.transfer(sends, receives)
-    return deliveries
-
-
-def _empty_piece(route: Route, mesh: Mesh, rank: int, pin: bool) -> Tensor:
-    shape = _rows_of(torch.empty(route.shape, device="meta"), route, mesh, rank).shape
-    with torch.inference_mode(False):  # gloo's own thread may not write to inference tensors
-        return torch.empty_permuted(shape, route.order, dtype=route.dtype, device="cpu", pin_memory=pin)
-
-
-def _rows_of(x: Tensor, route: Route, mesh: Mesh, rank: int) -> Tensor:
-    if route.runs is None:
-        return x
-    shard_ids = mesh.ids_by_rank[rank]
-    return x.narrow(route.dim, sum(route.runs[: shard_ids.start]), sum(route.runs[shard_ids.start : shard_ids.stop]))
-
-
-def _as_bytes(x: Tensor, order: Sequence[int]) -> Tensor:
-    """A view of the tensor's memory, if that is dense in this order, and else a copy that is."""
-    return x.permute(*order).contiguous().view(-1).view(torch.uint8) if x.numel() else x
+        if isinstance(key, int):
+            return self._tensors[key]
+        return key
