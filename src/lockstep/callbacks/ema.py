@@ -1,7 +1,5 @@
 """An exponential moving average of the weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -23,12 +21,15 @@ class EMA(pl.callbacks.WeightAveraging):
 
     @torch.no_grad()
     def _average(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
+        """Update the `averages` in place. torch calls this once for each device and dtype, with the steps so far."""
         if not averages[0].is_floating_point():  # such as BatchNorm's count of batches
             for average, current in zip(averages, currents, strict=True):
                 average.copy_(current)
             return
-        decay = min(self.decay, (1 + int(count)) / (10 + int(count)))
-        torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, currents, count)
+        steps = int(count)
+        decay = min(self.decay, (1 + steps) / (10 + steps))
+        update = torch.optim.swa_utils.get_ema_multi_avg_fn(decay)
+        update(averages, currents, count)
         # An infinite value, as in an attention mask, has no average. The norm finds one in few operations.
         if not torch.nn.utils.get_total_norm(averages).isfinite():
             for average, current in zip(averages, currents, strict=True):
@@ -40,11 +41,13 @@ class EMA(pl.callbacks.WeightAveraging):
             self._device = trainer.strategy.root_device
         super().setup(trainer, pl_module, stage)
 
-    # Before the first step there is no average, and the copy may lack the starting weights.
-    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+    # Lightning swaps the averages in and out around a validation. Before the first step there is no average, and the
+    # copy may lack the starting weights.
+
+    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.global_step:
             super().on_validation_epoch_start(trainer, pl_module)
 
-    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.global_step:
             super().on_validation_epoch_end(trainer, pl_module)
