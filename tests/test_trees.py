@@ -1,3 +1,4 @@
+import weakref
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import MutableMapping
 from dataclasses import dataclass
@@ -85,6 +86,22 @@ def test_containers_in_which_nothing_changes_stay_the_same_objects():
     mapped = trees.map_leaves(float, lambda x: -x, tree)
     assert [key for key in tree if mapped[key] is not tree[key]] == ["values"]
     assert trees.map_leaves(float, lambda x: x, tree) is tree
+
+
+def test_a_copy_shares_the_leaves_and_no_container():
+    tree = {"empty": [], "pair": Pair([torch.ones(1)], None)}
+    copied = trees.copy_containers(tree)
+    copied["empty"].append(1)
+    assert copied["pair"].first.pop() is tree["pair"].first[0]
+    assert tree["empty"] == []
+
+
+def test_a_map_lets_go_of_its_function_without_the_garbage_collector():
+    scale = torch.ones(1)
+    reference = weakref.ref(scale)
+    trees.map_leaves(float, scale.mul, [[1.0]])
+    del scale
+    assert reference() is None
 
 
 def test_a_state_dict_keeps_its_metadata():

@@ -8,7 +8,7 @@ A tree is any nesting of mappings, lists, tuples, deques and dataclasses. All el
     holds_fields([batch], [rows], if_unsure=False)  # whether a list is `[inputs, labels]` or `[sample, sample]`
 
 A map never changes the tree that it is given. It copies the containers in which a leaf changes, with their class and
-attributes. The others stay the same objects, so the result is not a snapshot.
+attributes. The others stay the same objects, so the result is not a snapshot: `copy_containers` makes one.
 
 Use these in place of Lightning's `apply_to_collection`, which skips frozen dataclasses, fails on a `range` and drops a
 state dict's `_metadata`. torch's pytree knows only registered classes, which suits the arguments of a torch function.
@@ -36,7 +36,7 @@ def leaves(kind: type[Leaf] | tuple[type[Leaf], ...], tree: object, is_leaf: IsL
     if isinstance(tree, kind):
         return [tree]
     found: list[Leaf] = []
-    for _, child in _children(tree, is_leaf):
+    for _, child in _children(tree, is_leaf) or ():
         found += leaves(kind, child, is_leaf)
     return found
 
@@ -62,26 +62,41 @@ def map_with_path(
     An instance of `kind` is not opened, even if it is a container. Nor is a container for which `is_leaf` is true.
     Pass that for a checkpoint: its hyperparameters may be an OmegaConf mapping, which can raise when it is read.
     """
-
-    def visit(node: object, path: KeyPath) -> Any:
-        if isinstance(node, kind):
-            return function(node, path)
-        changed = {}
-        for key, child in _children(node, is_leaf):
-            mapped = visit(child, (*path, key))
-            if mapped is not child:
-                changed[key] = mapped
-        return with_children(node, changed) if changed else node
-
-    return visit(tree, ())
+    return _map(kind, function, tree, is_leaf, path=())
 
 
-def _children(node: object, is_leaf: IsLeaf | None) -> Iterable[tuple[Hashable, object]]:
-    """Return a container's items, each with its key, index or field name. A leaf has none."""
+def _map(
+    kind: type[Leaf] | tuple[type[Leaf], ...],
+    function: Callable[[Leaf, KeyPath], object],
+    node: object,
+    is_leaf: IsLeaf | None,
+    path: KeyPath,
+) -> Any:
+    # Not a closure: one that calls itself is a reference cycle, which would keep `function`'s tensors alive.
+    if isinstance(node, kind):
+        return function(node, path)
+    changed = {}
+    for key, child in _children(node, is_leaf) or ():
+        mapped = _map(kind, function, child, is_leaf, (*path, key))
+        if mapped is not child:
+            changed[key] = mapped
+    return with_children(node, changed) if changed else node
+
+
+def copy_containers(tree: Tree) -> Tree:
+    """Return a tree with the same leaves in new containers, for code that may change those."""
+    children = _children(tree, None)
+    if children is None:
+        return tree
+    return with_children(tree, {key: copy_containers(child) for key, child in children})
+
+
+def _children(node: object, is_leaf: IsLeaf | None) -> Iterable[tuple[Hashable, object]] | None:
+    """Return a container's items, each with its key, index or field name. None for a leaf."""
     if type(node) in _SCALARS:  # the checks below are slow for a long list of numbers
-        return ()
+        return None
     if is_leaf is not None and is_leaf(node):
-        return ()
+        return None
     if isinstance(node, _SEQUENCES):
         return enumerate(node)
     if isinstance(node, Mapping):
@@ -89,7 +104,7 @@ def _children(node: object, is_leaf: IsLeaf | None) -> Iterable[tuple[Hashable, 
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         names = [field.name for field in dataclasses.fields(node)]
         return [(name, getattr(node, name)) for name in names if hasattr(node, name)]
-    return ()
+    return None
 
 
 def with_children(container: Any, changed: Mapping[Any, object]) -> Any:
