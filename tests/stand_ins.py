@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from lockstep import trees
 from lockstep.sharding import patches, steps
 from lockstep.sharding.draws import rnn_dropout
 from lockstep.sharding.mesh import Mesh
@@ -87,7 +88,7 @@ def measured(net, step):
 
 
 def _on_gpu(batch):
-    return steps.map_tensors(lambda x: x.to(GPU), batch)
+    return trees.map_leaves(torch.Tensor, lambda x: x.to(GPU), batch)
 
 
 def _backward(program, net, batch):
@@ -134,7 +135,11 @@ def under_lockstep(program, ranks):
 
     def whole(item):
         if isinstance(item, list):
-            return [steps.map_tensors(lambda x, at=at: of_sample(x, at), each) for at in range(ranks) for each in item]
+            return [
+                trees.map_leaves(torch.Tensor, lambda x, at=at: of_sample(x, at), each)
+                for at in range(ranks)
+                for each in item
+            ]
         return from_local([item], 0, mesh.even(rows * ranks))
 
     def step():

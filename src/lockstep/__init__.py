@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lockstep.datamodule import DataModule
     from lockstep.module import Module
     from lockstep.run.loading import load
-    from lockstep.sharding.local_map.declarations import batch_sum, gather_rows, mean_over, summed
+    from lockstep.sharding.local_map.declarations import gather_rows, mean_over, summed
     from lockstep.sharding.local_map.per_shard import per_shard
     from lockstep.trainer.fsdp.strategy import FSDPStrategy
     from lockstep.trainer.strategies import DDPStrategy, DPStrategy
@@ -24,7 +24,6 @@ _HOMES = {
     "Module": "module",
     "TensorRows": "batches.loaders.indexed",
     "Rows": "callbacks.rows",
-    "batch_sum": "sharding.local_map.declarations",
     "gather_rows": "sharding.local_map.declarations",
     "mean_over": "sharding.local_map.declarations",
     "per_shard": "sharding.local_map.per_shard",
@@ -46,7 +45,6 @@ __all__ = [
     "Rows",
     "TensorRows",
     "UsageError",
-    "batch_sum",
     "gather_rows",
     "load",
     "mean_over",

@@ -20,7 +20,7 @@ import pytorch_lightning as pl, torch
 import lockstep
 from harness import QUIET
 from lockstep.distributed import group, rendezvous
-from lockstep.sharding import reducer
+from lockstep.sharding.backward import reducer
 from oracle import Net, fit
 
 accelerator, strategy, case = sys.argv[1:]
@@ -37,7 +37,7 @@ class Subject(Net):
 
     def loss(self, x, y):
         if case == "gathers":
-            total = lockstep.batch_sum((self.net(x) - y).square().sum())
+            total = lockstep.summed((self.net(x) - y).square().sum())
             return (total / len(lockstep.gather_rows(x)) + super().loss(*map(lockstep.gather_rows, (x, y)))) / 2
         return super().loss(x, y)
 

@@ -4,6 +4,7 @@ import io
 from collections import UserDict
 from contextlib import redirect_stderr
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def in_step(function, **options):
 def masked(self, hidden, labels, numbers):
     odd = torch.tensor(numbers) % 12 < 3
     errors = self.net[2](hidden)[odd].square()
-    total = lockstep.summed(hidden.square().sum()) / lockstep.batch_sum(len(labels))
+    total = lockstep.summed(hidden.square().sum()) / lockstep.summed(len(labels))
     return lockstep.mean_over(errors.mean(), errors.numel()).sqrt() + 0.1 * total
 
 
@@ -80,6 +81,25 @@ def in_containers(make):
     return predicted(make, step, loader(26))
 
 
+class Named(NamedTuple):
+    name: str
+    logits: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Frozen:
+    named: Named
+
+
+def in_immutable_containers(make):
+    def step(self, batch):
+        found = lockstep.per_shard(lambda x: Frozen(Named("scores", self(x))))(batch[0])
+        assert found.named.name == "scores"
+        return found.named.logits
+
+    return predicted(make, step, loader(26))
+
+
 COMPILED = []
 
 
@@ -91,6 +111,7 @@ def counted(graph, inputs):
 ON_SHARDS = {
     "a mean over rows": in_step(lambda self, hidden, labels, _: F.cross_entropy(self.net[2](hidden), labels)),
     "a dataclass and a mapping": in_containers,
+    "a frozen dataclass and a named tuple that starts with text": in_immutable_containers,
     "declared means and sums": in_step(masked),
     "a weight that one sample uses": in_step(branching),
     "a checkpoint": in_step(lambda self, x, y, _: F.cross_entropy(checkpoint(self.net[2], x, use_reentrant=False), y)),
@@ -103,7 +124,7 @@ WHOLE = {
     "depends on the others": in_step(lambda self, hidden, *_: hidden.std()),
     "gather_rows": in_step(lambda self, hidden, *_: lockstep.gather_rows(hidden).std()),
     "needs the value": in_step(
-        lambda self, hidden, *_: (hidden - lockstep.batch_sum(hidden.sum(0))).square().mean() / 999
+        lambda self, hidden, *_: (hidden - lockstep.summed(hidden.sum(0))).square().mean() / 999
     ),
     "changes an argument": in_step(lambda self, hidden, *_: hidden.relu_().mean()),
     "or a buffer": lambda make: in_step(lambda self, x, *_: self.norm(x).exp().mean(), norm=nn.BatchNorm1d(6))(make),
@@ -175,3 +196,16 @@ def test_keyed_noise_is_the_samples_own_on_shards_and_under_activation_checkpoin
     wanted = on("dp1", fit(lambda function: function, lambda function, x: function(x)))
     run = fit(lockstep.per_shard, lambda *call: checkpoint(*call, use_reentrant=reentrant))
     assert_same(on("dp1", run) + on("dp3", run), wanted * 2)
+
+
+def test_a_joined_mapping_does_not_pass_off_one_shards_attributes_as_the_batchs():
+    def collate(samples):
+        batch = UserDict(values=torch.stack(samples))
+        batch.lengths = [len(sample) for sample in samples]
+        return batch
+
+    def run(make):
+        data = DataLoader(list(torch.ones(12, 3)), 6, collate_fn=lockstep.per_shard(collate))
+        return predicted(make, lambda self, batch: len(getattr(batch, "lengths", batch["values"])), data)
+
+    assert on("ddp2", run)[0] == run(stock_trainer)

@@ -27,7 +27,7 @@ class Coupled(Base):
         one, other = lockstep.gather_rows(z), lockstep.gather_rows(self(x.flip(1)))
         odd = lockstep.gather_rows(z[numbers % 2 == 1])
         predicted, true = z.softmax(1), F.one_hot(labels, 3)
-        dice = lockstep.batch_sum((predicted * true).sum(0)) / lockstep.batch_sum((predicted + true).sum(0))
+        dice = lockstep.summed((predicted * true).sum(0)) / lockstep.summed((predicted + true).sum(0))
         masks = [x[:, :3] > 0.5, x[:, 1:] < 0]
         masked = [lockstep.mean_over((z * mask).square().sum() / mask.sum().clamp(min=1), mask.sum()) for mask in masks]
         contrastive = F.cross_entropy(one @ other.T, torch.arange(len(one)))
@@ -98,7 +98,7 @@ def test_pinned_shards_agree_bit_for_bit_also_with_dropout(layout):
 def test_evaluation_and_prediction_see_the_whole_batch(layout):
     class Ranking(Base):
         def predict_step(self, batch, batch_idx):
-            return (batch[1][:, None] > lockstep.gather_rows(batch[1])).sum(1) / lockstep.batch_sum(len(batch[1]))
+            return (batch[1][:, None] > lockstep.gather_rows(batch[1])).sum(1) / lockstep.summed(len(batch[1]))
 
         def validation_step(self, batch, batch_idx):
             everyone = self.all_gather(batch[1])

@@ -1,15 +1,23 @@
 """Per-sample values of an epoch, for callbacks."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from lockstep import trees
 from lockstep.lightning_api import pl
 from lockstep.sharding import lifetime
 
 CPU = torch.device("cpu")
+
+
+class _Batch(NamedTuple):
+    indices: list[int]  # of its samples in the data set
+    value: object
 
 
 class Rows:
@@ -21,54 +29,63 @@ class Rows:
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
-        self._parts: list[tuple[list[int], Any]] = []
-        self._full = False
+        self._batches: list[_Batch] = []
+        self._is_full = False
 
-    def add(self, trainer: pl.Trainer, value: Any) -> None:
+    def add(self, trainer: pl.Trainer, value: object) -> None:
         """Call in `on_validation_batch_end`, `on_test_batch_end` or `on_predict_batch_end`."""
-        if self._full:
+        if self._is_full:
             return
-        batch = trainer.strategy.runner.batch  # type: ignore[attr-defined]
-        self._parts.append((batch.indices, pl.utilities.move_data_to_device(lifetime.to_replicated(value), CPU)))
-        self._full = self.limit is not None and sum(len(indices) for indices, _ in self._parts) >= self.limit
+        indices = trainer.strategy.runner.batch.indices  # type: ignore[attr-defined]
+        on_cpu = pl.utilities.move_data_to_device(lifetime.to_replicated(value), CPU)
+        self._batches.append(_Batch(indices, on_cpu))
+        if self.limit is not None:
+            self._is_full = sum(len(batch.indices) for batch in self._batches) >= self.limit
 
     def gather(self, trainer: pl.Trainer) -> Any:
         """Call in an epoch-end hook. Empties the collection; None if nothing was added."""
-        parts, self._parts, self._full = self._parts, [], False
-        indices = [index for own, _ in parts for index in own]
-        merged = _joined([value for _, value in parts], [len(own) for own, _ in parts]) if parts else None
-        return _select(merged, sorted(range(len(indices)), key=indices.__getitem__)[: self.limit], len(indices))
+        batches = self._batches
+        self._batches = []
+        self._is_full = False
+        if not batches:
+            return None
+        joined = _join([batch.value for batch in batches], [len(batch.indices) for batch in batches])
+        indices = [index for batch in batches for index in batch.indices]
+        order = sorted(range(len(indices)), key=indices.__getitem__)
+        select = partial(_select, order=order[: self.limit], rows=len(indices))
+        return trees.map_leaves((Tensor, np.ndarray, list), select, joined)
 
 
-def _joined(values: list[Any], rows: list[int]) -> Any:
-    """A tuple, and a list of tensors that have the rows, hold fields. Any other list holds the rows."""
+def _join(values: Sequence[Any], rows: list[int]) -> object:
+    """Join the batches' values, which have these numbers of samples. Fields come back as a dict or a tuple."""
     first = values[0]
     if isinstance(first, Mapping):
-        return {key: _joined([value[key] for value in values], rows) for key in first}
-    if isinstance(first, list | tuple) and not (
-        isinstance(first, list) and [*map(len, values)] == rows and not _are_fields(values, rows)
-    ):
-        return tuple(_joined(list(field), rows) for field in zip(*values, strict=True))
-    if isinstance(first, list):
+        return {key: _join([value[key] for value in values], rows) for key in first}
+    if isinstance(first, list) and _holds_rows(values, rows):
         return [item for value in values for item in value]
+    if isinstance(first, list | tuple):
+        return tuple(_join(field, rows) for field in zip(*values, strict=True))
+    if isinstance(first, Tensor) and first.ndim:
+        return torch.cat(list(values))
     if getattr(first, "ndim", 0):
-        return torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values)
-    is_number = isinstance(first, float | torch.Tensor)  # one for each batch, such as a loss
-    return sum(value * count for value, count in zip(values, rows, strict=True)) / sum(rows) if is_number else first
+        return np.concatenate(values)
+    if isinstance(first, float | Tensor):  # one number for each batch, such as a loss
+        return sum(value * count for value, count in zip(values, rows, strict=True)) / sum(rows)
+    return first
 
 
-def _are_fields(values: list[list], rows: list[int]) -> bool:
-    """A collated batch `[x, y]` of two samples."""
-    pairs = zip(values, rows, strict=True)
-    shapes = [[getattr(item, "shape", ())[:1] == (count,) for item in value] for value, count in pairs]
-    return all(map(all, shapes)) and len({item.shape for item in values[0]}) > 1
+def _holds_rows(lists: Sequence[list[object]], rows: list[int]) -> bool:
+    """Whether the batches' lists have an item for each sample, unlike a collated batch `[x, y]` of two samples."""
+    if [len(each) for each in lists] != rows:
+        return False
+    shapes = {getattr(item, "shape", None) for item in lists[0]}
+    return not trees.holds_fields(lists, rows, if_unsure=len(shapes) > 1)
 
 
-def _select(value: Any, order: list[int], rows: int) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _select(item, order, rows) for key, item in value.items()}
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value[order] if value.shape[:1] == (rows,) else value
-    if isinstance(value, list) and len(value) == rows:
-        return [value[at] for at in order]
-    return tuple(_select(item, order, rows) for item in value) if isinstance(value, list | tuple) else value
+def _select(value: object, order: list[int], rows: int) -> object:
+    """Return these rows of a joined value. One that does not have a row for each sample is left as it is."""
+    if isinstance(value, list):
+        return [value[row] for row in order]
+    if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (rows,):
+        return value[order]
+    return value

@@ -15,145 +15,167 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import Argument
 from torch.utils._pytree import tree_leaves
 
 from lockstep.sharding import views
 from lockstep.sharding.backward.reducer import BUCKET_BYTES
 from lockstep.sharding.communication import collectives
-from lockstep.sharding.compile.forms import Match, Symbols, form_of, plain_tensors, rebuilt, symbols_in
+from lockstep.sharding.compile.forms import Match, Symbols, form_of, plain_tensors, rebuild, symbols_in
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded, version
+
+Values = dict[fx.Node, object]  # of the nodes that have run
+Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., object]]  # as `torch.compile` takes it
 
 _CONSTANTS = (int, torch.SymInt, float, bool, torch.Size, type(None))
 
 
-def call(node: fx.Node, values: Any) -> Any:
-    """Run a node on the values of earlier ones."""
-    args, kwargs = filled_in(node.args, values), filled_in(node.kwargs, values)
+def call_node(node: fx.Node, values: Values) -> object:
+    """Run a function's or a method's node on the values of earlier ones."""
+    args = filled_in(node.args, values)
+    kwargs = filled_in(node.kwargs, values)
     if isinstance(node.target, str):
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
+        method = getattr(args[0], node.target)
+        return method(*args[1:], **kwargs)
     return node.target(*args, **kwargs)
 
 
-def filled_in(argument: Any, values: Any) -> Any:
-    """As `fx.map_arg`, but with plain lists, which are what the rules look into."""
+def filled_in(argument: Argument, values: Values) -> Any:
+    """Put values in place of the nodes. As `fx.map_arg`, but with plain lists, which are what the rules look into."""
     if isinstance(argument, fx.Node):
         return values[argument]
-    if isinstance(argument, list) or type(argument) is tuple:
-        return (list if isinstance(argument, list) else tuple)([filled_in(each, values) for each in argument])
+    if isinstance(argument, list):
+        return [filled_in(each, values) for each in argument]
+    if type(argument) is tuple:
+        return tuple([filled_in(each, values) for each in argument])
     if isinstance(argument, dict):
         return {key: filled_in(each, values) for key, each in argument.items()}
-    return fx.map_arg(argument, values.__getitem__)
+    return fx.map_arg(argument, values.__getitem__)  # type: ignore[arg-type]
 
 
 class Trial:
     """Runs nodes on fake tensors, up to the first that no segment can hold."""
 
-    def __init__(self, mesh: Mesh, nodes: Sequence[fx.Node], real: dict[fx.Node, Any]) -> None:
+    def __init__(self, mesh: Mesh, nodes: Sequence[fx.Node], real_values: Values) -> None:
         self.nodes: list[fx.Node] = []  # those that have run
-        self.inputs: list[fx.Node] = []
+        self.inputs: list[fx.Node] = []  # the earlier nodes whose values they need
         self.refused: fx.Node | None = None
-        self.values: dict[fx.Node, Any] = {}
+        self.fakes: Values = {}  # of `nodes` and `inputs`
         self.symbols = Symbols(mesh)
-        weights = 0
+        weight_bytes = 0
         with _sealed(mesh), self.symbols.mode:
             for node in nodes:
-                new = [each for each in node.all_input_nodes if each not in self.values]
-                if not self._runs(node, {each: real[each] for each in new}):
+                new_inputs = {each: real_values[each] for each in node.all_input_nodes if each not in self.fakes}
+                if not self._try_node(node, new_inputs):
                     self.refused = node
                     break
                 self.nodes.append(node)
-                self.inputs += new
+                self.inputs += new_inputs
                 # A segment's gradients all come at once. Short ones let their sums travel during the backward pass.
-                weights += sum(real[each].nbytes for each in new if isinstance(real[each], torch.nn.Parameter))
-                if mesh.peers and weights > BUCKET_BYTES:
+                weight_bytes += sum(x.nbytes for x in new_inputs.values() if isinstance(x, torch.nn.Parameter))
+                if mesh.peers and weight_bytes > BUCKET_BYTES:
                     break
-        self.is_cut = any(type(x) is Sharded for x in self.values.values())
+        self.has_sharded = any(type(x) is Sharded for x in self.fakes.values())
 
-    def _runs(self, node: fx.Node, new: dict[fx.Node, Any]) -> bool:
-        if not all(isinstance(x, (Tensor, *_CONSTANTS)) for x in new.values()):
+    def _try_node(self, node: fx.Node, new_inputs: Values) -> bool:
+        """Run a node on fakes, and return whether a segment can hold it."""
+        if not all(isinstance(x, (Tensor, *_CONSTANTS)) for x in new_inputs.values()):
             return False
         try:
-            for each, x in new.items():
-                self.values[each] = self.symbols.fake(x, each.meta.get("example_value"))
-            self.values[node] = result = call(node, self.values)
+            for each, x in new_inputs.items():
+                self.fakes[each] = self.symbols.fake(x, each.meta.get("example_value"))
+            self.fakes[node] = call_node(node, self.fakes)
         except Exception:  # a collective, or a value that a fake lacks. The eager run raises the model's mistakes.
             return False
-        results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        if any(x.requires_grad or (type(x) is Sharded and not x.partition.fewest) for x in results):
-            return False
-        return not any(map(version, plain_tensors([self.values[each] for each in (*self.inputs, *new)])))
 
-    def stuck(self, outputs: Sequence[fx.Node], trained: set[fx.Node]) -> set[fx.Node]:
-        """The outputs that must be made eagerly: views, whose writes have to reach their source, and replicated tensors
-        that get a gradient, which every rank would count."""
-        others, found = [self.values[each] for each in self.inputs], set()
+        for result in tree_leaves(self.fakes[node]):
+            if isinstance(result, Tensor) and result.requires_grad:  # no fake input does, so it has made a leaf
+                return False
+            if type(result) is Sharded and not result.partition.fewest:  # an empty shard
+                return False
+        inputs = plain_tensors([self.fakes[each] for each in (*self.inputs, *new_inputs)])
+        has_written = any(version(x) for x in inputs)
+        return not has_written
+
+    def eager_outputs(self, outputs: Sequence[fx.Node], with_gradient: set[fx.Node]) -> set[fx.Node]:
+        """Return the outputs that cannot come out of a segment, and so must be made eagerly."""
+        earlier = [self.fakes[node] for node in self.inputs]
+        found = set()
         for node in outputs:
-            x = self.values[node]
-            if type(x) is Sharded:
-                is_stuck = x.source is not None or any(x is other for other in others)
-            elif isinstance(x, Tensor):
-                plain = [other for other in others if isinstance(other, Tensor) and type(other) is not Sharded]
-                is_stuck = (self.is_cut and node in trained) or any(views.is_alias(x, other) for other in plain)
-            else:
-                is_stuck = not isinstance(x, _CONSTANTS)
-            found |= {node} if is_stuck else set()
-            others.append(x)
+            fake = self.fakes[node]
+            if self._must_be_eager(fake, earlier, node in with_gradient):
+                found.add(node)
+            earlier.append(fake)
         return found
+
+    def _must_be_eager(self, output: object, earlier: list[object], gets_gradient: bool) -> bool:
+        """True for a view, whose writes have to reach its base. `earlier` are the inputs and the outputs so far."""
+        if type(output) is Sharded:
+            return output.source is not None or any(output is other for other in earlier)
+        if not isinstance(output, Tensor):
+            return not isinstance(output, _CONSTANTS)
+        if self.has_sharded and gets_gradient:  # every rank would count the gradient of a replicated output
+            return True
+        plain = [other for other in earlier if isinstance(other, Tensor) and type(other) is not Sharded]
+        return any(views.is_alias(output, other) for other in plain)
 
 
 class Segment:
     """A trial's nodes, compiled for the inputs that fit its `pattern`."""
 
-    def __init__(self, mesh: Mesh, trial: Trial, outputs: list[fx.Node], backend: Callable) -> None:
+    def __init__(self, mesh: Mesh, trial: Trial, outputs: list[fx.Node], backend: Backend) -> None:
         self.length = len(trial.nodes)
         self.inputs = trial.inputs
         self.outputs = outputs
         self._mesh = mesh
-        self._replicates = trial.is_cut and mesh.peers is not None
-        fakes = [trial.values[node] for node in self.inputs]
-        forms = list(map(form_of, fakes))
+        self._replicates = trial.has_sharded and mesh.peers is not None  # so that gradients are all-reduced
+        fakes = [trial.fakes[node] for node in self.inputs]
+        forms = [form_of(fake) for fake in fakes]
         symbols = symbols_in(forms)
 
-        def on_local_shards(*sizes_and_tensors: Any) -> list[Tensor]:
-            values = dict(zip(self.inputs, rebuilt(mesh, forms, sizes_and_tensors[len(symbols) :]), strict=True))
+        def on_local_shards(*sizes_and_tensors: Tensor) -> list[Tensor]:
+            tensors = sizes_and_tensors[len(symbols) :]
+            values = dict(zip(self.inputs, rebuild(mesh, forms, tensors), strict=True))
             for node in trial.nodes:
-                values[node] = call(node, values)
+                values[node] = call_node(node, values)
             return plain_tensors([values[node] for node in outputs])
 
         with _sealed(mesh), trial.symbols.mode:
             recording = make_fx(on_local_shards, pre_dispatch=True)(*symbols, *plain_tensors(fakes))
         recording.graph.eliminate_dead_code()
         recording.recompile()
-        self.pattern = trial.symbols.pattern(forms, [form_of(trial.values[node]) for node in outputs])
+        self.pattern = trial.symbols.pattern(forms, [form_of(trial.fakes[node]) for node in outputs])
         self._compiled = torch.compile(recording, backend=backend, dynamic=None if symbols else False)
 
-    def __call__(self, given: list[Any], match: Match) -> list[Any]:
+    def __call__(self, inputs: list[object], match: Match) -> list[object]:
+        """Return the values of `outputs`, from those of `inputs`. `match` is what the pattern made of the latter."""
         mesh = self._mesh
-        mesh.sync.begin_op(self.length, *[x.op_hash for x in given if type(x) is Sharded])
+        mesh.sync.begin_op(self.length, *[x.op_hash for x in inputs if type(x) is Sharded])
         tensors: list[Tensor] = []
-        for x in given:
+        for x in inputs:
             if type(x) is Sharded:
                 tensors += x.local_shards
+            elif isinstance(x, Tensor) and self._replicates:
+                tensors.append(collectives.replicate(mesh, x)[0])
             elif isinstance(x, Tensor):
-                tensors.append(collectives.replicate(mesh, x)[0] if self._replicates else x)
-        return rebuilt(mesh, match.outputs, self._compiled(*match.sizes, *tensors))
+                tensors.append(x)
+        return rebuild(mesh, match.outputs, self._compiled(*match.sizes, *tensors))
 
 
 @contextmanager
 def _sealed(mesh: Mesh) -> Iterator[None]:
-    """Meanwhile a collective raises, and the run's own state is left alone."""
+    """For work on fakes. Meanwhile a collective raises, and the run's own state is left alone."""
     batch = mesh.batch
     tensors = batch.tensors
     gathered = batch.gathered
     batch.tensors = []
-    trains = torch.is_grad_enabled()
+    is_grad_enabled = torch.is_grad_enabled()
     try:
-        # Outside inference mode, since inference tensors do not count writes.
         with (
             mesh.sync.sealed(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(trains),
+            torch.inference_mode(False),  # inference tensors do not count writes
+            torch.set_grad_enabled(is_grad_enabled),  # which the line above has switched on
             enable_python_dispatcher(),  # some C++ functions fix a size that is a symbol. Their Python twins do not.
         ):
             yield

@@ -1,218 +1,221 @@
 """Joins what a function or a collate function returned for each shard into the whole batch's value.
 
-The tensors stay where they are. The ranks swap outlines, in which a `Slot` stands for each tensor.
+each shard returns                      the whole batch's value
+a tensor with dimensions                a sharded tensor, with the shards' rows end to end
+a scalar tensor or a float              the mean, weighted by the shards' numbers of samples
+`summed(x)` or `mean_over(x, count)`    the sum, or the mean weighted by the counts
+a list with an item for each sample     the lists end to end
+a mapping, dataclass or list of fields  the same container, with each field joined
+anything else                           that value, which must be equal for all shards
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
-from copy import copy
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lockstep.sharding import aliases, strides
+from lockstep import trees
 from lockstep.sharding.communication import collectives
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.local_map.declarations import Declared, Formula, Total
+from lockstep.sharding.local_map.declarations import Formula, Total
+from lockstep.sharding.local_map.outlines import Alias, Outline, Slot
+from lockstep.sharding.local_map.outlines import outline as outline  # MOVED
+from lockstep.sharding.local_map.outlines import with_aliases as with_aliases  # MOVED
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import from_local
 
-SMALL = 256  # elements of a sample's tensor that travels with the outline
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    number: int  # among its shard's tensors
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    on_host: bool
-    tracked: bool  # it has a gradient
-    order: tuple[int, ...]
-    value: Tensor | None
-
-
-class Alias(NamedTuple):
-    """A field that is a view of a tensor with the same rows. See aliases.py."""
-
-    base: Any  # that tensor, or its Slot
-    place: aliases.RowView
-
-
-class Outline(NamedTuple):
-    shard_id: int
-    rows: int
-    value: Any
-
-
-def with_aliases(batch: Any) -> Any:
-    """One shard's batch, with an `Alias` for each field that shares its memory with another."""
-    tensors: list[Tensor] = []
-    apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
-    found: dict[int, Alias] = {}
-    for group in aliases.sharing_memory(tensors):
-        common = aliases.common_base(group)
-        if common is None:
-            raise NeedsWhole("some of its tensors share memory across samples")
-        found |= {id(x): Alias(common[0], place) for x, place in zip(group, common[1], strict=True)}
-    return apply_to_collection(batch, Tensor, lambda x: found.get(id(x), x), allow_frozen=True) if found else batch
-
-
-def outline(value: Any, tensors: list[Tensor], with_small: bool) -> Any:
-    """Appends the value's tensors to the list. One that appears twice has the same Slot both times."""
-    slots: dict[int, Slot] = {}
-
-    def slot(x: Tensor) -> Any:
-        if id(x) not in slots:
-            slots[id(x)] = new_slot(x)
-        return slots[id(x)]
-
-    def new_slot(x: Tensor) -> Any:
-        if type(x) is Declared:
-            return outline(x.recipe, tensors, False)
-        if x.layout != torch.strided:
-            raise NeedsWhole("it returns a sparse tensor")
-        if type(x) not in (Tensor, torch.nn.Parameter):  # a sharded tensor could not be of that class too
-            raise NeedsWhole(f"it returns a {type(x).__name__}")
-        tensors.append(x)
-        travels = with_small and x.is_cpu and not x.requires_grad and x.numel() <= SMALL
-        order = tuple(range(x.ndim) if x.is_contiguous() or 0 in x.stride() else strides.order_of(x.stride()))
-        return Slot(len(tensors) - 1, tuple(x.shape), x.dtype, x.is_cpu, x.requires_grad, order, x if travels else None)
-
-    return apply_to_collection(value, Tensor, slot, allow_frozen=True)
+Slots = dict[int, Slot]  # of one tensor, by the id of each shard that has a part of it
 
 
 class Joiner:
-    """`tensors` are those of this process's shards. `tie` links a shard to the graph of the whole call."""
+    """Joins the shards' outlines. All ranks do so together, from the same outlines.
 
-    def __init__(self, mesh: Mesh, tensors: dict[int, list[Tensor]], tie: Callable = lambda shard: shard) -> None:
-        self.mesh = mesh
-        self.tensors = tensors
-        self.tie = tie
-        self._joined: dict[tuple, Tensor] = {}  # so that a tensor which appears twice is one tensor again
+    tensors: those that the Slots of this process's shards stand for, by shard id.
+    tie: links a shard that has a gradient to the graph of the whole call. See Note [One graph on all ranks].
+    """
+
+    def __init__(
+        self, mesh: Mesh, tensors: dict[int, list[Tensor]], tie: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self._mesh = mesh
+        self._tensors = tensors
+        self._tie = tie
+        # So that a tensor which appears twice is one tensor again. A key has the shard id and number of each Slot.
+        self._joined: dict[tuple[tuple[int, int], ...], Tensor] = {}
 
     def join(self, outlines: list[Outline], lists_are_fields: bool = False, is_outermost: bool = True) -> Any:
-        """The outlines are those of all shards that have rows."""
-        values = [each.value for each in outlines]
-        first = values[0]
+        """Return the whole batch's value, from the outlines of all shards that have rows. Raises NeedsWhole.
 
-        def inner(items: Any) -> Any:
-            pairs = zip(outlines, items, strict=True)
-            return self.join([each._replace(value=item) for each, item in pairs], lists_are_fields, False)
-
-        if any(type(value) is not type(first) for value in values):
+        lists_are_fields: the caller knows that lists hold fields, as those of torch's collate function do.
+        """
+        first = outlines[0].value
+        if any(type(each.value) is not type(first) for each in outlines):
             raise NeedsWhole("it returns different kinds of value for different shards")
+        if type(first) is Slot and first.shape:
+            return self._join_rows(outlines)
         if type(first) is Slot:
-            return self._rows(outlines) if first.shape else self._total(outlines, [each.rows for each in outlines])
+            return self._reduce(outlines, weights=[each.rows for each in outlines])
         if type(first) is Alias:
-            if any(value.place != first.place for value in values):
-                raise NeedsWhole("its rows differ between shards")
-            return first.place.of(inner([value.base for value in values]))
+            return self._join_aliases(outlines)
         if type(first) is Total:
-            counts = None if first.weight is None else [value.weight for value in values]
-            weights = counts if counts is None or any(counts) else [each.rows for each in outlines]
-            return self._total([each._replace(value=each.value.value) for each in outlines], weights)
+            return self._join_totals(outlines)
         if type(first) is Formula:
-            args = self.join([each._replace(value=each.value[1:]) for each in outlines], True)
-            return first.function(*args[0], **args[1])
-        if isinstance(first, Mapping) or (dataclasses.is_dataclass(first) and not isinstance(first, type)):
-            tables: Any = values if isinstance(first, Mapping) else list(map(vars, values))
-            if any(table.keys() != tables[0].keys() for table in tables):
-                raise NeedsWhole("it returns different keys for different shards")
-            joined = {key: inner([table[key] for table in tables]) for key in tables[0]}
-            if isinstance(first, Mapping) and not isinstance(first, MutableMapping):
-                return type(first)(joined)  # type: ignore[call-arg]
-            result: Any = copy(first)
-            for key, item in joined.items():
-                (result if isinstance(first, Mapping) else vars(result))[key] = item
-            return result
+            arguments = [(each.value.args, each.value.kwargs) for each in outlines]
+            args, kwargs = self._join_field(outlines, arguments, lists_are_fields=True)
+            return first.function(*args, **kwargs)
+        if isinstance(first, Mapping):
+            return self._join_by_key(outlines, [each.value for each in outlines], lists_are_fields)
+        if dataclasses.is_dataclass(first) and not isinstance(first, type):
+            return self._join_by_key(outlines, [vars(each.value) for each in outlines], lists_are_fields)
         if isinstance(first, list | tuple):
-            if not _are_fields(outlines, lists_are_fields, is_outermost):
-                return type(first)(self._owned(item, each.shard_id) for each in outlines for item in each.value)
-            fields = list(map(inner, zip(*values, strict=True)))
-            return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
-        if all((value == first) is True for value in values):
-            return first
-        if type(first) is float:
-            return sum(each.value * each.rows for each in outlines) / sum(each.rows for each in outlines)
-        raise NeedsWhole(f"it returns a {type(first).__name__} that differs between shards")
+            return self._join_sequences(outlines, lists_are_fields, is_outermost)
+        return _join_plain_values(outlines)
 
-    def _shards(self, slots: dict[int, Slot], blank: tuple[int, ...]) -> list[Tensor]:
-        like, tracked = next(iter(slots.values())), any(slot.tracked for slot in slots.values())
-        homes = self.mesh.devices_for(torch.device("cpu") if like.on_host else self.mesh.device)
-        shards = [
-            self.tensors[shard_id][slots[shard_id].number]
-            if shard_id in slots
-            else torch.zeros(blank, dtype=like.dtype, device=home)
-            for shard_id, home in zip(self.mesh.local_ids, homes, strict=True)
-        ]
-        return list(map(self.tie, shards)) if tracked else shards
+    # Containers
 
-    def _cut(self, slots: dict[int, Slot], shard_dim: int) -> Tensor:
-        key = tuple((shard_id, slot.number) for shard_id, slot in slots.items())
-        if key in self._joined:
-            return self._joined[key]
-        like = next(iter(slots.values()))
-        runs = tuple(
-            slots[shard_id].shape[shard_dim] if shard_id in slots else 0 for shard_id in range(self.mesh.shard_count)
-        )
-        shards = self._shards(slots, (*like.shape[:shard_dim], 0, *like.shape[shard_dim + 1 :]))
-        x = from_local(shards, shard_dim, self.mesh.partition(runs), like.order)
-        self._joined[key] = x if sum(runs) > 1 else collectives.all_gather(x)
-        return self._joined[key]
+    def _join_field(self, outlines: list[Outline], values: Iterable[object], lists_are_fields: bool) -> Any:
+        """Join one part of the outlines. `values` has that part for each of them."""
+        return self.join(_with_values(outlines, values), lists_are_fields, is_outermost=False)
 
-    def _rows(self, outlines: list[Outline]) -> Tensor:
-        kinds = {(each.value.shape[1:], each.value.dtype) for each in outlines}
+    def _join_by_key(
+        self, outlines: list[Outline], tables: Sequence[Mapping[str, object]], lists_are_fields: bool
+    ) -> object:
+        if any(table.keys() != tables[0].keys() for table in tables):
+            raise NeedsWhole("it returns different keys for different shards")
+        joined = {}
+        for key in tables[0]:
+            joined[key] = self._join_field(outlines, [table[key] for table in tables], lists_are_fields)
+        return trees.with_children(outlines[0].value, joined)
+
+    def _join_sequences(self, outlines: list[Outline], lists_are_fields: bool, is_outermost: bool) -> object:
+        first = outlines[0].value
+        values = [each.value for each in outlines]
+        is_returned_tuple = is_outermost and isinstance(first, tuple)  # as in `return loss, logits`
+        if _holds_fields(outlines, is_expected=lists_are_fields or is_returned_tuple):
+            fields = [self._join_field(outlines, field, lists_are_fields) for field in zip(*values, strict=True)]
+            return trees.with_children(first, dict(enumerate(fields)))
+        items = []
+        for each in outlines:
+            items += [self._sample_item(item, each.shard_id) for item in each.value]
+        return type(first)(items)
+
+    def _sample_item(self, item: object, shard_id: int) -> object:
+        """Return one sample's item of a list, with tensors in place of its Slots."""
+        if trees.leaves(Alias, item):
+            raise NeedsWhole("some tensors of a sample share memory")
+        return trees.map_leaves(Slot, lambda slot: self._sample_tensor(slot, shard_id), item)
+
+    # Tensors
+
+    def _sample_tensor(self, slot: Slot, shard_id: int) -> Tensor:
+        """Return a tensor of one sample. Unless it is small, it is sharded so that its own shard has all of it."""
+        if slot.value is not None:
+            return slot.value
+        if not slot.shape:
+            return self._reduce([Outline(shard_id, 1, slot)], weights=None)
+        long_dims = [dim for dim, size in enumerate(slot.shape) if size > 1]
+        return self._concatenate({shard_id: slot}, long_dims[0] if long_dims else 0)
+
+    def _join_rows(self, outlines: list[Outline]) -> Tensor:
+        slots: Slots = {each.shard_id: each.value for each in outlines}
+        kinds = {(slot.shape[1:], slot.dtype) for slot in slots.values()}
         if len(kinds) > 1:
             found = " and ".join(sorted(f"{list(shape)} of {dtype}" for shape, dtype in kinds))
             raise NeedsWhole(f"its rows differ between shards: {found}")
-        return self._cut({each.shard_id: each.value for each in outlines}, 0)
+        return self._concatenate(slots, 0)
 
-    def _total(self, outlines: list[Outline], weights: list | None) -> Tensor:
-        """A sum, or a mean with these weights. A term without weight is left out, since it may be NaN."""
-        shares = {
-            each.shard_id: 1 if weights is None else weights[at] / sum(weights) for at, each in enumerate(outlines)
-        }
-        slots = {each.shard_id: each.value for each in outlines if shares[each.shard_id]}
-        shards = self._shards(slots, outlines[0].value.shape)
-        scaled = [
-            shard * shares.get(shard_id, 0.0) for shard_id, shard in zip(self.mesh.local_ids, shards, strict=True)
-        ]
-        self.mesh.sync.extend_op(1)
-        return collectives.all_reduce(self.mesh, shards if weights is None else scaled)
+    def _join_aliases(self, outlines: list[Outline]) -> Tensor:
+        place = outlines[0].value.place
+        if any(each.value.place != place for each in outlines):
+            raise NeedsWhole("its rows differ between shards")
+        base = self.join(_with_values(outlines, [each.value.base for each in outlines]))
+        return place.of(base)
 
-    def _owned(self, item: Any, shard_id: int) -> Any:
-        """One sample's item. Its tensors are cut so that their shard has all of them."""
+    def _join_totals(self, outlines: list[Outline]) -> Tensor:
+        terms = _with_values(outlines, [each.value.value for each in outlines])
+        if outlines[0].value.weight is None:
+            return self._reduce(terms, weights=None)
+        counts = [each.value.weight for each in outlines]
+        if not any(counts):  # a mean over nothing, whose weights would add up to zero
+            counts = [each.rows for each in outlines]
+        return self._reduce(terms, weights=counts)
 
-        def tensor(slot: Slot) -> Tensor:
-            if slot.value is not None:
-                return slot.value
-            if not slot.shape:
-                return self._total([Outline(shard_id, 1, slot)], None)
-            return self._cut({shard_id: slot}, next((dim for dim, size in enumerate(slot.shape) if size > 1), 0))
+    def _concatenate(self, slots: Slots, shard_dim: int) -> Tensor:
+        """Return the tensor whose shards are those of these Slots. The other shards are empty."""
+        key = tuple((shard_id, slot.number) for shard_id, slot in slots.items())
+        if key in self._joined:
+            return self._joined[key]
+        runs = [0] * self._mesh.shard_count
+        for shard_id, slot in slots.items():
+            runs[shard_id] = slot.shape[shard_dim]
+        like = next(iter(slots.values()))
+        empty_shape = list(like.shape)
+        empty_shape[shard_dim] = 0
 
-        def owned(x: Slot | Alias) -> Tensor:
-            if isinstance(x, Alias):
-                raise NeedsWhole("some tensors of a sample share memory")
-            return tensor(x)
+        shards = self._local_shards(slots, empty_shape)
+        sharded = from_local(shards, shard_dim, self._mesh.partition(tuple(runs)), like.order)
+        # A sharded dimension is at least two long.
+        self._joined[key] = sharded if sum(runs) > 1 else collectives.all_gather(sharded)
+        return self._joined[key]
 
-        return apply_to_collection(item, (Slot, Alias), owned, allow_frozen=True)
+    def _reduce(self, outlines: list[Outline], weights: Sequence[float] | None) -> Tensor:
+        """Return the sum of the shards' terms, or their mean with these weights."""
+        slots: Slots = {each.shard_id: each.value for each in outlines}
+        shape = outlines[0].value.shape
+        if weights is None:
+            terms = self._local_shards(slots, shape)
+        else:
+            shares = {shard_id: weight / sum(weights) for shard_id, weight in zip(slots, weights, strict=True)}
+            # A term without weight is left out, since it may be NaN.
+            counted = {shard_id: slot for shard_id, slot in slots.items() if shares[shard_id]}
+            shards = zip(self._mesh.local_ids, self._local_shards(counted, shape), strict=True)
+            terms = [shard * shares.get(shard_id, 0.0) for shard_id, shard in shards]
+        self._mesh.sync.extend_op(1)
+        return collectives.all_reduce(self._mesh, terms)
+
+    def _local_shards(self, slots: Slots, missing_shape: Sequence[int]) -> list[Tensor]:
+        """Return each local shard's tensor. A shard that has no Slot gets zeros of `missing_shape`."""
+        like = next(iter(slots.values()))
+        devices = self._mesh.devices_for(torch.device("cpu") if like.is_cpu else self._mesh.device)
+        shards = []
+        for shard_id, device in zip(self._mesh.local_ids, devices, strict=True):
+            if shard_id in slots:
+                shards.append(self._tensors[shard_id][slots[shard_id].number])
+            else:
+                shards.append(torch.zeros(missing_shape, dtype=like.dtype, device=device))
+        if self._tie is not None and any(slot.requires_grad for slot in slots.values()):
+            return [self._tie(shard) for shard in shards]
+        return shards
 
 
-def _are_fields(outlines: list[Outline], lists_are_fields: bool, is_outermost: bool) -> bool:
-    """Whether a sequence is like `[inputs, labels]`, and not one with an item for each sample."""
+def _with_values(outlines: list[Outline], values: Iterable[object]) -> list[Outline]:
+    return [each._replace(value=value) for each, value in zip(outlines, values, strict=True)]
+
+
+def _join_plain_values(outlines: list[Outline]) -> object:
     first = outlines[0].value
-    if any(len(each.value) != len(first) for each in outlines) or (first and isinstance(first[0], str | bytes)):
-        return False
-    if lists_are_fields or hasattr(first, "_fields") or any(len(each.value) != each.rows for each in outlines):
+    if all((each.value == first) is True for each in outlines):  # an array's `==` gives an array
+        return first
+    if type(first) is float:
+        return sum(each.value * each.rows for each in outlines) / sum(each.rows for each in outlines)
+    raise NeedsWhole(f"it returns a {type(first).__name__} that differs between shards")
+
+
+def _holds_fields(outlines: list[Outline], is_expected: bool) -> bool:
+    """Whether the shards' sequences are like `[inputs, labels]`. `is_expected`: where they come from suggests so."""
+    first = outlines[0].value
+    if hasattr(first, "_fields"):
         return True
-    # As many items as samples. They are fields of a returned tuple, or if each has the rows and they are not alike.
-    items = [item.base if type(item) is Alias else item for item in first]
-    sizes = {
-        (item.shape[:1] if type(item) is Slot else (len(item),) if isinstance(item, list | tuple) else ())
-        for item in items
-    }
-    kinds = {(len(item.shape), item.dtype) if type(item) is Slot else type(item) for item in items}
-    is_pair = isinstance(first, tuple) and is_outermost
-    return is_pair or (sizes == {(len(first),)} and (len(kinds) > 1 or Alias in map(type, first)))
+    if first and isinstance(first[0], str | bytes):  # torch's collate function leaves the samples' texts in a list
+        return False
+    if is_expected:
+        return all(len(each.value) == len(first) for each in outlines)
+    parts = [_without_aliases(each.value) for each in outlines]
+    has_aliases = any(type(item) is Alias for item in first)  # only fields can be views of one tensor
+    return trees.holds_fields(parts, [each.rows for each in outlines], if_unsure=has_aliases)
+
+
+def _without_aliases(items: Sequence[object]) -> list[object]:
+    return [item.base if type(item) is Alias else item for item in items]
