@@ -1,52 +1,87 @@
 """Packs many tensors into a few flat ones, since a copy or a collective has a price however small it is."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-ALIGNMENT = 64  # CUDA kernels add in another order when a tensor is not aligned
+ALIGNMENT = 64  # in elements. CUDA kernels add in another order when a tensor is not aligned.
 
 
 class Bucket:
-    """The layout of some tensors of one dtype in a flat tensor. `members` are their places in the caller's list."""
+    """Where some tensors of one dtype lie in a flat tensor.
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.length = dtype, 0
-        self.members: list[int] = []
-        self._views: list[tuple] = []
+    members: their indices in the caller's list. Each has a shape, and strides that leave no gaps.
+    """
 
-    def append(self, at: int, tensor: Tensor) -> None:
-        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")  # keeps channels_last
-        self.members.append(at)
-        self._views.append((tensor.shape, dense.stride(), self.length))
-        self.length += math.ceil(tensor.numel() / ALIGNMENT) * ALIGNMENT
+    def __init__(
+        self, members: Sequence[int], shapes: Sequence[torch.Size], strides: Sequence[tuple[int, ...]]
+    ) -> None:
+        self.members = members
+        self.length = 0  # of the flat tensor
+        self._shapes = shapes
+        self._strides = strides
+        self._offsets: list[int] = []
+        for shape in shapes:
+            self._offsets.append(self.length)
+            self.length += shape.numel()
+            self.length += -self.length % ALIGNMENT
 
-    def views(self, flat: Tensor) -> dict[int, Tensor]:
-        return {at: flat.as_strided(*view) for at, view in zip(self.members, self._views, strict=True)}
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Return each member's view of the flat tensor."""
+        return list(map(flat.as_strided, self._shapes, self._strides, self._offsets))
+
+    def fill(self, flat: Tensor, values: Sequence[Tensor]) -> list[Tensor]:
+        """Copy a value for each member into the flat tensor, and return their views of it."""
+        views = self.views(flat)
+        torch._foreach_copy_(views, list(values))
+        return views
 
     @torch.no_grad()
-    def pack(self, tensors: Sequence[Tensor | None], device: torch.device) -> tuple[Tensor, dict[int, Tensor]]:
-        """A new flat tensor with copies of the members, or zeros for None, and each member's view of it."""
-        present = {at: tensor for at in self.members if (tensor := tensors[at]) is not None}
-        allocate = torch.empty if len(present) == len(self.members) else torch.zeros
-        flat = allocate(self.length, dtype=self.dtype, device=device)
-        views = self.views(flat)
-        if present:
-            torch._foreach_copy_([views[at] for at in present], list(present.values()))
-        return flat, views
+    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> tuple[Tensor, dict[int, Tensor]]:
+        """Return a new flat tensor with copies of the members of `tensors`, and their views of it by index."""
+        values = [tensors[index] for index in self.members]
+        flat = torch.empty(self.length, dtype=values[0].dtype, device=device)
+        views = self.fill(flat, values)
+        return flat, dict(zip(self.members, views, strict=True))
+
+
+def assign(tensors: Sequence[Tensor], size: float, first_size: float) -> list[list[int]]:
+    """Return the indices of each bucket's tensors, which are neighbours of one dtype and device.
+
+    A bucket is closed once it holds `size` bytes, and the first once it holds `first_size`.
+    """
+    buckets: list[list[int]] = []
+    room = 0.0
+    kind = None
+    for index, tensor in enumerate(tensors):
+        if room <= 0 or (tensor.dtype, tensor.device) != kind:
+            room = size if buckets else first_size
+            kind = (tensor.dtype, tensor.device)
+            buckets.append([])
+        buckets[-1].append(index)
+        room -= tensor.nbytes
+    return buckets
 
 
 def plan(tensors: Sequence[Tensor], members: Iterable[int], size: float) -> list[Bucket]:
-    """Buckets for these members, in their order. One is closed when it holds `size` bytes."""
-    buckets: list[Bucket] = []
-    filling: dict[tuple, Bucket] = {}
-    for at in members:
-        tensor = tensors[at]
-        kind = (tensor.dtype, tensor.device)
-        if kind not in filling or filling[kind].length * tensor.itemsize >= size:
-            filling[kind] = Bucket(tensor.dtype)
-            buckets.append(filling[kind])
-        filling[kind].append(at, tensor)
+    """Return buckets of about `size` bytes for these members of `tensors`, where their order does not matter."""
+    by_kind: defaultdict[tuple[torch.dtype, torch.device], list[int]] = defaultdict(list)
+    for index in members:
+        by_kind[tensors[index].dtype, tensors[index].device].append(index)
+
+    buckets = []
+    for alike in by_kind.values():
+        for positions in assign([tensors[index] for index in alike], size, first_size=size):
+            indices = [alike[position] for position in positions]
+            shapes = [tensors[index].shape for index in indices]
+            strides = [_dense_strides(tensors[index]) for index in indices]
+            buckets.append(Bucket(indices, shapes, strides))
     return buckets
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()  # keeps channels_last
