@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics import MeanMetric
 
 from lockstep import messages
 from lockstep.trainer import internals, loops
@@ -31,7 +31,7 @@ COPIED = """
     utilities.combined_loader._Sequential
 """
 TRAINER = """
-    _results _val_check_time_interval _accelerator_connector._layer_sync
+    _results _val_check_time_interval
     _logger_connector._callback_metrics _logger_connector._logged_metrics _logger_connector._progress_bar_metrics
     _logger_connector.epoch_end_reached _logger_connector.log_metrics _logger_connector.on_epoch_end
     _logger_connector.should_update_logs _logger_connector.update_train_epoch_metrics
@@ -42,7 +42,7 @@ TRAINER = """
     fit_loop.epoch_loop._results fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._skip_next_val
     test_loop._logged_outputs predict_loop._predictions
 """
-METRIC = "_computed _copy_state_dict _defaults _forward_cache _reductions _update_count distributed_available_fn"
+METRIC = "_computed _defaults _forward_cache _update_count distributed_available_fn"
 
 
 class WithHyperparameters(pl.LightningModule):
@@ -55,11 +55,10 @@ OWNERS = {
     "_wandb_init": lambda: pl.loggers.WandbLogger(offline=True),
     TRAINER: lambda: pl.Trainer(logger=False, accelerator="cpu"),
     METRIC: MeanMetric,
-    "_enable_compute_groups _groups_checked": lambda: MetricCollection([MeanMetric()]),
-    "_compiled_call_impl _current_fx_name _device _non_persistent_buffers_set": pl.LightningModule,
-    "_param_requires_grad_state _hparams _hparams_initial": WithHyperparameters,
+    "_device": pl.LightningModule,
+    "_hparams _hparams_initial": WithHyperparameters,
     "_step_supports_amp_scaling": lambda: torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), fused=True),
-    "_amp_foreach_non_finite_check_and_unscale_ _foreach_norm _dynamo.convert_frame.compile_lock": lambda: torch,
+    "_amp_foreach_non_finite_check_and_unscale_ _foreach_norm": lambda: torch,
 }
 
 

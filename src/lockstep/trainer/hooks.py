@@ -1,47 +1,37 @@
-"""Lightning calls the hooks. This keeps the ranks together around them, and saves time on those that do nothing."""
+"""Finds out which hooks have code, so that those that do nothing cost no time and no exchange between the ranks."""
 
 import inspect
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lockstep.lightning_api import pl
-from lockstep.trainer.internals import replace_method
+from lockstep.lightning_api import callbacks_of, pl, profiler_of
+from lockstep.patches import patch
+from lockstep.trainer.installed import strategy_of
 
-_LIGHTNING = os.path.dirname(inspect.getfile(pl)) + os.sep
-_EMPTY_HOOKS = (inspect.getfile(pl.Callback), inspect.getfile(pl.core.hooks.ModelHooks))
-_OF_EACH_STEP = """
+_LIGHTNING_FOLDER = os.path.dirname(inspect.getfile(pl)) + os.sep
+_FILES_OF_EMPTY_HOOKS = (inspect.getfile(pl.Callback), inspect.getfile(pl.core.hooks.ModelHooks))
+_HOOKS_OF_EACH_STEP = """
     on_train_batch_start on_before_zero_grad on_before_backward on_after_backward on_before_optimizer_step
     on_train_batch_end
 """.split()
 
 
-def pass_over_empty(trainer: Any, undo: ExitStack) -> None:
-    """Lightning passes over a callback's hook that is None, and otherwise calls it inside a profiler's context."""
-    if type(trainer.profiler) is not pl.profilers.PassThroughProfiler:
+def skip_empty_hooks(trainer: pl.Trainer, undo: ExitStack) -> None:
+    """Save the time that Lightning spends on each step's empty hooks, unless the run is profiled.
+
+    Lightning skips a callback's hook that is None, and otherwise calls it inside the profiler's context.
+    """
+    profiler = profiler_of(trainer)
+    if type(profiler) is not pl.profilers.PassThroughProfiler:
         return
-    replace_method(trainer.profiler, "profile", nullcontext, undo)
-    # Only in our own callbacks, since a user's might call such a hook itself.
-    for callback in (each for each in trainer.callbacks if type(each).__module__.startswith("lockstep.")):
-        for hook in _OF_EACH_STEP:
-            if _file(callback, hook) == inspect.getfile(pl.Callback):
-                replace_method(callback, hook, None, undo)
-
-
-class SkipTogether:
-    """Takes the place of a module's `on_train_batch_start`. If that returns -1 on any rank, all end the epoch."""
-
-    def __init__(self, module: pl.LightningModule, on_any_rank: Callable[[bool], bool]) -> None:
-        self._hook = module.on_train_batch_start
-        self._on_any_rank = on_any_rank
-
-    def __call__(self, *arguments: Any) -> int | None:
-        return -1 if self._on_any_rank(self._hook(*arguments) == -1) else None
-
-    def __reduce__(self) -> Any:
-        """A callback may copy the module meanwhile. The copy gets the module's own hook."""
-        return self._hook.__reduce__()
+    patch(profiler, "profile", nullcontext, undo)
+    for callback in callbacks_of(trainer):
+        if not type(callback).__module__.startswith("lockstep."):  # a user's callback might call such a hook itself
+            continue
+        for hook in _HOOKS_OF_EACH_STEP:
+            if _file_of(callback, hook) == inspect.getfile(pl.Callback):
+                patch(callback, hook, None, undo)
 
 
 class Use(NamedTuple):
@@ -52,31 +42,37 @@ class Use(NamedTuple):
 
 
 class Uses(dict[str, Use]):
-    """By hook. All ranks ask together."""
+    """The `Use` of each hook, by its name. The first look-up of a name is an exchange, so all ranks ask together."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__()
         self._trainer = trainer
 
     def __missing__(self, hook: str) -> Use:
         trainer = self._trainer
-        owners = [each for each in (*trainer.callbacks, trainer.lightning_module) if _has_code(each, hook)]
-        own = Use(bool(owners), not all(is_lightnings(each, hook) for each in owners))
-        reads, writes = zip(*trainer.strategy.group.all_gather_object(f"the uses of {hook}", own), strict=True)
-        return self.setdefault(hook, Use(any(reads), any(writes)))
+        owners = [owner for owner in (*callbacks_of(trainer), trainer.lightning_module) if _has_code(owner, hook)]
+        own = Use(reads=bool(owners), writes=not all(is_lightnings(owner, hook) for owner in owners))
+        everyones = strategy_of(trainer).group.all_gather_object(f"the uses of {hook}", own)
+        self[hook] = Use(reads=any(use.reads for use in everyones), writes=any(use.writes for use in everyones))
+        return self[hook]
 
 
-def _has_code(owner: Any, hook: str) -> bool:
-    if vars(type(owner)).get("reads_batches") is False or not callable(getattr(owner, hook, None)):
+def is_lightnings(owner: object, hook: str) -> bool:
+    """Whether the owner's hook runs no code but Lightning's."""
+    if not callable(getattr(owner, hook, None)):
+        return True
+    return _file_of(owner, hook).startswith(_LIGHTNING_FOLDER)
+
+
+def _has_code(owner: object, hook: str) -> bool:
+    if vars(type(owner)).get("reads_batches") is False:  # the class itself must say so, since a subclass may read them
         return False
-    return _file(owner, hook) not in _EMPTY_HOOKS
+    return callable(getattr(owner, hook, None)) and _file_of(owner, hook) not in _FILES_OF_EMPTY_HOOKS
 
 
-def is_lightnings(owner: Any, name: str) -> bool:
-    return not callable(getattr(owner, name, None)) or _file(owner, name).startswith(_LIGHTNING)
-
-
-def _file(owner: Any, name: str) -> str:
-    """Not `__module__`, which `functools.wraps` copies to a wrapper."""
+def _file_of(owner: object, name: str) -> str:
+    """Return the file of a method's code, or "" for another callable. `functools.wraps` would fake `__module__`."""
     method = getattr(owner, name)
-    return method.__code__.co_filename if inspect.ismethod(method) and inspect.isfunction(method.__func__) else ""
+    if inspect.ismethod(method) and inspect.isfunction(method.__func__):
+        return method.__func__.__code__.co_filename
+    return ""

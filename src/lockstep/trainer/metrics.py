@@ -1,25 +1,26 @@
 """torchmetrics under our strategies. A metric sees whole batches on every rank, so it must not sync."""
 
 from contextlib import ExitStack
-from typing import Any
 
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lockstep import trees
+from lockstep.patches import patch
+
 
 def prepare(module: nn.Module, double: bool, undo: ExitStack) -> None:
-    undo.callback(setattr, Metric, "sync", Metric.sync)
-    Metric.sync = _no_sync  # type: ignore[method-assign]  # callbacks have metrics too, and make them at any time
+    """Keep all metrics from syncing until `undo` is closed. With `double`, the module's count in float64."""
+    patch(Metric, "sync", _no_sync, undo)  # on the class, since callbacks have metrics too, and make them at any time
     for part in module.modules():
         if isinstance(part, Metric):
-            part.distributed_available_fn = _never  # which still holds when it is read after the run
+            part.distributed_available_fn = _never  # for a `compute()` after the run
             if double:  # `Module.double()` leaves metrics out
-                part._defaults = apply_to_collection(part._defaults, Tensor, _double)
-                vars(part).update(apply_to_collection(part.metric_state, Tensor, _double), _computed=None)
+                part._defaults = trees.map_leaves(Tensor, _double, part._defaults)
+                vars(part).update(trees.map_leaves(Tensor, _double, part.metric_state), _computed=None)
 
 
-def _no_sync(*_: Any, **__: Any) -> None:
+def _no_sync(*_: object, **__: object) -> None:
     pass
 
 

@@ -1,20 +1,20 @@
 """Logged values over an epoch: the same on every rank, and kept as plain numbers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lockstep.lightning_api import pl
 from lockstep.trainer import internals
 
 MOST_UNREAD = 1000  # values of one key
-ACROSS: dict[str, Callable] = {"sum": sum, "min": min, "max": max}
+_COMBINE: dict[str, Callable[[list[float]], float]] = {"sum": sum, "min": min, "max": max}
 
 
 class Key(NamedTuple):
@@ -24,7 +24,7 @@ class Key(NamedTuple):
     name: str
     on_step: bool
     on_epoch: bool
-    reduction: str
+    reduction: str  # "mean", "sum", "min" or "max"
     prog_bar: bool
     logger: bool
     add_dataloader_idx: bool
@@ -35,162 +35,228 @@ class Key(NamedTuple):
 class _Tally:
     """The values of one key in this epoch. Tensors are read only when needed, since that waits for the GPU."""
 
-    last: Any = None
+    last: Tensor | float | None = None
     total: float = 0.0
     weight: float = 0.0
-    computed: Tensor | None = None
-    unread: list[tuple[Any, float]] = field(default_factory=list)
+    computed: Tensor | None = None  # the epoch's value, until another is added
+    unread: list[tuple[Tensor, float]] = field(default_factory=list)  # each with its weight
 
     def add(self, value: float, weight: float, reduction: str) -> None:
         if reduction == "mean":
             self.total += value * weight
+        elif self.weight:
+            self.total = _COMBINE[reduction]([self.total, value])
         else:
-            self.total = ACROSS[reduction]([self.total, value]) if self.weight else value
+            self.total = value
         self.weight += weight
 
-    def read(self, reduction: str) -> "_Tally":
-        unread, self.unread = self.unread, []
+    def read(self, reduction: str) -> None:
+        """Add the tensors that have been waiting."""
+        unread = self.unread
+        self.unread = []
         for value, weight in unread:
             self.add(float(value), weight, reduction)
-        return self
 
     def value(self, reduction: str) -> float:
         self.read(reduction)
         if reduction != "mean":
             return self.total
-        return self.total / self.weight if self.weight else math.nan
+        if not self.weight:
+            return math.nan
+        return self.total / self.weight
 
 
-class _Values(dict):
-    """What Lightning calls `metrics`. The progress bar's are numbers, so they are made only if it asks."""
+Tallies = dict[tuple[Key, int | None], _Tally]  # by the key and the `dataloader_idx`
+# A tally in a checkpoint, which holds only plain tuples: the key's fields, the `dataloader_idx`, the total, the weight.
+StoredTally = tuple[tuple[str, str, bool, bool, str, bool, bool, bool, str | None], int | None, float, float]
+
+
+class _Values(dict[str, dict[str, Tensor]]):
+    """What Lightning calls `metrics`: the values for "callback", "log" and "pbar".
+
+    The progress bar's are numbers, so they are made from "pbar tensors" only if it asks.
+    """
+
+    def for_progress_bar(self) -> dict[str, float]:
+        return {name: value.item() for name, value in self["pbar tensors"].items()}
 
     def __missing__(self, kind: str) -> dict[str, float]:
-        return {name: value.item() for name, value in self[f"{kind} tensors"].items()}
+        if kind != "pbar":
+            raise KeyError(kind)
+        return self.for_progress_bar()
 
 
 @cache
-def _reduction(function: Any, on_step: bool, on_epoch: bool) -> str:
-    """The name of a `reduce_fx`, after Lightning's own checks."""
-    return internals.LogMetadata("", "", on_step=on_step, on_epoch=on_epoch, reduce_fx=function).reduce_fx.__name__
+def _reduction_name(reduce_fx: Callable[..., object], on_step: bool, on_epoch: bool) -> str:
+    """Return the name of a `reduce_fx`, after Lightning's own checks."""
+    return internals.LogMetadata("", "", on_step=on_step, on_epoch=on_epoch, reduce_fx=reduce_fx).reduce_fx.__name__
 
 
-def _key(hook: str, name: str, levels: tuple[bool, bool], reduction: str, metric: str | None, options: dict) -> Key:
-    flags = bool(options.get("prog_bar")), options.get("logger") is not False, options.get("add_dataloader_idx", True)
-    return Key(hook, name, *levels, reduction, *flags, metric)
+class Results(Tallies):
+    """Takes the place of Lightning's result collection, which syncs key by key and costs 450 µs a value.
 
+    Lightning calls `log`, `metrics`, `reset` and `cpu`, and sets `batch`, `batch_size` and `dataloader_idx`.
+    """
 
-class Results(dict):
-    """Takes the place of Lightning's result collection, which syncs key by key and costs 450 µs a value."""
-
-    def __init__(self, training: bool, metric_named: Callable[[str], Metric]) -> None:
+    def __init__(self, module: nn.Module, training: bool) -> None:
         super().__init__()
-        self.training, self._metric_named = training, metric_named
-        self.batch = self.batch_size = None  # Lightning sets these
+        self.training = training
+        self.batch: object = None
+        self.batch_size: int | None = None
         self.dataloader_idx: int | None = None
         self.rows = 0  # of the batch under way; 0 between batches
-        self._keys: dict[tuple, Key] = {}
+        self._module = module
+        self._keys: dict[tuple[str, str, int | None], Key] = {}  # by the hook, the name and the `dataloader_idx`
 
     @torch.compiler.disable
-    def log(self, fx: str, name: str, value: Any, on_step: bool, on_epoch: bool, **options: Any) -> None:
+    def log(
+        self,
+        fx: str,
+        name: str,
+        value: Tensor | Metric,
+        *,
+        on_step: bool,
+        on_epoch: bool,
+        reduce_fx: Callable[..., object],
+        batch_size: int | None,
+        metric_attribute: str | None,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        add_dataloader_idx: bool = True,
+        **_about_syncing: object,
+    ) -> None:
         """The end of Lightning's `self.log`, which has made the value a metric or a copy with no dimensions."""
-        metric = options["metric_attribute"] if isinstance(value, Metric) else None
-        key = _key(fx, name, (on_step, on_epoch), _reduction(options["reduce_fx"], on_step, on_epoch), metric, options)
+        key = Key(
+            hook=fx,
+            name=name,
+            on_step=on_step,
+            on_epoch=on_epoch,
+            reduction=_reduction_name(reduce_fx, on_step, on_epoch),
+            prog_bar=bool(prog_bar),
+            logger=logger is not False,
+            add_dataloader_idx=add_dataloader_idx,
+            metric=metric_attribute if isinstance(value, Metric) else None,
+        )
         if self._keys.setdefault((fx, name, self.dataloader_idx), key) != key:
             raise pl.utilities.exceptions.MisconfigurationException(
                 f"You called `self.log({name}, ...)` twice in `{fx}` with different arguments. Use two names."
             )
-        size = None if options["batch_size"] is None else int(options["batch_size"])
-        self.add(key, value, size or self.rows or 1)
-
-    def add(self, key: Key, value: Any, weight: float) -> None:
-        """`value` is a number, or a tensor with no dimensions that nothing changes later."""
-        if (tally := self.get((key, self.dataloader_idx))) is None:
+        tally = self.get((key, self.dataloader_idx))
+        if tally is None:
             tally = self[key, self.dataloader_idx] = _Tally()
         tally.computed = None
-        tally.last = self._metric_named(key.metric)._forward_cache if key.metric else value
-        if key.metric:
+        if isinstance(value, Metric):  # it keeps its own totals
+            tally.last = self._metric_of(key)._forward_cache
             return
-        if not isinstance(value, Tensor):
-            tally.read(key.reduction).add(value, weight, key.reduction)
-        elif key.on_epoch:
-            tally.unread.append((value, weight))
+        tally.last = value
+        if on_epoch:
+            given_rows = 0 if batch_size is None else int(batch_size)
+            tally.unread.append((value, given_rows or self.rows or 1))
             if len(tally.unread) >= MOST_UNREAD:
                 tally.read(key.reduction)
 
-    def copy(self) -> dict:
-        return {place: replace(tally, unread=list(tally.unread)) for place, tally in self.items()}
-
-    def replace(self, earlier: dict) -> None:
-        """Go back to a `copy`."""
-        self.clear()
-        self.update(earlier)
-
-    def _value(self, key: Key, tally: _Tally, on_step: bool) -> Tensor | None:
-        if on_step and isinstance(tally.last, float):
-            return torch.scalar_tensor(tally.last, dtype=torch.float64)
-        if on_step:
-            return None if tally.last is None else torch.as_tensor(tally.last, dtype=torch.float64).detach()
-        if tally.computed is None and key.metric:
-            tally.computed = self._metric_named(key.metric).compute()
-            if not isinstance(tally.computed, Tensor):
-                raise ValueError(f"The `compute()` return of {key.name!r} must be a tensor, not {tally.computed!r}")
-        elif tally.computed is None:
-            tally.computed = torch.tensor(tally.value(key.reduction), dtype=torch.float64)
-        return tally.computed
-
-    def metrics(self, on_step: bool) -> dict[str, dict]:
-        """The values for callbacks, loggers and the progress bar, under the names that Lightning gives them."""
+    def metrics(self, on_step: bool) -> _Values:
+        """Return the last step's values or else the epoch's, under the names that Lightning gives them."""
         found = _Values({"callback": {}, "log": {}, "pbar tensors": {}})
         for (key, loader), tally in self.items():
-            if loader != self.dataloader_idx or not (key.on_step if on_step else key.on_epoch):
+            is_at_this_level = key.on_step if on_step else key.on_epoch
+            if loader != self.dataloader_idx or not is_at_this_level:
                 continue
-            if (value := self._value(key, tally, on_step)) is None:
+            value = _step_value(tally) if on_step else self._epoch_value(key, tally)
+            if value is None:
                 continue
-            suffix = f"/dataloader_idx_{loader}" if loader is not None and key.add_dataloader_idx else ""
-            level = ("_step" if on_step else "_epoch") if key.on_step and key.on_epoch else ""
-            forked = key.name + level + suffix
+            suffix = ""
+            if loader is not None and key.add_dataloader_idx:
+                suffix = f"/dataloader_idx_{loader}"
+            level = ""
+            if key.on_step and key.on_epoch:
+                level = "_step" if on_step else "_epoch"
+            full_name = key.name + level + suffix
             if key.logger:
-                found["log"][forked] = value
+                found["log"][full_name] = value
             if self.training or not on_step:
-                found["callback"][key.name + suffix] = found["callback"][forked] = value
+                found["callback"][key.name + suffix] = value
+                found["callback"][full_name] = value
             if key.prog_bar:
-                found["pbar tensors"][forked] = value
+                found["pbar tensors"][full_name] = value
         return found
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
+        """Forget all values, or only the numbers that the hook `fx` has logged."""
         if fx and self.rows:  # Lightning asks in a loop's first batch, which after a resume is not the epoch's first
             return
         for key, loader in list(self):
             if fx is None or (key.hook == fx and not key.metric):
                 del self[key, loader]
                 if key.metric:
-                    self._metric_named(key.metric).reset()
+                    self._metric_of(key).reset()
 
     def cpu(self) -> None:
-        """Lightning calls this at the end."""
+        """Read every tensor that is waiting, so that the totals are complete. Lightning calls this at the end."""
         for (key, _), tally in self.items():
             tally.read(key.reduction)
 
-    def state(self) -> list[tuple]:
+    def logged_metric_names(self) -> list[str]:
+        """Return the names in the module of the metric objects that have been logged."""
+        return [key.metric for key, _ in self if key.metric]
+
+    def _metric_of(self, key: Key) -> Metric:
+        return self._module.get_submodule(key.metric)  # type: ignore[arg-type, return-value]
+
+    def _epoch_value(self, key: Key, tally: _Tally) -> Tensor:
+        if tally.computed is not None:
+            return tally.computed
+        if key.metric:
+            value = self._metric_of(key).compute()
+            if not isinstance(value, Tensor):
+                raise ValueError(f"The `compute()` return of {key.name!r} must be a tensor, not {value!r}")
+        else:
+            value = torch.tensor(tally.value(key.reduction), dtype=torch.float64)
+        tally.computed = value
+        return value
+
+    # For a batch that is skipped
+
+    def snapshot(self) -> Tallies:
+        return {place: replace(tally, unread=list(tally.unread)) for place, tally in self.items()}
+
+    def undo(self, snapshot: Tallies) -> None:
+        self.clear()
+        self.update(snapshot)
+
+    # For checkpoints and the other ranks
+
+    def state(self) -> list[StoredTally]:
         self.cpu()
-        return [(tuple(key), loader, tally.total, tally.weight) for (key, loader), tally in self.items()]
+        return [((*key,), loader, tally.total, tally.weight) for (key, loader), tally in self.items()]
 
-    def restore(self, state: list[tuple]) -> None:
-        self.update({(Key(*key), loader): _Tally(None, total, weight) for key, loader, total, weight in state})
+    def restore(self, state: list[StoredTally]) -> None:
+        for fields, loader, total, weight in state:
+            self[Key(*fields), loader] = _Tally(total=total, weight=weight)
 
-    def agree(self, states: list[list[tuple]]) -> dict[str, dict[int, float]]:
-        """Adopt the value of the first rank that logged each key. Returns those that differed, by rank."""
-        differing = {}
-        by_key: dict[tuple, dict[int, tuple]] = {}
+    def agree(self, states: Sequence[list[StoredTally]]) -> dict[str, dict[int, float]]:
+        """Given every rank's `state`, adopt the value of the first rank that logged each key.
+
+        Returns the values that differed, by name and then by rank.
+        """
+        everyones: dict[tuple[Key, int | None], dict[int, _Tally]] = {}
         for rank, state in enumerate(states):
-            for key, loader, *sums in state:
-                by_key.setdefault((Key(*key), loader), {})[rank] = tuple(sums)
-        for (key, loader), ranks in by_key.items():
+            for fields, loader, total, weight in state:
+                by_rank = everyones.setdefault((Key(*fields), loader), {})
+                by_rank[rank] = _Tally(total=total, weight=weight)
+        differing = {}
+        for (key, loader), by_rank in everyones.items():
             if key.metric:
                 self.setdefault((key, loader), _Tally())
                 continue
-            self[key, loader] = _Tally(None, *next(iter(ranks.values())))
-            values = {rank: _Tally(None, *sums).value(key.reduction) for rank, sums in ranks.items()}
-            if len(set(map(repr, values.values()))) > 1:
+            self[key, loader] = by_rank[min(by_rank)]
+            values = {rank: tally.value(key.reduction) for rank, tally in by_rank.items()}
+            if len(set(map(repr, values.values()))) > 1:  # as text, in which NaN equals NaN
                 differing[key.name] = values
         return differing
+
+
+def _step_value(tally: _Tally) -> Tensor | None:
+    if tally.last is None:
+        return None
+    return torch.as_tensor(tally.last, dtype=torch.float64).detach()

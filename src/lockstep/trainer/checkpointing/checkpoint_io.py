@@ -1,27 +1,23 @@
-"""Checkpoints that are written whole or not at all, and checked when they are read."""
+"""Checkpoints that are written whole or not at all, at once or on a thread, and checked when they are read."""
 
-import ctypes
-import io
 import mmap
-import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from itertools import accumulate
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
 
 from lockstep.files import check_archive, replacing, within_memory
 from lockstep.lightning_api import pl
-from lockstep.trainer.checkpointing.large_files import Pending, load_mapped
+from lockstep.trainer.checkpointing.copier import CheckpointCopier
+from lockstep.trainer.checkpointing.large_files import Checkpoint, Pending, load_mapped
 
-ALIGNMENT = 64  # bytes
-
-Write = Callable[[dict[str, Any], Path, Pending | None], None]
+Write = Callable[[Checkpoint, Path, Pending | None], None]
+_Around = AbstractContextManager[object]
 
 
 class AtomicCheckpointIO(pl.plugins.TorchCheckpointIO):
@@ -29,21 +25,28 @@ class AtomicCheckpointIO(pl.plugins.TorchCheckpointIO):
 
     _write_later: Write | None = None  # see `BackgroundWriter.taking_over`
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         if "://" in str(path) or storage_options is not None:
-            return super().save_checkpoint(checkpoint, path, storage_options)
-        (self._write_later or _write)(checkpoint, Path(path), None)
+            super().save_checkpoint(checkpoint, path, storage_options)
+        else:
+            self._save(checkpoint, Path(path), None)
 
-    def save_pending(self, checkpoint: dict[str, Any], path: str | Path, pending: Pending) -> None:
+    def save_pending(self, checkpoint: Checkpoint, path: str | Path, pending: Pending) -> None:
         """For a local path, and a checkpoint with stand-ins. They are all written when this returns."""
-        (self._write_later or _write)(checkpoint, Path(path), pending)
+        self._save(checkpoint, Path(path), pending)
 
-    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def _save(self, checkpoint: Checkpoint, path: Path, pending: Pending | None) -> None:
+        if self._write_later is None:
+            _write(checkpoint, path, pending)
+        else:
+            self._write_later(checkpoint, path, pending)
+
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
         check_archive(path)
         with within_memory(f"the checkpoint {path}"):
             return super().load_checkpoint(path, *args, **kwargs)
 
-    def load_mapped(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
+    def load_mapped(self, path: str | Path, weights_only: bool | None) -> Checkpoint:
         """For a local path. See `large_files.load_mapped`."""
         check_archive(path)
         with within_memory(f"the checkpoint {path}"):
@@ -59,135 +62,92 @@ class BackgroundWriter:
 
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None
-        self._writes: dict[Path, Future] = {}
+        self._writes: dict[Path, Future[None]] = {}
         self._blocks: dict[Path, mmap.mmap] = {}
         self._failed = False
 
-    def __reduce__(self) -> tuple:
+    def __reduce__(self) -> tuple[type["BackgroundWriter"], tuple[()]]:
         return BackgroundWriter, ()  # a Trainer can be pickled, and a thread cannot
 
     @contextmanager
-    def taking_over(self, plugin: Any, path: Path, around: AbstractContextManager) -> Iterator[None]:
-        """For one `trainer.save_checkpoint(path)`. The write happens inside `around`."""
-
-        def write_now(checkpoint: dict[str, Any], pending: Pending | None) -> None:
-            self.wait()
-            with around:
-                _write(checkpoint, path, pending)
-
-        def write_later(checkpoint: dict[str, Any], target: Path, pending: Pending | None) -> None:
-            if target != path:  # a hook saves a file of its own, and expects to find it
-                return _write(checkpoint, target, pending)
-            if pending is not None:  # the point of which is that there is no copy
-                return write_now(checkpoint, pending)
-            if path in self._writes:
-                self._writes[path].exception()
-            self.check()
-            snapshot = _Snapshot(checkpoint)
-            if len(self._blocks.get(path, b"")) < snapshot.size:
-                self._blocks.pop(path, None)
-                if 2 * snapshot.size > psutil.virtual_memory().available:  # a pause is better than to be killed
-                    return write_now(checkpoint, None)
-                self._blocks[path] = mmap.mmap(-1, snapshot.size)  # shared, so that a fork does not copy it
-            self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
-            self._writes[path] = self._thread.submit(self._write, snapshot.copy_into(self._blocks[path]), path, around)
-
-        if isinstance(plugin, AtomicCheckpointIO):
-            plugin._write_later = write_later
-            try:
-                yield
-            finally:
-                del plugin._write_later
-        else:  # a user's own plugin writes as it likes
+    def taking_over(self, plugin: pl.plugins.CheckpointIO, path: Path, around: _Around) -> Iterator[None]:
+        """Wraps one `trainer.save_checkpoint(path)`. The write happens inside `around`, whenever that is."""
+        if not isinstance(plugin, AtomicCheckpointIO):  # a user's own plugin writes as it likes
             with around:
                 yield
-
-    def _write(self, checkpoint: dict[str, Any], path: Path, around: AbstractContextManager) -> None:
-        if not self._failed:
-            self._failed = True
-            with around:
-                _write(checkpoint, path)
-            self._failed = False
+            return
+        plugin._write_later = partial(self._save, path, around)
+        try:
+            yield
+        finally:
+            del plugin._write_later
 
     def check(self) -> None:
-        """Raises the error of a write that has failed, once."""
-        for path in [path for path, write in self._writes.items() if write.done()]:
+        """Raise the error of a write that has failed, once."""
+        finished = [path for path, write in self._writes.items() if write.done()]
+        for path in finished:
             self._writes.pop(path).result()
 
     def wait(self) -> None:
-        """Until all is on the disk."""
+        """Wait until all is on the disk."""
         if self._thread is not None:
             self._thread.shutdown()
-        self._thread, self._failed = None, False
+        self._thread = None
+        self._failed = False
         self.check()
 
     def close(self) -> None:
         self._blocks.clear()
         self.wait()
 
+    def _save(
+        self, expected: Path, around: _Around, checkpoint: Checkpoint, path: Path, pending: Pending | None
+    ) -> None:
+        if path != expected:  # a hook saves a file of its own, and expects to find it
+            _write(checkpoint, path, pending)
+        elif pending is not None:  # the point of which is that there is no copy
+            self._write_now(checkpoint, path, around, pending)
+        else:
+            self._copy_and_write_later(checkpoint, path, around)
 
-def _write(checkpoint: dict[str, Any], path: Path, pending: Pending | None = None) -> None:
+    def _write_now(self, checkpoint: Checkpoint, path: Path, around: _Around, pending: Pending | None) -> None:
+        self.wait()
+        with around:
+            _write(checkpoint, path, pending)
+
+    def _copy_and_write_later(self, checkpoint: Checkpoint, path: Path, around: _Around) -> None:
+        if path in self._writes:
+            self._writes[path].exception()  # waits for it, since it reads the block
+        self.check()
+        copier = CheckpointCopier(checkpoint)
+        if path not in self._blocks or len(self._blocks[path]) < copier.size:
+            self._blocks.pop(path, None)
+            if 2 * copier.size > psutil.virtual_memory().available:  # a pause is better than to be killed
+                self._write_now(checkpoint, path, around, None)
+                return
+            self._blocks[path] = mmap.mmap(-1, copier.size)  # shared, so that a fork does not copy it
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, "checkpoints")
+        copy = copier.copy_into(self._blocks[path])
+        self._writes[path] = self._thread.submit(self._write_on_thread, copy, path, around)
+
+    def _write_on_thread(self, checkpoint: Checkpoint, path: Path, around: _Around) -> None:
+        if self._failed:
+            return
+        self._failed = True  # and it stays so if the write raises
+        with around:
+            _write(checkpoint, path, None)
+        self._failed = False
+
+
+def _write(checkpoint: Checkpoint, path: Path, pending: Pending | None) -> None:
     with replacing(path) as file:
         try:
             if pending is None:
                 torch.save(checkpoint, file)
             else:
                 pending.save(checkpoint, file)
-        except RuntimeError as error:  # torch reports a full disk as a corrupt archive
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-
-
-class _Snapshot:
-    """Takes a checkpoint apart, to copy it into one block of the host's memory. Tied weights stay tied."""
-
-    def __init__(self, checkpoint: dict[str, Any]) -> None:
-        tensors: list[Tensor] = []
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if not _is_only_memory(value):
-                    return None
-                tensors.append(value)
-                return len(tensors) - 1
-
-        self._structure, self._tensors = io.BytesIO(), tensors
-        Pickler(self._structure).dump(checkpoint)
-        self._storages = {_address(tensor): tensor.untyped_storage() for tensor in tensors}
-        sizes = (storage.nbytes() + -storage.nbytes() % ALIGNMENT for storage in self._storages.values())
-        *self._starts, self.size = accumulate(sizes, initial=ALIGNMENT)  # a block cannot be empty
-
-    def copy_into(self, block: mmap.mmap) -> dict[str, Any]:
-        tensors, copies = self._tensors, {}
-        for (address, storage), start in zip(self._storages.items(), self._starts, strict=True):
-            room = torch.frombuffer(block, dtype=torch.uint8, count=storage.nbytes(), offset=start)
-            copies[address] = room.untyped_storage()
-            if storage.device.type == "cpu":  # torch's threads would wait for each other at every tensor
-                ctypes.memmove(room.data_ptr(), storage.data_ptr(), storage.nbytes())
-            else:
-                copies[address].copy_(storage)
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, number: int) -> Tensor:
-                tensor = tensors[number]
-                place = tensor.storage_offset(), tensor.size(), tensor.stride()
-                return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(copies[_address(tensor)], *place)
-
-        self._structure.seek(0)
-        copy = Unpickler(self._structure).load()
-        tensors.clear()  # the classes above last until the collector runs, and must not keep any memory
-        copies.clear()
-        return copy
-
-
-def _is_only_memory(value: Any) -> bool:
-    """Whether a tensor is no more than a view of a storage. Any other is pickled, which copies it too."""
-    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or not value.numel():
-        return False
-    return not any(
-        (value.is_meta, value.is_quantized, value.is_conj(), value.is_neg(), value.requires_grad, vars(value))
-    )
-
-
-def _address(tensor: Tensor) -> tuple:
-    storage = tensor.untyped_storage()
-    return tensor.device, storage.data_ptr(), storage.nbytes()
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # torch reports a full disk as a corrupt archive
+                raise error.__context__ from None
+            raise error from None

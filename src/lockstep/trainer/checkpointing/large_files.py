@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from lockstep import trees
+
+Checkpoint = dict[str, Any]  # as Lightning has it. Any hook may add entries.
 Place = tuple[object, ...]  # the keys and indices that lead to a value
 _READ_ONCE = ("state_dict", "optimizer_states")  # the entries that a run copies from, and does not keep
 
@@ -18,12 +21,16 @@ _READ_ONCE = ("state_dict", "optimizer_states")  # the entries that a run copies
 class Pending:
     """Tensors that are made when their turn comes to be written. A checkpoint holds stand-ins for them."""
 
+    _archive: torch._C.PyTorchFileWriter  # while it saves
+
     def __init__(self) -> None:
         self._makers: dict[int, Callable[[], Tensor]] = {}  # by the address of the stand-in
-        self._archive: Any = None
 
     def stand_in(self, like: Tensor, make: Callable[[], Tensor]) -> Tensor:
-        """Its memory is never touched, so the system never provides it. `make` gives a contiguous tensor on the CPU."""
+        """Return a stand-in of the shape and dtype of `like`. `make` gives the real tensor, contiguous and on the CPU.
+
+        A stand-in's memory is never touched, so the system never provides it.
+        """
         if not like.numel():
             return make()
         untouched = mmap.mmap(-1, like.numel() * like.element_size(), flags=mmap.MAP_PRIVATE)
@@ -31,18 +38,20 @@ class Pending:
         self._makers[tensor.data_ptr()] = make
         return tensor
 
-    def save(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
+    def save(self, checkpoint: Checkpoint, file: BinaryIO) -> None:
         """As `torch.save`, which has no hook between two tensors. So this object takes the place of its archive."""
         with torch.serialization._open_zipfile_writer(file) as self._archive:
             torch.serialization._save(checkpoint, self, pickle, torch.serialization.DEFAULT_PROTOCOL, False)
 
-    def write_record(self, name: str, content: Any, size: int) -> None:
-        if isinstance(content, torch.UntypedStorage) and content.data_ptr() in self._makers:
-            content = self._makers[content.data_ptr()]().untyped_storage()
-        self._archive.write_record(name, content, size)
+    def write_record(self, name: str, content: UntypedStorage | bytes | str, size: int) -> None:
+        """torch calls this for each entry of the archive."""
+        if isinstance(content, UntypedStorage) and content.data_ptr() in self._makers:
+            make = self._makers[content.data_ptr()]
+            content = make().untyped_storage()
+        self._archive.write_record(name, content, size)  # type: ignore[arg-type]
 
 
-def load_mapped(path: str | Path, weights_only: bool | None = True) -> Any:
+def load_mapped(path: str | Path, weights_only: bool | None = True) -> Checkpoint:
     """As `torch.load` to the CPU, but the weights and the optimizers' state are read from the file as they are used.
 
     Copy what you keep of those. Any of them keeps all that has been read in memory.
@@ -51,19 +60,24 @@ def load_mapped(path: str | Path, weights_only: bool | None = True) -> Any:
     checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=can_map)
     if isinstance(checkpoint, dict) and "state_dict" in checkpoint:
         kept = {key: value for key, value in checkpoint.items() if key not in _READ_ONCE}
-        checkpoint.update(map_tensors(kept, lambda tensor, _: copy_out(tensor)))
+        checkpoint.update(trees.map_leaves(Tensor, copy_out, kept, is_leaf=_is_opaque))
     return checkpoint
 
 
+def _is_opaque(value: object) -> bool:
+    """Only plain containers are opened, since hyperparameters may be of a class that raises when it is read."""
+    return not isinstance(value, dict) and type(value) not in (list, tuple)
+
+
 def copy_out(tensor: Tensor) -> Tensor:
-    """Not `deepcopy`, which would copy the whole of a storage that the tensor is a part of."""
+    """Return a copy with memory of its own. Not by `deepcopy`, which would copy all of a storage that it shares."""
     copied = tensor.detach().clone()
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(copied, tensor.requires_grad)
     return copied.requires_grad_(tensor.requires_grad)
 
 
-def map_tensors(value: Any, function: Callable[[Tensor, Place], Any], place: Place = ()) -> Any:
+def map_tensors(value: Any, function: Callable[[Tensor, Place], Any], place: Place = ()) -> Any:  # MOVED
     """A copy with the function applied to each tensor. A state dict keeps its `_metadata`, which loading needs."""
     if isinstance(value, Tensor):
         return function(value, place)

@@ -17,7 +17,7 @@ import copy
 import io
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 from torch import Tensor, nn
 
@@ -25,17 +25,20 @@ from lockstep.distributed.fsdp.absent import AbsentParameter
 from lockstep.lightning_api import is_overridden, pl
 from lockstep.messages import UsageError, notice
 from lockstep.sharding.memory import has_plain_memory
+from lockstep.trainer.checkpointing.large_files import Checkpoint
 from lockstep.trainer.one_program.checksums import checksums
 
 KEY = "lockstep_partial"  # of the record in a checkpoint
 TRAINING_STATE = "current_model_state"  # where weight averaging puts the weights that are not averaged
 _BASE = "_lockstep_base"  # the module's attribute
 
-Checkpoint = dict[str, Any]
+StateDict = dict[str, Any]  # tensors, and whatever a layer's `get_extra_state` gives
 Digests = dict[str, int]  # by the tensors' names
 
 
 class Record(TypedDict):
+    """What a checkpoint knows about the tensors that its state dict lacks."""
+
     base: Digests
     omitted: list[str]  # the tensors that are left out, and are the base's
     changed: dict[str, Tensor]  # those that are left out, and are not
@@ -43,7 +46,7 @@ class Record(TypedDict):
 
 @dataclass(frozen=True)
 class _Base:
-    """Not a bare dict, which the module's resume state would take for a running total."""
+    """The base's digests, on the module. Not a bare dict, which `ResumeState` would take for a running total."""
 
     digests: Digests
 
@@ -55,18 +58,20 @@ class Pretrained(pl.LightningModule):
         """Load starting weights. Called for a new run, and to load a checkpoint that leaves them out."""
 
     @pl.utilities.model_helpers._restricted_classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As Lightning's, which has no hook after the weights. So a checkpoint that may be partial is read again."""
         start = checkpoint_path.tell() if isinstance(checkpoint_path, io.IOBase) else None
         module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        if _may_leave_out(module):
-            if start is not None:
-                checkpoint_path.seek(start)
-            checkpoint = pl.core.saving.pl_load(checkpoint_path, "cpu", kwargs.get("weights_only"))
-            load_base(module, checkpoint, checkpoint_path)
-            if record_in(checkpoint)["omitted"] or record_in(checkpoint)["changed"] or _BASE in vars(module):
-                module.on_load_checkpoint(checkpoint)
-                load(module, checkpoint, checkpoint_path, strict=False)
+        if not _may_leave_out(module):
+            return module
+        if start is not None:
+            checkpoint_path.seek(start)
+        checkpoint = pl.core.saving.pl_load(checkpoint_path, "cpu", kwargs.get("weights_only"))
+        load_base(module, checkpoint, checkpoint_path)
+        record = record_in(checkpoint)
+        if record["omitted"] or record["changed"] or _BASE in vars(module):
+            module.on_load_checkpoint(checkpoint)
+            load(module, checkpoint, checkpoint_path, strict=False)
         return module
 
 
@@ -75,17 +80,18 @@ def _may_leave_out(module: pl.LightningModule) -> bool:
     return has_hook or not module.strict_loading
 
 
-def full_state(module: nn.Module) -> dict[str, Any]:
-    """The state dict, whatever the module's own `state_dict` leaves out."""
+def full_state(module: nn.Module) -> StateDict:
+    """Return the state dict, whatever the module's own `state_dict` leaves out."""
     return nn.Module.state_dict(module)
 
 
 def record_in(checkpoint: Checkpoint) -> Record:
+    """Return the checkpoint's record, or an empty one."""
     return checkpoint.get(KEY) or Record(base={}, omitted=[], changed={})
 
 
 def note_base(module: pl.LightningModule) -> None:
-    """Call before training, and before it loads a checkpoint. Only the first call counts."""
+    """Take the base's digests. Call before training, and before it loads a checkpoint. Only the first call counts."""
     if _BASE not in vars(module) and _may_leave_out(module):
         vars(module)[_BASE] = _Base(_digests(full_state(module).items()))
 
@@ -102,10 +108,14 @@ def prepare_to_train(module: pl.LightningModule, checkpoint: Checkpoint, path: o
 def with_record(
     module: pl.LightningModule,
     checkpoint: Checkpoint,
-    state: Mapping[str, Any],
+    state: Mapping[str, object],
     whole: Callable[[Tensor], Tensor] = Tensor.detach,
 ) -> Checkpoint:
-    """The checkpoint to save. `state` is what its state dict would be if it were whole. `whole` gathers a slice."""
+    """Return the checkpoint to save, with its record.
+
+    state: what its state dict would be if nothing were left out.
+    whole: gives a tensor's whole value, where a rank holds only a slice.
+    """
     if _BASE not in vars(module):
         return checkpoint
     base: Digests = vars(module)[_BASE].digests
@@ -128,8 +138,10 @@ def with_record(
         )
     checkpoint = checkpoint | {KEY: Record(base=base, omitted=omitted, changed=changed)}
     if TRAINING_STATE in checkpoint and not module.strict_loading:
-        own = checkpoint[TRAINING_STATE]
-        checkpoint[TRAINING_STATE] = _without(own, unchanged({name: own[name] for name in omitted if name in own}))
+        # Weight averaging has saved the full state a second time, so the base is left out of that too.
+        trained = checkpoint[TRAINING_STATE]
+        of_base = {name: trained[name] for name in omitted if name in trained}
+        checkpoint[TRAINING_STATE] = _without(trained, unchanged(of_base))
     return checkpoint
 
 
@@ -161,7 +173,9 @@ def load_base(module: pl.LightningModule, checkpoint: Checkpoint, path: object) 
 
 
 def check_base(module: pl.LightningModule, record: Record, path: object) -> None:
-    if unlike := _unlike_base(module, record):
+    """Refuse a module whose pretrained weights are not those that the checkpoint was trained with."""
+    unlike = _unlike_base(module, record)
+    if unlike:
         raise UsageError(
             f"{path} leaves out the pretrained weights, and those of {type(module).__name__} are not the ones that it "
             f"was trained with: {_some(unlike)}. Restore the weights that the run had, or name the file or folder "
@@ -176,36 +190,45 @@ def load(
     record = record_in(checkpoint)
     state = given_state(checkpoint)
     if not is_first_rank:
-        absent = [name for name, x in module.named_parameters(remove_duplicate=False) if isinstance(x, AbsentParameter)]
-        for name in absent:
-            state.pop(name, None)
-        module.load_state_dict(state, strict=strict and not absent)
+        _load_present(module, state, strict)
         return []
     load_base(module, checkpoint, path)
     result = module.load_state_dict(state, strict=strict)
     check_base(module, record, path)
     if strict or result is None:
         return []
-    unknown = [name for name in result.missing_keys if KEY in checkpoint and name not in record["base"]]
-    return [*result.unexpected_keys, *(name for name in unknown if isinstance(full_state(module).get(name), Tensor))]
+    misfits = list(result.unexpected_keys)
+    if KEY in checkpoint:  # without a record, nothing says which keys may be missing
+        for name in result.missing_keys:
+            if name not in record["base"] and isinstance(full_state(module).get(name), Tensor):
+                misfits.append(name)
+    return misfits
 
 
-def given_state(checkpoint: Checkpoint) -> dict[str, Any]:
-    """All the weights that a checkpoint holds. The dict keeps its `_metadata`, which loading needs."""
+def _load_present(module: nn.Module, state: StateDict, strict: bool) -> None:
+    """Load the weights that this rank has memory for. See Note [One copy of the model]."""
+    absent = [name for name, x in module.named_parameters(remove_duplicate=False) if isinstance(x, AbsentParameter)]
+    for name in absent:
+        state.pop(name, None)
+    module.load_state_dict(state, strict=strict and not absent)
+
+
+def given_state(checkpoint: Checkpoint) -> StateDict:
+    """Return all the weights that a checkpoint holds. The dict keeps its `_metadata`, which loading needs."""
     state = copy.copy(checkpoint["state_dict"])
     state.update(record_in(checkpoint)["changed"])
     return state
 
 
 def complete_for_averaging(module: pl.LightningModule, checkpoint: Checkpoint) -> None:
-    """Lightning's weight averaging loads both of its states strictly, after the module has loaded its own."""
+    """Fill in what the checkpoint leaves out, from the loaded module. Weight averaging loads its states strictly."""
     if TRAINING_STATE in checkpoint and not module.strict_loading:
         for key in ("state_dict", TRAINING_STATE):
             checkpoint[key] = full_state(module) | checkpoint[key]
 
 
 def _unlike_base(module: pl.LightningModule, record: Record) -> list[str]:
-    """Those of the omitted tensors that the module lacks, or has with other values."""
+    """Return those of the omitted tensors that the module lacks, or has with other values."""
     if not record["omitted"]:
         return []
     state = full_state(module)
@@ -218,15 +241,19 @@ def _digests(named: Iterable[tuple[str, object]]) -> Digests:
     digests = {}
     for name, value in named:
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and has_plain_memory(value):
-            [digests[name]] = checksums([value.float() if value.is_floating_point() else value])
+            tensor = value.float() if value.is_floating_point() else value
+            digests[name] = checksums([tensor])[0]
     return digests
 
 
-def _without(state: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def _without(state: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
     dropped = set(names)
     return {name: value for name, value in state.items() if name not in dropped}
 
 
 def _some(names: Iterable[str]) -> str:
+    """Name the first, and count the others."""
     first, *others = names
-    return f"{first} and {len(others):,} more" if others else first
+    if not others:
+        return first
+    return f"{first} and {len(others):,} more"

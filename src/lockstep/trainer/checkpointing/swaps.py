@@ -2,18 +2,18 @@
 
 from itertools import chain
 
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import callbacks_of, pl
 from lockstep.sharding.memory import has_plain_memory
 from lockstep.trainer.one_program.checksums import checksums
 
 
 class Swaps:
-    """Make one before a validation's first hook."""
+    """Knows the weights and buffers that training left. Make one before a validation's first hook."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
-        callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        self._averaging = [each for each in callbacks if isinstance(each, pl.callbacks.WeightAveraging)]
+        callbacks = callbacks_of(trainer)
+        self._averaging = [callback for callback in callbacks if isinstance(callback, pl.callbacks.WeightAveraging)]
         self._before = self._checksums()
 
     def undo(self) -> bool:

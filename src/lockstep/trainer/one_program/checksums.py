@@ -15,17 +15,37 @@ CHUNK = 2**18  # words of a tensor that a checksum takes at a time
 
 @torch.no_grad()
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Each is computed on its own device. Whole numbers add up alike in any order."""
+    """Return a checksum of each tensor's bits.
+
+    A tensor's words are multiplied by fixed factors and added up on its own device, since whole numbers add up alike in
+    any order. Only the sums of its chunks go to the host, to be hashed.
+    """
     sums = []
     factors_on: dict[torch.device, Tensor] = {}
     for x in tensors:
         if x.device not in factors_on:
             factors_on[x.device] = _factors().to(x.device)
-        flat = x.detach().reshape(-1).contiguous() if x.numel() > 1 else x.detach().reshape(-1).repeat(1)
-        words = flat.view(torch.int32 if x.itemsize >= 4 else torch.uint8) if x.numel() else flat.long()
         factors = factors_on[x.device]
-        sums.append(torch.stack([(each * factors[: len(each)]).sum() for each in words.split(CHUNK)]))
-    return [int.from_bytes(hashlib.sha256(each.cpu().numpy().tobytes()).digest()[:8]) for each in sums]
+        chunks = _as_words(x).split(CHUNK)
+        sums.append(torch.stack([(chunk * factors[: len(chunk)]).sum() for chunk in chunks]))
+    # In a pass of its own, since the first read waits for the GPU.
+    return [_hash(of_chunks) for of_chunks in sums]
+
+
+def _as_words(x: Tensor) -> Tensor:
+    """Return the tensor's bits as a flat tensor of whole numbers."""
+    flat = x.detach().reshape(-1)
+    if x.numel() == 0:
+        return flat.long()
+    if x.numel() == 1:
+        flat = flat.repeat(1)  # it counts as contiguous with any stride, and `view` needs a stride of 1
+    word = torch.int32 if x.itemsize >= 4 else torch.uint8
+    return flat.contiguous().view(word)
+
+
+def _hash(sums: Tensor) -> int:
+    digest = hashlib.sha256(sums.cpu().numpy().tobytes()).digest()
+    return int.from_bytes(digest[:8])
 
 
 @cache

@@ -31,6 +31,7 @@ class _Memory:
         self.device = storage.device
 
     def to(self, device: torch.device) -> UntypedStorage:
+        """Return the storage if it is on that device, and otherwise a copy there."""
         if device == self.storage.device:
             return self.storage
         as_bytes = Geometry(torch.uint8, 0, (self.storage.nbytes(),), (1,)).within(self.storage)
@@ -38,6 +39,8 @@ class _Memory:
 
 
 class _Saved(NamedTuple):
+    """What autograd keeps in place of a tensor that it saves for the backward pass."""
+
     tensor: Tensor  # shares the original's version. It has no values if they are in `memory`.
     version: int
     memory: _Memory | None = None
@@ -45,17 +48,21 @@ class _Saved(NamedTuple):
 
 
 def offloading() -> saved_tensors_hooks:
-    """Wraps a forward pass."""
+    """Return the context for a forward pass."""
     on_device: WeakValueDictionary[int, _Memory] = WeakValueDictionary()  # by the storage's id
+
+    def move_to_host(device: torch.device) -> None:
+        for key, memory in list(on_device.items()):
+            if memory.device == device and not tensors_on(memory.storage):
+                memory.storage = memory.to(torch.device("cpu"))
+                del on_device[key]
 
     def pack(tensor: Tensor) -> _Saved:
         if not has_plain_memory(tensor):
-            return _Saved(tensor if tensor.grad_fn is None else tensor.detach(), _version(tensor))
+            kept = tensor if tensor.grad_fn is None else tensor.detach()  # an output would keep its own node alive
+            return _Saved(kept, _version(tensor))
         if is_full(tensor.device):
-            for key, memory in list(on_device.items()):
-                if memory.device == tensor.device and not tensors_on(memory.storage):
-                    memory.storage = memory.to(torch.device("cpu"))
-                    del on_device[key]
+            move_to_host(tensor.device)
         storage = tensor.untyped_storage()
         memory = on_device.setdefault(id(storage), _Memory(storage))
         shell = tensor.detach()

@@ -1,35 +1,65 @@
-"""Runs a batch on one device: Lightning's own step and backward pass, with seeding and a check that it is finite."""
+"""Runs a batch: opens it, seeds it, lets Lightning call the hooks and the step, and closes it.
 
-import math
+Note [The life of a batch]
+A loop fetches a `Batch`, which names the samples and is not yet their data. Training, evaluation and prediction all
+give it to `Runner.run_batch`, together with a function that does Lightning's work on it. Then:
+
+1. Open (`_open`). All ranks call `Batch.open` together, since each may hold only its own rows. The random numbers are
+   seeded by the batch's key, so they are the same on every rank and in a resumed run.
+2. Transfer. Lightning converts the precision, and calls `on_before_batch_transfer`, `transfer_batch_to_device` and
+   `on_after_batch_transfer`. These count as part of the step: all ranks run them alike, and rows stay in their shards.
+3. Cut (`finish_transfer`, which the strategy's `batch_to_device` calls). With several shards, each tensor that has a
+   row for each sample, and has not arrived in shards, becomes `Sharded`. This comes last, to cut what those hooks made.
+4. Step. Lightning calls the start hooks, the step (`train` or `evaluate`), `backward`, the optimizer and the end hooks.
+   A hook may run on one rank alone: see Note [Outside a step].
+5. Close (`_close`). Lightning has let go of the data and the outputs. In one exchange the ranks agree on whether to
+   stop or save, and on the tensors that someone still holds, which become plain ones. After an error there is none.
+
+A step that takes `dataloader_iter` fetches by itself, as often as it likes. It runs as a batch of no rows, which has no
+transfer, and `Feed` opens what the step fetches.
+
+`Runner` is all that one shard needs. `CutRunner` extends each stage for several.
+"""
+
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from lockstep.batches.loaders.collation import Batch
+from lockstep.batches.loaders.interface import Batch
 from lockstep.batches.randomness import derive, seed_device, seed_host
 from lockstep.distributed import processes
 from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
-from lockstep.messages import notice
+from lockstep.patches import patch
 from lockstep.sharding import batch_state
 from lockstep.sharding.draws import rnn_dropout
 from lockstep.sharding.mesh import Mesh
-from lockstep.trainer import hooks, internals
+from lockstep.trainer import hooks
 from lockstep.trainer.checkpointing.resume_state import ResumeState
+from lockstep.trainer.installed import fit_loop_of, results_of
 from lockstep.trainer.modes import Modes
-from lockstep.trainer.statistics import Statistics
-from lockstep.trainer.step import finite, latch
+from lockstep.trainer.running_stats import RunningStats
+from lockstep.trainer.step import finite
+from lockstep.trainer.step.finite_check import BatchPlace, FiniteCheck
 from lockstep.trainer.step.offload import offloading
+
+T = TypeVar("T")
+
+# What seeds a batch: ("train", epoch, index), ("evaluate", loader, index) or (prediction seed, loader, index).
+# Results depend on its `repr`, so it stays a plain tuple.
+BatchKey = tuple[str | int, int, int]
+
+_NO_ROWS = Batch([], lambda: None, numbered=False)
 
 
 @dataclass
-class Layout:
+class RunSettings:
     """Where a run's shards run, and what seeds them."""
 
     group: Group
@@ -40,214 +70,232 @@ class Layout:
     offloads: bool  # activations that do not fit go to host memory
 
 
+class Opened:
+    """A batch's data on its way to Lightning. It is taken once, so that we keep nothing alive that a hook replaces."""
+
+    def __init__(self, data: object) -> None:
+        self._data = data
+
+    def take(self) -> object:
+        data = self._data
+        self._data = None
+        return data
+
+
+class BatchEnd(NamedTuple):
+    """What a loop says when Lightning has finished with a batch."""
+
+    topic: str  # of the ranks' exchange, such as "the end of step 3"
+    wants_to_save: bool = False
+
+
+class Decision(NamedTuple):
+    """What all ranks do next."""
+
+    signal: int  # the stop signal that any rank has received, or 0
+    save: bool  # whether any rank wants to save
+
+
 class Runner:
     """Runs the batches of one `fit`, `validate`, `test` or `predict`. The strategy holds it as `runner`."""
 
-    batch: Batch
-    _key, _place, _loader = (), (0, 0), 0  # of the batch under way
-    skipped = False  # whether a backward pass of this batch was dropped for not being finite
+    batch: Batch  # the latest
 
-    def __init__(self, trainer: pl.Trainer, layout: Layout, watchdog: Watchdog, skip_nonfinite: bool) -> None:
-        self.trainer, self.layout, self.watchdog, self.skip_nonfinite = trainer, layout, watchdog, skip_nonfinite
-        self.group, self.device = layout.group, layout.devices[0]
+    def __init__(self, trainer: pl.Trainer, settings: RunSettings, watchdog: Watchdog, skip_nonfinite: bool) -> None:
+        self.trainer = trainer
         self.module = trainer.lightning_module
-        self.uses = hooks.Uses(trainer)
-        self.carry = ResumeState(self.module, self.device)
-        self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
-        self.latch = latch.Latch()
-        self.undo = ExitStack()
+        self.settings = settings
+        self.group = settings.group
+        self.device = settings.devices[0]
+        self.watchdog = watchdog
+        self.undo = ExitStack()  # closed when the run ends
+        self.hook_uses = hooks.Uses(trainer)
+        self.module_state = ResumeState(self.module, self.device)
+        self.finite = FiniteCheck(trainer, self.module_state, skip_nonfinite, self._probe, self._report)
+        self.undo.callback(self.finite.close)
         self.modes = Modes(self.module, trainer.optimizers, self.undo) if trainer.state.fn == "fit" else None
-        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        plugin = trainer.precision_plugin
-        self._plugin_backward, self._plugin_convert_input = plugin.backward, plugin.convert_input
-        internals.replace_method(plugin, "backward", self.backward, self.undo)
-        internals.replace_method(plugin, "convert_input", self._convert_input, self.undo)
-        hooks.pass_over_empty(trainer, self.undo)
+        self.disputed: set[str] = set()  # monitored keys on which the ranks have differed
+        self._running_stats: RunningStats | None = None
+
+        # Of the latest batch
+        self._place: BatchPlace = (0, 0)
+        self._loader = 0
+        self._seed = 0
+        self._transfer = ExitStack()  # open from stage 1 to stage 3
+        self._is_in_transfer = False
+
+        self._plugin_backward: Callable[..., None] = trainer.precision_plugin.backward
+        patch(trainer.precision_plugin, "backward", self.backward, self.undo)
+        hooks.skip_empty_hooks(trainer, self.undo)
         if self.device.type == "cuda":
             self.undo.enter_context(rnn_dropout.in_layers())
-        self._before_hooks = ExitStack()  # what holds while a batch arrives
-        self._before_step: tuple | None = None  # what a skipped step is taken back to
-        self._statistics: Statistics | None = None
-        self._origins: finite.Origins | None = None
+
+    def close(self) -> None:
+        """End the run, and leave the module as it came."""
+        self.undo.close()
 
     def reseed(self, *key: object) -> int:
-        """Steps and hooks draw the same random numbers on every rank, and in a resumed run."""
-        seed = derive(self.layout.seed, *key)
+        """Seed the global generators from the run's seed and `key`, and return the seed that they got."""
+        seed = derive(self.settings.seed, *key)
         seed_host(seed)
         seed_device(self.device, seed)
         return seed
 
-    # A batch's life
+    # See Note [The life of a batch]
 
-    def expect(self, key: tuple, loader: int, fetcher: Any) -> ExitStack:
-        """Wraps Lightning's work on the batch that `key` names."""
-        self._key, self._place, self._loader, self.skipped = key, key[1:], loader, False
+    def run_batch(self, key: BatchKey, loader: int, fetched: object, work: Callable[[Opened], BatchEnd]) -> Decision:
+        """Take a batch from its opening to its close. All ranks call this together.
+
+        loader: the batch's `dataloader_idx`.
+        fetched: a `Batch`. For a step that fetches by itself, any other value, which `work` gets as it is.
+        work: Lightning's part, from the transfer to the end hooks.
+        """
+        self._place = key[1:]
+        self._loader = loader
+        self.finite.skipped = False
         self.after_epoch_hooks()
-        if internals.takes_iterator(fetcher):  # the step fetches its batches by itself
-            self._begin(Batch([], lambda: None, numbered=False))
-            self.transferred(None)
-        return self._before_hooks
+        self._is_in_transfer = True
+        try:
+            if type(fetched) is Batch:
+                opened = Opened(self._open(key, fetched))
+            else:
+                self.finish_transfer(self._open(key, _NO_ROWS))
+                opened = Opened(fetched)
+            end = work(opened)
+        finally:
+            self._leave_transfer()  # which an error may have cut short
+        return self._close(end)
 
-    def _convert_input(self, batch: Any) -> Any:
-        """Takes the place of the precision plugin's, which is the first to see what each loop has fetched."""
-        return self._plugin_convert_input(self._begin(batch) if type(batch) is Batch else batch)
-
-    def _begin(self, batch: Batch) -> Any:
-        self.batch, data = batch, batch.open()
-        self._seed = self.reseed(self._key)
+    def _open(self, key: BatchKey, batch: Batch) -> object:
+        self.batch = batch
+        data = batch.open()
+        self._seed = self.reseed(key)
         self._weigh_logs(batch.rows or 1)
         return data
 
-    def _weigh_logs(self, rows: int) -> None:
-        if (results := internals.results(self.trainer)) is not None:
-            results.rows = rows
-
-    def transferred(self, data: Any) -> Any:
-        """The data as the start hooks and the step get it, once it is on the device."""
+    def finish_transfer(self, data: object) -> object:
+        """Return the data as the start hooks and the step get it. It is on the device by now."""
+        if not self._is_in_transfer:  # the user's own call of `batch_to_device`
+            return data
+        data = self._cut(data)
+        self._leave_transfer()
+        self._before_start_hooks()
         return data
 
-    def after_start_hooks(self, hook: str) -> None:
-        """Called once for each batch, before its step."""
+    def _cut(self, data: object) -> object:
+        return data
 
-    def before_epoch_hooks(self) -> None:
-        """Called before hooks that belong to no batch."""
+    def _leave_transfer(self) -> None:
+        if self._is_in_transfer:
+            self._is_in_transfer = False
+            self._transfer.close()
 
-    def after_epoch_hooks(self) -> None:
-        """Called after those, before the next batch and at the end of training."""
+    def _close(self, end: BatchEnd) -> Decision:
+        return self._agree(end.topic, end.wants_to_save, None)[0]
 
-    def train(self, arguments: tuple) -> Any:
-        self._statistics = None
-        if self.skip_nonfinite and self._before_step is None:
-            buffers = [(name, buffer.clone()) for name, buffer in self.module.named_buffers()]
-            self._before_step = internals.results(self.trainer).copy(), self.carry.snapshot(), buffers
-        self._origins = finite.Origins() if torch.is_anomaly_enabled() else None
+    def _weigh_logs(self, rows: int) -> None:
+        """Logged values count by their batch's rows. Between batches there are none."""
+        results = results_of(self.trainer)
+        if results is not None:  # prediction logs nothing
+            results.rows = rows
+
+    # Steps
+
+    def train(self, arguments: tuple[object, ...]) -> pl.utilities.types.STEP_OUTPUT:
+        """Call `training_step`."""
+        self._running_stats = None
+        self.finite.before_step()
+        step: Callable[..., pl.utilities.types.STEP_OUTPUT] = pl.strategies.Strategy.training_step
+        if self.finite.tracer is not None:
+            step = partial(self.finite.tracer.run, step)
         assert self.modes is not None
-        with self.modes.watching(), offloading() if self.layout.offloads else nullcontext():
-            output = self._step("training_step", arguments, self._seed)
+        with self.modes.watching(), offloading() if self.settings.offloads else nullcontext():
+            output = self._step(step, arguments, self._seed)
         if not self.module.automatic_optimization:
             self.end_step()
         return output
 
-    def evaluate(self, hook: str, arguments: tuple) -> Any:
-        self.after_start_hooks(f"on_{hook.removesuffix('_step')}_batch_start")
-        if self._statistics is None or self._statistics.changed():
-            self._statistics = Statistics(self.module)
-        output = self._step(hook, arguments, derive(self.layout.seed, self._loader))
-        if self._statistics.changed():
-            self._statistics.restore()
+    def evaluate(self, step: Callable[..., T], start_hook: str, arguments: tuple[object, ...]) -> T:
+        """Call a step of validation, test or prediction, which is a method of Lightning's `Strategy`."""
+        self.after_start_hooks(start_hook)
+        if self._running_stats is None or self._running_stats.changed():
+            self._running_stats = RunningStats(self.module)
+        output = self._step(step, arguments, derive(self.settings.seed, self._loader))
+        if self._running_stats.changed():
+            self._running_stats.restore()
+        self._before_end_hooks()
         return output
 
-    def _step(self, hook: str, arguments: tuple, noise_seed: int) -> Any:
+    def _step(self, step: Callable[..., T], arguments: tuple[object, ...], noise_seed: int) -> T:
         batch_state.samples = batch_state.Samples(self.batch.indices, noise_seed) if self.batch.numbered else None
         try:
-            step = self._traced if self._origins and hook == "training_step" else getattr(pl.strategies.Strategy, hook)
             return self._call(step, self.trainer.strategy, *arguments)
         finally:
             batch_state.samples = None
 
-    def _traced(self, *arguments: Any) -> Any:
-        with self._origins:  # type: ignore[union-attr]
-            return pl.strategies.Strategy.training_step(*arguments)
-
-    def _call(self, step: Callable, *arguments: Any) -> Any:
+    def _call(self, step: Callable[..., T], *arguments: object) -> T:
         return step(*arguments)
 
-    def backward(self, loss: Tensor, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
         """Takes the place of the precision plugin's, between `on_before_backward` and `on_after_backward`."""
-        if self._origins and not self.skip_nonfinite:  # before autograd blames the last line for it
-            self._check(loss.detach().sum()[None], self.trainer.global_step, self._place, self.batch.indices)
-        parameters = [p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]]
-        earlier = finite.take_gradients(parameters) if self.skip_nonfinite else []
-        self._backward(partial(self._plugin_backward, loss, module, optimizer, *args, **kwargs))
-        if not self.skipped:
-            # With fp16 the scaler expects gradients to overflow, and skips those steps.
-            grads = [] if self._scaler is not None else [p.grad for p in parameters if p.grad is not None]
-            values = self._probe(loss.detach(), grads)
-            check = partial(self._check, values, self.trainer.global_step, self._place, self.batch.indices)
-            if self.can_latch():
-                self.latch.watch(self.trainer.optimizers[0], values, check)
-            else:
-                check()
-        for parameter, grad in zip(parameters, earlier, strict=False):
-            if self.skipped:
-                parameter.grad = grad
-            elif grad is not None:
-                parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+        backward = partial(self._backward, partial(self._plugin_backward, loss, *args, **kwargs))
+        self.finite.check_backward(backward, loss, self._place, self.batch.indices)
 
     def _backward(self, backward: Callable[[], None]) -> None:
         backward()
 
     def end_step(self) -> None:
-        """Called once for each training batch, after the optimizer's turn."""
-        before, self._before_step = self._before_step, None
-        if before is not None and self.skipped:
-            logs, carried, buffers = before
-            internals.results(self.trainer).replace(logs)
-            self.carry.undo(carried)
-            for name, values in buffers:
-                self.module.get_buffer(name).data = values
+        """Called for each training batch, after the optimizer's turn."""
+        self.finite.after_step()
+        self._before_end_hooks()
 
-    def end_batch(self, topic: str, save: bool = False) -> tuple[int, bool]:
-        """Call once the loop has let go of the data and the outputs."""
-        return self.agree_on_stop_and_save(topic, save)
+    # Around hooks, several ranks have to be kept together. One has nothing to do.
+
+    def before_epoch_hooks(self) -> None:
+        """Called before hooks that belong to no batch."""
+
+    def after_epoch_hooks(self) -> None:
+        """Called after those, before the next batch and at the end of training. A second call does nothing."""
+
+    def _before_start_hooks(self) -> None:
+        """Called before `on_train_batch_start` and its kin."""
+
+    def after_start_hooks(self, hook: str) -> None:
+        """Called after those, before the step."""
+
+    def _before_end_hooks(self) -> None:
+        """Called before `on_train_batch_end` and its kin."""
+
+    # Decisions
 
     def agree_on_stop_and_save(self, topic: str, save: bool = False) -> tuple[int, bool]:
-        """Take one decision on all ranks. Returns the stop signal that any received, and whether any wants to save."""
-        return self._agree(topic, save, None)[:2]
+        """Take one decision on all ranks, between batches. Returns a `Decision`."""
+        return self._agree(topic, save, None)[0]
 
-    def _agree(self, topic: str, save: bool, report: Any) -> tuple[int, bool, tuple]:
+    def _agree(self, topic: str, save: bool, report: T) -> tuple[Decision, tuple[T, ...]]:
+        """Return the decision, and every rank's `report`, which travels in the same exchange."""
         self.watchdog.progress(topic)
         self._weigh_logs(0)
         own = (self.trainer.should_stop, processes.received, save, report)
         stops, signals, saves, reports = zip(*self.group.all_gather_object(topic, own), strict=True)
         self.trainer.should_stop = any(stops)
-        return max(signals), any(saves), reports
+        return Decision(max(signals), any(saves)), reports
 
-    def close(self) -> None:
-        """Leave the module as it came."""
-        self.latch.release()
-        self.undo.close()
-
-    # Losses and gradients that are not finite
+    # The parts of `FiniteCheck` that depend on where the gradients and the rows are
 
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
         return finite.probe(loss, grads, self.device)
 
-    def can_latch(self) -> bool:
-        """Whether a training step can leave its check for later. See Note [Finite without waiting]."""
-        is_plain = self.module.automatic_optimization and not self.skip_nonfinite and self._scaler is None
-        return is_plain and not self._origins and latch.fits(self.trainer.optimizers[0])
+    def _report(self, loss: float, step: int, place: BatchPlace, samples: list[int]) -> None:
+        self.finite.stop_or_skip(loss, step, place, samples)
 
-    def data_at(self, place: tuple[int, int]) -> Any:
-        """A training batch's data, unless the loader cannot go back to it. All ranks call this together."""
-        loop: Any = self.trainer.fit_loop
-        batch = loop.feed.load_again(*place) or (self.batch if place == self._place else None)
-        return None if batch is None else batch.open()
-
-    def check_finite(self) -> None:
-        """Called before anything is logged, validated or saved."""
-        self.latch.read()
-
-    def _check(self, values: Tensor, step: int, place: tuple, samples: list[int]) -> None:
-        loss, *sums = values.tolist()
-        if not math.isfinite(loss + sum(sums)):
-            self._report(loss, step, place, samples)
-
-    def _report(self, loss: float, step: int, place: tuple, samples: list[int]) -> None:
-        """End the run, or say that the batch is skipped."""
-        problem = (
-            f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step} "
-            f"(epoch {place[0]}), with the training samples "
-            f"{', '.join(map(str, samples[:128]))}{' and more' if len(samples) > 128 else ''}."
-        )
-        if self._origins and not math.isfinite(loss):
-            problem += f" The value {self._origins.latest}."
-        if not self.skip_nonfinite:
-            error = finite.NotFiniteError(
-                f"{problem} The weights are unharmed. Check these samples, lower the learning rate, "
-                "or set nonfinite=skip to leave such batches out."
-            )
-            error.place, error.samples, error.is_traced = place, samples, self._origins is not None
-            raise error
-        notice(f"{problem} The batch is skipped.")
-        self.skipped = True
+    def data_at(self, place: BatchPlace) -> object:
+        """Return a training batch's data, or None if the loader cannot go back to it. All ranks call this together."""
+        feed = fit_loop_of(self.trainer).feed
+        assert feed is not None
+        batch = feed.load_again(*place)
+        if batch is not None:
+            return batch.open()
+        if place == self._place:
+            return self.batch.open()
+        return None

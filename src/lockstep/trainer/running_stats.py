@@ -1,16 +1,16 @@
-"""Keeps evaluation from changing BatchNorm's statistics."""
+"""Keeps evaluation from changing BatchNorm's running statistics."""
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 
-class Statistics:
+class RunningStats:
     """A copy of BatchNorm's statistics. Evaluation must leave them alone, even if its step turns train mode on."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        layers = [layer for layer in module.modules() if hasattr(layer, "track_running_stats")]
-        buffers = [buffer for layer in layers for buffer in layer.buffers(False) if not nn.parameter.is_lazy(buffer)]
-        self._buffers = [buffer for buffer in buffers if not buffer.is_inference()]
+    def __init__(self, module: nn.Module) -> None:
+        self._buffers: list[Tensor] = []
+        for layer in module.modules():
+            if hasattr(layer, "track_running_stats"):
+                self._buffers += filter(_has_version, layer.buffers(recurse=False))
         self._copies = [buffer.clone() for buffer in self._buffers]
         self._versions = [buffer._version for buffer in self._buffers]
 
@@ -20,3 +20,7 @@ class Statistics:
     def restore(self) -> None:
         for buffer, values in zip(self._buffers, self._copies, strict=True):
             buffer.copy_(values)
+
+
+def _has_version(buffer: Tensor) -> bool:
+    return not nn.parameter.is_lazy(buffer) and not buffer.is_inference()
