@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from lockstep.sharding import lifetime, patches, steps, strides
+from lockstep.sharding import interceptors, lifetime, steps, strides
 from lockstep.sharding.communication import collectives
 from lockstep.sharding.tensor import from_local
 
@@ -13,7 +13,7 @@ from lockstep.sharding.tensor import from_local
 def one_batch(mesh):
     """A step, and then the end of its batch, after which the tensors that are still held are plain."""
     with ExitStack() as undo:
-        patches.install(undo)
+        interceptors.install(undo)
         with steps.stepping(mesh):
             yield mesh
         mesh.batch.at_end.close()

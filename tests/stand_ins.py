@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from lockstep import trees
-from lockstep.sharding import patches, steps
+from lockstep.sharding import interceptors, steps
 from lockstep.sharding.draws import rnn_dropout
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.replicas.weights import Weights
@@ -151,7 +151,7 @@ def under_lockstep(program, ranks):
         mesh.batch.mirrors.clear()
 
     with ExitStack() as undo:
-        patches.install(undo)
+        interceptors.install(undo)
         add_torchvision()
         undo.enter_context(rnn_dropout.in_layers())
         undo.enter_context(steps.cutting_at(steps.layers_of(net)))

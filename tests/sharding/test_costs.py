@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from transformers.loss.loss_for_object_detection import HungarianMatcher
 
 import lockstep
-from lockstep.sharding import costs
+from lockstep.sharding.costs import monitor
 
 WHOLE = "is on the whole batch"
 
@@ -166,10 +166,10 @@ def test_a_step_of_many_small_calls_is_told_of_compile_once(seconds, backend, no
 
     def step(self, batch):
         x = self(batch[0])
-        for _ in range(costs.LEAST_CALLS):
+        for _ in range(monitor.LEAST_CALLS):
             x = x.sin()
         return (torch.compile(torch.cos, backend=backend) if backend else torch.cos)(x).mean()
 
-    monkeypatch.setattr(costs, "PYTHON_SECONDS", seconds)
+    monkeypatch.setattr(monitor, "PYTHON_SECONDS", seconds)
     [(_, said)] = on("dp2", lambda make: said_by(make, step, loader(30 * 4, 4)))
     assert said.count("compile=true would help") == notices

@@ -1,4 +1,4 @@
-"""A tensor's place in its storage, apart from the storage itself."""
+"""How tensors lie in their storages."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 
 class Geometry(NamedTuple):
-    """How a tensor lies in a storage."""
+    """A tensor's place in its storage, apart from the storage itself."""
 
     dtype: torch.dtype
     offset: int
@@ -19,7 +19,7 @@ class Geometry(NamedTuple):
         return cls(x.dtype, int(x.storage_offset()), x.shape, x.stride())
 
     def within(self, storage: UntypedStorage) -> Tensor:
-        """The tensor that lies so in this storage. It has a version counter of its own."""
+        """A tensor with this geometry on the given storage. It has a version counter of its own."""
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
@@ -35,7 +35,8 @@ def without_repeats(x: Tensor) -> Tensor:
     """A view with each element of an expanded tensor once. torch refuses to write to the expanded one."""
     if x.layout != torch.strided or 0 not in x.stride():
         return x
-    return x[tuple(slice(None) if step else slice(1) for step in x.stride())]
+    index = [slice(1) if stride == 0 else slice(None) for stride in x.stride()]
+    return x[tuple(index)]
 
 
 def tensors_on(storage: UntypedStorage) -> int:

@@ -1,26 +1,54 @@
 """What a rule is given, and what it returns.
 
-Note [Rules and plans]: a rule is a pure function. It gets a call's arguments, with a `TensorSpec` in place of each
-tensor, and returns a plan, or None if the call has to run whole. dispatch.py caches the plans, and runs them. The rule
-for `F.linear(x, weight, bias)`, where the rows of `x` are split, returns
+Note [Rules and plans]: a rule says how a torch function runs on shards. It is a pure function. It gets the torch
+function and the call's arguments, with a spec in place of each tensor: a `ShardedSpec` for a sharded one, and a
+`TensorSpec` for a replicated one. A spec has a shape, strides, a dtype and a device, but no values. The rule returns:
 
-    OnShards(F.linear, inputs={x: x.placement}, output=x.placement)
+    OnShards   call a function once for each shard. Most rules return this.
+    Rewrite    call a function once, with the sharded tensors themselves.
+    None       gather the arguments and run the call on whole tensors. That is slower, and always right.
 
-which reads: give each shard its rows of `x` and all of the other tensors, call `F.linear`, and take the results for the
-rows of a new tensor.
+A rule for `F.linear`, in a file of rules/, could be:
+
+    @rule("linear")
+    def linear(func: Callable, input: TensorSpec, weight: TensorSpec, bias: TensorSpec | None = None) -> Plan:
+        if not isinstance(input, ShardedSpec):
+            return None  # only the weight or the bias is sharded
+        if input.shard_dim == input.ndim - 1:
+            return None  # the features are split, so no shard has a whole sample
+        return OnShards(func, inputs={input: input.placement}, output=input.placement)
+
+Take an `input` of shape (8, 3) whose rows are split over two shards, and a `weight` of shape (5, 3):
+
+    inputs   Each shard gets its own 4 rows of `input`. `weight` and `bias` are not listed, so it gets all of them.
+    func     It is called twice, with shapes (4, 3) and (5, 3), and gives (4, 5) each time.
+    output   The two results are the shards of a new tensor of shape (8, 5), whose rows are split as those of `input`.
+
+When you write a rule:
+
+- `@rule`, from rules/table.py, takes the names of torch's built-in functions and methods, separated by spaces.
+- Give the parameters torch's names, since callers may pass them by keyword. A call that does not fit the rule's
+  signature runs on whole tensors, so leave out the options that you do not handle.
+- Any one tensor may be the sharded one, along any dimension. Return None for the cases that you do not handle.
+- A shard may have no rows. If the function refuses an empty tensor, return None when `partition.fewest` is 0.
+- If the function moves the shard dimension, say where it ends up: `output=Placement(new_dim, input.partition)`.
+- Write no backward pass. Autograd records the work on the shards, and sums the gradients of replicated arguments.
+- Depend on nothing but the arguments. The plan is cached, and used again for every call with the same specs.
+- tests/sharding/test_rules.py runs torch's own samples for the function, and compares with the unsharded result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.mesh import Partition
 
 
 class Placement(NamedTuple):
-    """How a tensor is split over the shards."""
+    """How a tensor is split over the shards: along which dimension, and who owns which rows of it."""
 
     shard_dim: int  # may count from the end in a plan's output
     partition: Partition
@@ -55,13 +83,13 @@ class ShardedSpec(TensorSpec):
 
 
 class Sum(NamedTuple):
-    """As an output: the shards' results are the terms of a replicated tensor."""
+    """An output that is the sum of the shards' results. An all-reduce makes it a replicated tensor."""
 
     partition: Partition
 
 
 class Layout(NamedTuple):
-    """All that a sharded tensor needs beside its shards."""
+    """A placement with the whole tensor's shape and strides, for an output whose shards do not show them."""
 
     shard_dim: int
     partition: Partition
@@ -70,27 +98,27 @@ class Layout(NamedTuple):
 
 
 class Views(NamedTuple):
-    """As an output: the shards' results are views of the first argument. A list stands for a tuple of results."""
+    """An output that shares its memory with the first argument. See Note [Views and writes]."""
 
-    layouts: Layout | list[Layout]
+    layouts: Layout | list[Layout]  # a list, if the function returns a tuple of views
 
 
 class OnShards(NamedTuple):
     """The plan to call a function once for each shard, with the call's own arguments."""
 
-    run: Callable | list[Callable]  # one for all, or one for each local shard
-    inputs: dict[TensorSpec, Placement]  # each shard gets all of a tensor that is not named here
-    output: Placement | Sum | Views | Layout
+    run: TorchFunction | Sequence[TorchFunction]  # one for all, or one for each local shard
+    inputs: dict[TensorSpec, Placement]  # how to split each tensor. Each shard gets all of one that is not listed.
+    output: Placement | Sum | Views | Layout  # how the shards' results make up the call's result
 
 
 class Rewrite(NamedTuple):
     """The plan to call a function once, with the sharded tensors themselves.
 
-    It is for a call that is made of several others, or whose work depends on values. It may return NotImplemented
-    before it has changed anything, and the call then runs whole.
+    It is for a call that is made of several others, or whose work depends on values. The function may return
+    NotImplemented before it has changed anything, and the call then runs on whole tensors.
     """
 
-    run: Callable
+    run: TorchFunction
 
 
 Plan = OnShards | Rewrite | None

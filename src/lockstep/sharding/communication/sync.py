@@ -5,13 +5,13 @@ ranks compare three hashes for each, at once or later, as Note [Known paths] say
 
     op_hash               the calls, numbers and weights that led to the tensor
     backward_order_hash   the order in which collectives were set up for the backward pass
-    (the third)           the states of torch's generators, the CPU's and the GPU's
+    the generators        the states of torch's random generators, the CPU's and the GPU's
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,13 +27,26 @@ class Peers(Protocol):
     rank: int
     size: int
 
-    def all_gather_object(self, topic: str, value: Any = None, where: str = "") -> list[Any]: ...
-    def request(self, kind: str, wanted: Any) -> None: ...
-    def announce(self, kind: tuple, topic: str, where: str, size: int = 0, may_pad: bool = False) -> int: ...
-    def all_gather(self, tensor: Tensor) -> Tensor: ...
-    def broadcast_bytes(self, message: Tensor, source: int) -> None: ...
-    def start_sum(self, tensor: Tensor) -> Callable[[], None]: ...
-    def sum_in_order(self, terms: list[Tensor]) -> Tensor: ...
+    def all_gather_object(self, topic: str, value: T, where: str = "") -> list[T]:
+        """Every rank's value. All must give the same `topic`. `where` is the user's line, for the error."""
+
+    def request(self, kind: str, wanted: object) -> None:
+        """Have all ranks run the handler for `kind` together. See Note [Outside a step]."""
+
+    def announce(self, kind: tuple[Hashable, ...], topic: str, where: str, size: int = 0, may_pad: bool = False) -> int:
+        """See `SyncCheck.announce`."""
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked."""
+
+    def broadcast_bytes(self, message: Tensor, source: int) -> None:
+        """Overwrite a tensor with that of rank `source`."""
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """Start an all-reduce in place. Returns the function that waits for it."""
+
+    def sum_in_order(self, terms: list[Tensor]) -> Tensor:
+        """All ranks' terms, added from the first to the last."""
 
 
 class SyncCheck:
@@ -42,24 +55,24 @@ class SyncCheck:
     def __init__(self, peers: Peers | None, device: torch.device) -> None:
         self._peers = peers
         self._device = device
-        self.is_sealed = False  # a segment is being recorded, in which no value may pass between shards
+        self.is_sealed = False  # no value may pass between shards, since a segment is being recorded for the compiler
         self.reset()
 
     def reset(self) -> None:
         """Call before each batch."""
         self.op_hash = 0
         self._backward_order_hash = 0
-        self.calls = 0
+        self.calls = 0  # on sharded tensors, in this batch
         self.collectives = 0
 
-    def begin_op(self, *marks: int) -> None:
+    def begin_op(self, *hashes: int) -> None:
         """Start the hash of a call, from numbers that identify it and are the same on every rank."""
-        self.op_hash = hash(marks)
+        self.op_hash = hash(hashes)
         self.calls += 1
 
-    def extend_op(self, mark: int) -> None:
-        """Add one more of the call's operands."""
-        self.op_hash = hash((self.op_hash, mark))
+    def extend_op(self, operand_hash: int) -> None:
+        """Add one more operand to the hash of the call."""
+        self.op_hash = hash((self.op_hash, operand_hash))
 
     def hash_of_result(self) -> int:
         """A hash for the call's next result."""
@@ -67,13 +80,13 @@ class SyncCheck:
         return self.op_hash
 
     def note_backward_collective(self) -> int:
-        """Record that this call's backward pass has a collective. Returns the mark that identifies it there."""
+        """Record that this call's backward pass has a collective. Returns the hash that identifies it there."""
         self._backward_order_hash = hash((self._backward_order_hash, self.op_hash))
         return self.op_hash
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """For work in the middle of a call, which must leave that call's hash as it was."""
+        """A context for other work in the middle of a call. Afterwards that call's hash is as it was."""
         op_hash = self.op_hash
         try:
             yield
@@ -82,7 +95,7 @@ class SyncCheck:
 
     @contextmanager
     def sealed(self) -> Iterator[None]:
-        """Meanwhile a collective raises, and afterwards the hashes are as they were."""
+        """A context in which a collective raises. Afterwards the hashes are as they were. See Note [Segments]."""
         before = dict(vars(self))
         self.is_sealed = True
         try:
@@ -94,11 +107,12 @@ class SyncCheck:
         if self.is_sealed:
             raise RuntimeError("A collective cannot be compiled.")
 
-    def announce(self, kind: tuple, line: str = "", size: int = 0, may_pad: bool = False) -> int:
+    def announce(self, kind: tuple[Hashable, ...], line: str = "", size: int = 0, may_pad: bool = False) -> int:
         """Call before a collective. The run stops, with each rank's line, unless all do the same with the same tensor.
 
-        Two collectives of one `kind` and `size` must fit each other. Returns the size to use, which with `may_pad` can
-        be larger.
+        kind, size: must say enough that any two collectives which agree in them can be paired without a hang.
+        may_pad: the caller can send a larger message than it needs.
+        Returns the size to use, which is larger than `size` only with `may_pad`.
         """
         self.check_unsealed()
         assert self._peers is not None
@@ -114,7 +128,9 @@ class SyncCheck:
         return self._peers.all_gather_object(self._digest(), value, line or user_line())
 
     def _digest(self) -> str:
-        return f"{hash((self.op_hash, self._backward_order_hash, *self._generator_states())):x}"
+        """The three hashes as one string."""
+        combined = hash((self.op_hash, self._backward_order_hash, *self._generator_states()))
+        return f"{combined:x}"
 
     def _generator_states(self) -> list[int]:
         states = [zlib.crc32(torch.get_rng_state().numpy().data)]

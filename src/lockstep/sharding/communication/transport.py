@@ -1,10 +1,12 @@
 """Sums and gathers the shards' values, without autograd. collectives.py makes these differentiable.
 
-A rank runs the same few operators for each, however many ranks there are.
+A rank runs the same few operators for each collective, however many ranks there are. A `line` argument is the user's
+line that an error should name.
 """
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -29,7 +31,7 @@ class GatherSpec(NamedTuple):
         return self.partition.mesh
 
     def new_whole(self) -> Tensor:
-        """Memory for the result."""
+        """An empty tensor for the result."""
         like = self.local_shards[0]
         shape = list(like.shape)
         shape[self.shard_dim] = self.partition.length
@@ -40,7 +42,7 @@ class GatherSpec(NamedTuple):
 class _Slot(NamedTuple):
     """Where a rank's rows of one tensor lie in its message. There is room for as many as any rank has."""
 
-    start: int
+    start: int  # in bytes
     dtype: torch.dtype
     shape: torch.Size  # with the shard dimension first
 
@@ -49,8 +51,9 @@ class _Slot(NamedTuple):
         return self.start + self.shape.numel() * self.dtype.itemsize
 
     def within(self, messages: Tensor) -> Tensor:
-        """Of one message, or of a row for each rank."""
-        return messages[..., self.start : self.stop].view(self.dtype).view(*messages.shape[:-1], *self.shape)
+        """This slot as a view of one message, or of a stack with a message for each rank."""
+        elements = messages[..., self.start : self.stop].view(self.dtype)
+        return elements.view(*messages.shape[:-1], *self.shape)
 
 
 @torch.no_grad()
@@ -61,15 +64,16 @@ def all_reduce(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
     terms = [term.to(first.device) for term in terms]
     if mesh.peers is None:
         return reduce(torch.add, terms)
-    if first.is_sparse:
-        by_rank = mesh.sync.all_gather_object(terms, line)
-        return reduce(torch.add, [term.to(first.device) for of_rank in by_rank for term in of_rank])
+    if first.is_sparse:  # the terms differ in size, so they travel as objects
+        all_terms = chain.from_iterable(mesh.sync.all_gather_object(terms, line))
+        return reduce(torch.add, [term.to(first.device) for term in all_terms])
     mesh.sync.announce(("sum", first.dtype, first.is_cpu), line, first.numel())
     if mesh.ordered:
         return mesh.peers.sum_in_order(terms)
     with torch.inference_mode(False):  # the backend's own thread may not write to inference tensors
         result = torch.empty_like(first, memory_format=torch.contiguous_format)
-    wait = mesh.peers.start_sum(result.copy_(reduce(torch.add, terms)))
+    result.copy_(reduce(torch.add, terms))
+    wait = mesh.peers.start_sum(result)
     wait()
     return result
 
@@ -79,7 +83,9 @@ def all_gather_terms(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Ten
     """All shards' terms, stacked. `terms` has a contiguous one for each local shard, and all have one shape."""
     first = terms[0]
     if mesh.peers is None or mesh.peers.size != mesh.shard_count:
-        return all_gather([GatherSpec([term[None] for term in terms], 0, mesh.even(mesh.shard_count))], line)[0]
+        one_row_each = GatherSpec([term[None] for term in terms], 0, mesh.even(mesh.shard_count))
+        return all_gather([one_row_each], line)[0]
+    # Each rank has one shard, so the backend's result needs no rearranging.
     mesh.sync.announce(("terms", first.dtype, first.is_cpu), line, first.numel())
     return mesh.peers.all_gather(first)
 
@@ -89,7 +95,8 @@ def all_gather_numbers(mesh: Mesh, numbers: list[list[int]], device: torch.devic
     mesh.sync.check_unsealed()
     if mesh.peers is None:
         return numbers
-    return all_gather_terms(mesh, torch.tensor(numbers, device=device).unbind()).tolist()
+    terms = torch.tensor(numbers, device=device).unbind()
+    return all_gather_terms(mesh, terms).tolist()
 
 
 @torch.no_grad()
@@ -104,13 +111,13 @@ def all_gather(specs: Sequence[GatherSpec], line: str = "", is_agreed: bool = Fa
         if mesh.peers is None:
             results = [assemble(spec.local_shards, spec) for spec in specs]
         elif len(specs) == 1 and specs[0].partition.owner is not None and not is_agreed:
-            results = [_from_owner(specs[0], line)]
+            results = [_broadcast_from_owner(specs[0], line)]
         else:
-            results = _from_peers(specs, line, is_agreed)
+            results = _all_gather_bytes(specs, line, is_agreed)
     except torch.OutOfMemoryError as error:
         error.add_note(f"The line at {user_line()} needs the whole batch on one device. See docs/performance.md.")
         raise
-    mesh.batch.gathered += sum(each.numel() for each in results)
+    mesh.batch.gathered += sum(result.numel() for result in results)
     return results
 
 
@@ -121,12 +128,13 @@ def assemble(shards: Sequence[Tensor], spec: GatherSpec) -> Tensor:
     if spec.partition.in_order:
         torch._foreach_copy_(whole.split(spec.partition.extents, spec.shard_dim), shards)
         return whole
-    places = spec.partition.table(_places_in_shards, whole.device)
-    return whole.copy_(torch.cat(shards, spec.shard_dim).index_select(spec.shard_dim, places))
+    indices = spec.partition.table(_indices_in_shards, whole.device)
+    end_to_end = torch.cat(shards, spec.shard_dim)
+    return whole.copy_(end_to_end.index_select(spec.shard_dim, indices))
 
 
-def _from_owner(spec: GatherSpec, line: str) -> Tensor:
-    """For a tensor that one shard has all of."""
+def _broadcast_from_owner(spec: GatherSpec, line: str) -> Tensor:
+    """The whole of a tensor that one shard has all of. See Note [Rows that one shard owns]."""
     mesh = spec.mesh
     owner = spec.partition.owner
     assert mesh.peers is not None and owner is not None
@@ -141,39 +149,54 @@ def _from_owner(spec: GatherSpec, line: str) -> Tensor:
     return whole.copy_(slot.within(message))
 
 
-def _from_peers(specs: Sequence[GatherSpec], line: str, is_agreed: bool) -> list[Tensor]:
-    """The tensors travel as bytes, so any dtypes can share a collective."""
+def _all_gather_bytes(specs: Sequence[GatherSpec], line: str, is_agreed: bool) -> list[Tensor]:
+    """Each rank sends one message of bytes with a slot for each tensor, so any dtypes can share a collective."""
     mesh = specs[0].mesh
     assert mesh.peers is not None
     device = specs[0].local_shards[0].device
     slots = []
     size = 0
     for spec in specs:
-        like = spec.local_shards[0].movedim(spec.shard_dim, 0)
-        slots.append(_Slot(size, like.dtype, torch.Size([max(_rows_by_rank(spec.partition)), *like.shape[1:]])))
-        size = _aligned(slots[-1].stop)
+        slot = _slot_for(spec, start=size)
+        slots.append(slot)
+        size = _aligned(slot.stop)
     if not is_agreed:
         size = mesh.sync.announce(("gather", device.type), line, size, may_pad=True)
 
     message = _new_message(size, device)
     for spec, slot in zip(specs, slots, strict=True):
-        start = 0
-        for shard, extent in zip(spec.local_shards, spec.partition.local_extents, strict=True):
-            slot.within(message).narrow(0, start, extent).copy_(shard.movedim(spec.shard_dim, 0))
-            start += extent
+        _pack(spec, slot, message)
     messages = mesh.peers.all_gather(message)
+    return [_unpack(spec, slot, messages, device) for spec, slot in zip(specs, slots, strict=True)]
 
-    results = []
-    for spec, slot in zip(specs, slots, strict=True):
-        rows = slot.within(messages).flatten(0, 1)
-        if not spec.partition.in_order or len(rows) != spec.partition.length:
-            rows = rows.index_select(0, spec.partition.table(_places_in_messages, device))
-        results.append(spec.new_whole().copy_(rows.movedim(0, spec.shard_dim)))
-    return results
+
+def _slot_for(spec: GatherSpec, start: int) -> _Slot:
+    shard = spec.local_shards[0].movedim(spec.shard_dim, 0)
+    most_rows = max(_rows_by_rank(spec.partition))
+    return _Slot(start, shard.dtype, torch.Size([most_rows, *shard.shape[1:]]))
+
+
+def _pack(spec: GatherSpec, slot: _Slot, message: Tensor) -> None:
+    """Copy the local shards into their slot, end to end."""
+    start = 0
+    for shard, extent in zip(spec.local_shards, spec.partition.local_extents, strict=True):
+        slot.within(message).narrow(0, start, extent).copy_(shard.movedim(spec.shard_dim, 0))
+        start += extent
+
+
+def _unpack(spec: GatherSpec, slot: _Slot, messages: Tensor, device: torch.device) -> Tensor:
+    """The whole tensor, from its slot in every rank's message."""
+    rows = slot.within(messages).flatten(0, 1)
+    has_padding = len(rows) != spec.partition.length
+    if has_padding or not spec.partition.in_order:
+        rows = rows.index_select(0, spec.partition.table(_indices_in_messages, device))
+    return spec.new_whole().copy_(rows.movedim(0, spec.shard_dim))
 
 
 def _aligned(size: int) -> int:
-    return max(size + -size % ALIGNMENT, ALIGNMENT)
+    """The size, rounded up to a multiple of `ALIGNMENT` that is not 0."""
+    padding = -size % ALIGNMENT
+    return max(size + padding, ALIGNMENT)
 
 
 def _new_message(size: int, device: torch.device) -> Tensor:
@@ -185,13 +208,14 @@ def _rows_by_rank(partition: Partition) -> list[int]:
     return [sum(partition.extents[shard_ids.start : shard_ids.stop]) for shard_ids in partition.mesh.ids_by_rank]
 
 
-def _places_in_shards(partition: Partition) -> Tensor:
-    """For each row of the whole, its number among the rows of all shards, end to end."""
+def _indices_in_shards(partition: Partition) -> Tensor:
+    """For each row of the whole, its index among the rows of all shards, end to end."""
     return partition.positions().argsort()
 
 
-def _places_in_messages(partition: Partition) -> Tensor:
+def _indices_in_messages(partition: Partition) -> Tensor:
     """The same where each rank's rows are padded to the length of the longest."""
     rows = torch.tensor(_rows_by_rank(partition), device="cpu")
-    is_row = torch.arange(int(rows.max()), device="cpu") < rows[:, None]
-    return is_row.flatten().nonzero()[:, 0][_places_in_shards(partition)]
+    is_real_row = torch.arange(int(rows.max()), device="cpu") < rows[:, None]
+    real_rows = is_real_row.flatten().nonzero()[:, 0]
+    return real_rows[_indices_in_shards(partition)]

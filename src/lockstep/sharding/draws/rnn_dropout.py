@@ -6,22 +6,28 @@ layer by layer, on one device too. A CPU does so by itself.
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lockstep.patches import patch
 from lockstep.sharding.draws.own_draws import thread_count
 
 State = Tensor | Sequence[Tensor]  # an LSTM has two tensors, and the others one
+RnnFunction = Callable[..., tuple[Tensor, ...]]  # returns the output and the last states
 
 NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class Call(NamedTuple):
-    """The arguments of `torch.lstm` and its kin, in either of their two forms."""
+    """The arguments of `torch.lstm` and the other functions in `NAMES`, in either of their two forms.
+
+    padded: (input, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first)
+    packed: (input, batch_sizes, state, weights, has_biases, layers, dropout, train, bidirectional)
+    """
 
     input: Tensor
     batch_sizes: Tensor | None  # of a packed sequence
@@ -36,57 +42,75 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, input: Tensor, *args: object) -> "Call":
-        is_packed = type(args[2]) is not bool
-        return cls._make((input, *args, False) if is_packed else (input, None, *args))
+        is_padded = type(args[2]) is bool  # it is `has_biases`, and not `weights`
+        if is_padded:
+            return cls._make((input, None, *args))
+        return cls._make((input, *args, False))
 
     @property
-    def arguments(self) -> tuple:
-        return (self.input, *self[2:]) if self.batch_sizes is None else self[:-1]
+    def arguments(self) -> tuple[object, ...]:
+        """The arguments in the form that they came in."""
+        if self.batch_sizes is None:
+            return (self.input, *self[2:])
+        return self[:-1]
 
     @property
     def has_dropout(self) -> bool:
         return bool(self.dropout) and self.train and self.layers > 1
 
 
-def layer_by_layer(func: Callable, call: Call) -> tuple[Tensor, ...]:
-    """The output and the last states, as `func` gives them."""
-    x = call.input.transpose(0, 1) if call.batch_first else call.input
-    count = len(call.weights) // call.layers
-    ends = []
-    for at in range(call.layers):
-        if isinstance(call.state, Tensor):
-            state: State = call.state.chunk(call.layers)[at]
-        else:
-            state = [each.chunk(call.layers)[at] for each in call.state]
-        if at:
+def layer_by_layer(func: RnnFunction, call: Call) -> tuple[Tensor, ...]:
+    """The output and the last states, as `func` gives them, from one call of `func` for each layer."""
+    x = call.input
+    if call.batch_first:
+        x = x.transpose(0, 1)
+    last_states = []
+    for layer in range(call.layers):
+        state = _state_of_layer(call, layer)
+        if layer > 0:
             x = _dropout(x, call.dropout)
-        weights = call.weights[at * count : (at + 1) * count]
-        layer = call._replace(input=x, state=state, weights=weights, layers=1, dropout=0.0, batch_first=False)
-        x, *end = func(*layer.arguments)
-        ends.append(end)
-    return x.transpose(0, 1) if call.batch_first else x, *map(torch.cat, zip(*ends, strict=True))
+        weights = _weights_of_layer(call, layer)
+        one_layer = call._replace(input=x, state=state, weights=weights, layers=1, dropout=0.0, batch_first=False)
+        x, *last_state = func(*one_layer.arguments)
+        last_states.append(last_state)
+    if call.batch_first:
+        x = x.transpose(0, 1)
+    return x, *[torch.cat(of_all_layers) for of_all_layers in zip(*last_states, strict=True)]
+
+
+def _state_of_layer(call: Call, layer: int) -> State:
+    if isinstance(call.state, Tensor):
+        return call.state.chunk(call.layers)[layer]
+    return [tensor.chunk(call.layers)[layer] for tensor in call.state]
+
+
+def _weights_of_layer(call: Call, layer: int) -> Sequence[Tensor]:
+    count = len(call.weights) // call.layers
+    return call.weights[layer * count : (layer + 1) * count]
 
 
 def _dropout(x: Tensor, p: float) -> Tensor:
-    """`x` has the time first, and torch draws in that order. A shard can skip to its own part of a large draw only if
-    the samples come first. See Note [A shard's own draws]."""
+    """Dropout on a tensor that has the time first.
+
+    torch draws in the order of memory, and a shard can skip to its own part of a large draw only if the samples come
+    first. See Note [A shard's own draws].
+    """
     if x.is_cuda and x.ndim == 3 and x.numel() > thread_count(x.device):
-        return torch.dropout(x.transpose(0, 1).contiguous(), p, True).transpose(0, 1)
+        samples_first = x.transpose(0, 1).contiguous()
+        return torch.dropout(samples_first, p, True).transpose(0, 1)
     return torch.dropout(x, p, True)
 
 
 @contextmanager
 def in_layers() -> Iterator[None]:
-    """Meanwhile `nn.LSTM` and its kin run so on a GPU. They look their functions up in `torch._VF`."""
-    vars(torch._VF).update({name: partial(_run, getattr(torch, name)) for name in NAMES})
-    try:
-        yield
-    finally:
+    """A context in which `nn.LSTM`, `nn.GRU` and `nn.RNN` with dropout run layer by layer on a GPU."""
+    with ExitStack() as undo:
         for name in NAMES:
-            vars(torch._VF).pop(name, None)
+            patch(torch._VF, name, partial(_run, getattr(torch, name)), undo)  # the modules look them up there
+        yield
 
 
-def _run(func: Callable, input: Tensor, *args: object) -> tuple[Tensor, ...]:
+def _run(func: RnnFunction, input: Tensor, *args: object) -> tuple[Tensor, ...]:
     call = Call.of(input, *args)
     if not (call.has_dropout and input.is_cuda):
         return func(input, *args)
