@@ -12,37 +12,132 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from harness import Job, evaluate, metrics, train
 from PIL import Image
 from subjects import layout
 
 from lockstep.run import cli
+from lockstep_examples.data.digits import Digits
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+
+
+def prose(page):
+    """The page without its blocks of code, in which `#` starts no heading."""
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    found = set()
+    for heading in re.findall(r"^#+ (.+)$", prose(page), re.M):
+        name = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+        anchor = name
+        repeats = 0
+        while anchor in found:
+            repeats += 1
+            anchor = f"{name}-{repeats}"
+        found.add(anchor)
+    return found
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_relative_link_leads_to_a_file_and_a_heading(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def section(page, heading):
+    """The text under a heading of the second level."""
+    _, rest = (DOCS / page).read_text().split(f"\n## {heading}\n")
+    return rest.partition("\n## ")[0]
 
 
 def save_files(guide, folder):
-    files = re.findall(r"as `([^`]+)`[^\n]*\n\n```\w+\n(.*?)```", guide, re.S)
-    assert [Path(name).suffix for name, _ in files] == [".py", ".yaml"]
+    files = re.findall(r"ave this as `([^`]+)`[^\n]*\n\n```\w+\n(.*?)```", guide, re.S)
     for name, content in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
 
 
+def shell(script, folder):
+    """Run it as a user with this environment activated and no GPU, and return what it prints."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=environment, text=True)
+
+
+def follow(guide, folder):
+    """Save the guide's files, run its commands, and return what they print."""
+    save_files(guide, folder)
+    return shell("".join(re.findall(r"```bash\n(.*?)```", guide, re.S)), folder)
+
+
 @pytest.mark.slow
 def test_the_guides_model_learns_predicts_and_agrees_across_strategies(tmp_path):
-    guide = (DOCS / "add-your-own-model.md").read_text()
-    save_files(guide, tmp_path)
-
-    script = "".join(re.findall(r"```bash\n(.*?)```", guide, re.S))
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
+    printed = follow(section("extending.md", "Add a model and data"), tmp_path)
 
     assert "OK: every layout computes what one device does." in printed
     trained, again = (json.loads((tmp_path / "outputs" / name / "metrics.json").read_text()) for name in ("a", "b"))
     assert again["test/accuracy"] == trained["test/accuracy"] > 0.95
     with (tmp_path / "outputs" / "b" / "predictions.csv").open() as file:
         assert len(list(csv.DictReader(file))) == trained["test/samples"] == 300
+
+
+@pytest.mark.slow
+def test_the_guides_callback_sees_whole_batches_under_ddp_and_keeps_its_state_in_a_resume(tmp_path):
+    follow(section("extending.md", "Add a callback"), tmp_path)
+
+    run = tmp_path / "outputs" / "counted"
+    labels = Digits().load()["train"].tensors[1]
+    assert json.loads((run / "labels.json").read_text()) == (2 * labels.bincount()).tolist()
+    assert pd.read_csv(run / "metrics.csv")["train/samples_seen"].dropna().tolist() == [4000, 8000]
+
+
+def weights_of_runs(folder):
+    """The state dict of each run that a Trainer with Lightning's default logger has saved there."""
+    paths = sorted(folder.glob("lightning_logs/version_*/checkpoints/*.ckpt"))
+    return [torch.load(path, weights_only=True)["state_dict"] for path in paths]
+
+
+@pytest.mark.slow
+def test_a_lightning_2_script_gets_one_devices_weights_from_the_strategy_alone(tmp_path):
+    pytest.importorskip("lightning")
+    follow(section("moving-over.md", "From Lightning 2"), tmp_path)
+    shell("sed -i s/devices=2/devices=1/ fit.py && python fit.py", tmp_path)
+
+    on_two, on_one = weights_of_runs(tmp_path)
+    torch.testing.assert_close(on_two, on_one)
+
+
+@pytest.mark.slow
+def test_lightning_cli_gets_one_devices_weights_from_one_setting(tmp_path):
+    pytest.importorskip("lightning")
+    pytest.importorskip("jsonargparse")
+    save_files(section("moving-over.md", "From Lightning 2"), tmp_path)
+    follow(section("moving-over.md", "From LightningCLI"), tmp_path)
+    shell("python main.py fit --config=lightning_logs/version_0/config.yaml --trainer.devices=1", tmp_path)
+
+    from_option, from_file, on_one = weights_of_runs(tmp_path)
+    torch.testing.assert_close(from_option, on_one)
+    torch.testing.assert_close(from_file, on_one)
+
+
+@pytest.mark.slow
+def test_a_lightning_2_projects_classes_learn_under_lockstep_train(tmp_path):
+    pytest.importorskip("lightning")
+    save_files(section("moving-over.md", "From Lightning 2"), tmp_path)
+    follow(section("moving-over.md", "Using `lockstep train` as well"), tmp_path)
+
+    assert metrics(tmp_path / "outputs" / "moved")["val_loss"] < 0.05  # a constant prediction scores 1/8
 
 
 @pytest.mark.slow

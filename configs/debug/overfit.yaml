@@ -1,5 +1,6 @@
 # @package _global_
-# The same three batches again and again: the training loss should fall to almost nothing.
+# The same three batches again and again: the training loss should fall steadily.
+# Label smoothing, augmentation and dropout keep it from reaching 0.
 trainer:
   max_epochs: 50
   overfit_batches: 3
