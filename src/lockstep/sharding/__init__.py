@@ -12,4 +12,4 @@ the same values on every rank). To follow a call such as `torch.relu(x)` on a sh
 
 # Importing these fills the dispatcher's tables.
 from lockstep.sharding import rules  # noqa: F401
-from lockstep.sharding.backward import gradients  # noqa: F401
+from lockstep.sharding.backward import attributes, hook_rules, passes  # noqa: F401

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.patches import patch
 from lockstep.sharding import lifetime
-from lockstep.sharding.backward import gradients
+from lockstep.sharding.backward.routes import node_of
 from lockstep.sharding.costs.work_counter import uncounted
 from lockstep.sharding.tensor import Join, Sharded
 
@@ -71,7 +71,7 @@ def _call_encoder(encoder: nn.TransformerEncoder, *args: object, **kwargs: objec
 
 def _node_of(stock: Callable[[Tensor], Node | None], x: Tensor) -> Node | None:
     if type(x) is Sharded and x.requires_grad:
-        return gradients.node_of(x)
+        return node_of(x)
     return stock(x)
 
 

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lockstep.messages import notice
 from lockstep.sharding.calls import Args, Kwargs, TorchFunction
 from lockstep.sharding.lines import library_line, user_line
-from lockstep.sharding.local_map import boundary
+from lockstep.sharding.local_map.arguments import is_rows
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded, natively
 
@@ -63,7 +63,7 @@ class WorkCounter(TorchFunctionMode):
                 self._origins[x] = Origin(line="")
 
         # per_shard can cut a list with an item for each sample, such as a detector's targets, but not the others.
-        outside_lists = _batch_tensors(data, skip=partial(boundary.is_rows, rows=rows))
+        outside_lists = _batch_tensors(data, skip=partial(is_rows, rows=rows))
         uncut = [x for x in outside_lists if x in self._origins]
         for x in uncut:
             self._origins[x] = Origin(line="", is_uncut=True)
