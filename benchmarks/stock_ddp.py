@@ -27,6 +27,8 @@ class FirstStep(pl.Callback):
 
 
 if __name__ == "__main__":
-    rows = torch.from_numpy(np.loadtxt(files("lockstep") / "sample_data/digits.csv.gz", delimiter=",", dtype=np.uint8))
+    rows = torch.from_numpy(
+        np.loadtxt(files("lockstep_data") / "sample_data/digits.csv.gz", delimiter=",", dtype=np.uint8)
+    )
     loader = DataLoader(TensorDataset(rows[:, :-1] / 255, rows[:, -1].long()), 64, shuffle=True)
     pl.Trainer(strategy="ddp", devices=2, max_steps=1, callbacks=[FirstStep()]).fit(Classifier(), loader)

@@ -233,7 +233,7 @@ def test_a_picture_run_that_was_drawn_by_row_keeps_its_split(tmp_path, monkeypat
     write(tmp_path, "ash", [*range(10)] * 2)
     write(tmp_path, "elm", [*range(10, 20)] * 2)
     with monkeypatch.context() as patch:
-        patch.setattr("lockstep_examples.data.picture_splits._copy_groups", lambda _, keys: np.arange(len(keys)))
+        patch.setattr("lockstep_data.pictures.splits._copy_groups", lambda _, keys: np.arange(len(keys)))
         earlier = ready(ImageFolder(str(tmp_path)))
     assert set(shades(earlier, "train")) & set(shades(earlier, "test"))
     assert ready(ImageFolder(str(tmp_path)), state=earlier.state_dict()).samples == earlier.samples

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torchvision
 from torch import nn
@@ -11,18 +11,27 @@ from lockstep import UsageError, extras
 
 SMALL = "small"
 TIMM = "timm/"
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 # torchvision's googlenet and inception_v3 return several outputs in training. timm's inception_v3 does not.
 TORCHVISION = sorted({*torchvision.models.list_models(torchvision.models)} - {"googlenet", "inception_v3"})
 
 
-def build(name: str, classes: int) -> tuple[nn.Module, Sequence[float], Sequence[float]]:
-    """An untrained network, and the mean and deviation by which its pictures are normalised. Downloads nothing."""
+class Backbone(NamedTuple):
+    """A network, and the mean and standard deviation by which its pictures are normalised."""
+
+    net: nn.Module
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def build(name: str, classes: int) -> Backbone:
+    """Return an untrained network. This downloads nothing."""
     if name == SMALL:
-        return _small(classes), *IMAGENET
+        return Backbone(_small(classes), IMAGENET_MEAN, IMAGENET_STD)
     if name in TORCHVISION:
         preparation = torchvision.models.get_model_weights(name)["DEFAULT"].transforms()
-        return torchvision.models.get_model(name, num_classes=classes), preparation.mean, preparation.std
+        return Backbone(torchvision.models.get_model(name, num_classes=classes), preparation.mean, preparation.std)
     if not name.startswith(TIMM):
         raise _unknown(name, TORCHVISION)
     extras.require("timm", "timm", purpose="A timm backbone")
@@ -31,8 +40,9 @@ def build(name: str, classes: int) -> tuple[nn.Module, Sequence[float], Sequence
     known = [TIMM + each for each in (*timm.list_models(), *timm.list_pretrained())]
     if name not in known:  # timm would also take an address, which a stranger's checkpoint must not choose
         raise _unknown(name, known)
-    net: Any = timm.create_model(name.removeprefix(TIMM), num_classes=classes)
-    return net, net.pretrained_cfg["mean"], net.pretrained_cfg["std"]
+    net = timm.create_model(name.removeprefix(TIMM), num_classes=classes)
+    config = timm.data.resolve_model_data_config(net)
+    return Backbone(net, config["mean"], config["std"])
 
 
 def load_pretrained(net: nn.Module, name: str) -> None:
@@ -50,15 +60,15 @@ def load_pretrained(net: nn.Module, name: str) -> None:
             "Choose another, such as model.backbone=timm/resnet18.a1_in1k, or set model.pretrained=false."
         ) from error
     own = net.state_dict()
-    net.load_state_dict(
-        own | {key: trained[key] for key in own.keys() & trained if trained[key].shape == own[key].shape}
-    )
+    fitting = {key: value for key, value in trained.items() if key in own and value.shape == own[key].shape}
+    net.load_state_dict(own | fitting)
 
 
-def last_layer(net: Any) -> nn.Module:
-    """The layer that gives the logits."""
-    if hasattr(net, "get_classifier"):  # timm's, of which a distilled one has two
-        layers = net.get_classifier()
+def last_layer(net: nn.Module) -> nn.Module:
+    """Return the layer that gives the logits."""
+    get_classifier = getattr(net, "get_classifier", None)
+    if get_classifier is not None:  # timm's, of which a distilled one has two
+        layers = get_classifier()
         return nn.ModuleList(layers) if isinstance(layers, tuple) else layers
     return [layer for layer in net.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
 

@@ -22,7 +22,8 @@ class ClassCounts(Metric):
 
     def update(self, predicted: Tensor, true: Tensor) -> None:
         classes = torch.arange(self.counts.shape[1], device=true.device)
-        is_predicted, is_true = predicted[:, None] == classes, true[:, None] == classes
+        is_predicted = predicted[:, None] == classes
+        is_true = true[:, None] == classes
         self.counts += torch.stack([(is_predicted & is_true).sum(0), is_predicted.sum(0), is_true.sum(0)])
 
     def compute(self) -> Tensor:

@@ -7,7 +7,7 @@ from harness import train
 from scipy.spatial.distance import cdist
 
 from lockstep.run.loading import load
-from lockstep_examples.data.digits import bundled_digits
+from lockstep_data.pictures import bundled_digits
 from lockstep_examples.distances import energy_distance
 from lockstep_examples.models.contrastive import SimCLR
 from lockstep_examples.pictures import embedding

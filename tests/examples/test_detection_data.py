@@ -10,7 +10,7 @@ from torchvision.datasets import VOCDetection
 from torchvision.transforms import v2
 
 from lockstep import UsageError
-from lockstep_examples.data.annotations import read_text
+from lockstep_data.boxes.values import read_text
 from lockstep_examples.data.coco import COCO
 from lockstep_examples.data.scenes import Scenes
 from lockstep_examples.data.voc import VOC

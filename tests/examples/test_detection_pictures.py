@@ -8,7 +8,8 @@ from examples.detection_files import write_picture
 from PIL import ExifTags, Image, ImageColor, ImageOps
 
 from lockstep import UsageError
-from lockstep_examples.data.picture_files import SUFFIXES, Folder, list_files, read_header
+from lockstep_data.pictures import Folder, list_files, read_header
+from lockstep_data.pictures.picture import SUFFIXES
 from lockstep_examples.detection.pictures import (
     PREDICTED,
     TRUE,

@@ -3,7 +3,7 @@ import torch
 from examples.detection_files import write_picture
 
 from lockstep import UsageError
-from lockstep_examples.data import yolo
+from lockstep_data.boxes import yolo
 from lockstep_examples.data.coco import COCO
 from lockstep_examples.data.voc import VOC
 from lockstep_examples.data.yolo import YOLO
@@ -139,7 +139,7 @@ def test_pictures_whose_names_differ_in_letter_case_keep_their_own_labels(tmp_pa
     write_darknet(tmp_path, ["A", "a", "B", "b"])
     (tmp_path / "obj/B.txt").unlink()
     split = YOLO(str(tmp_path)).read_splits()["train"]
-    found = {split.pictures[box[-1]].name: name for box, name in zip(split.boxes, split.names, strict=True)}
+    found = {split.pictures[box[-1]].name: name for box, name in zip(split.rows, split.names, strict=True)}
     assert found == {"obj/A.png": "cat", "obj/a.png": "dog", "obj/b.png": "dog"}
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lockstep import UsageError
 from lockstep.callbacks.mistakes import Mistakes
 from lockstep.run import cli
-from lockstep_examples.data.digits import bundled_digits
+from lockstep_data.pictures import bundled_digits
 from lockstep_examples.models.image_classifier import ImageClassifier
 from lockstep_examples.pictures import confusion_matrix
 

@@ -12,9 +12,8 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from lockstep import UsageError
-from lockstep_examples.data import image_folder
+from lockstep_data.pictures import class_folders, read_header
 from lockstep_examples.data.image_folder import ImageFolder
-from lockstep_examples.data.picture_files import read_header
 
 
 def write(root, *names, grey=0, mode="RGB", size=(12, 9)):
@@ -176,7 +175,7 @@ def test_pictures_outside_a_class_are_counted(tmp_path, capsys):
     ],
 )
 def test_a_folder_that_could_be_misread_is_refused(tmp_path, names, message, monkeypatch):
-    monkeypatch.setattr(image_folder, "MAX_PICTURES", 5)
+    monkeypatch.setattr(class_folders, "MAX_PICTURES", 5)
     with pytest.raises(UsageError, match=message):
         ImageFolder(write(tmp_path, *names)).load()
 

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import UsageError
-from lockstep_examples.data import table_rows, table_sheet
-from lockstep_examples.data.table_cells import Cells
-from lockstep_examples.data.table_file import read_table
-from lockstep_examples.data.table_layout import Wanted
-from lockstep_examples.data.table_numbers import read_amounts
-from lockstep_examples.data.table_totals import note_rows, total_rows
+from lockstep_data.tables import sheet as table_sheet
+from lockstep_data.tables.cells import Cells
+from lockstep_data.tables.files import rows as table_rows
+from lockstep_data.tables.files.layout import Wanted
+from lockstep_data.tables.files.read import read_table
+from lockstep_data.tables.numbers import read_amounts
+from lockstep_data.tables.totals import note_rows, total_rows
 
 CLEAN = "living area,city,price\n1250.5,Köln,-3\n80.25,Zürich,4000\n,Köln,5\n"
 GERMAN = "living area;city;price\n1.250,5;Köln;-3\n80,25;Zürich;4.000\n;Köln;5\n"

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import UsageError
-from lockstep_examples.data import table_sheet
+from lockstep_data.tables import sheet as table_sheet
+from lockstep_data.tables.cells import Cells
+from lockstep_data.tables.files.layout import Wanted
+from lockstep_data.tables.files.read import read_table
 from lockstep_examples.data.table import Table
-from lockstep_examples.data.table_cells import Cells
-from lockstep_examples.data.table_file import read_table
-from lockstep_examples.data.table_layout import Wanted
 
 PLAIN = [f"the soup at table {at} was fine" for at in range(40)]
 ODD = [

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from lockstep import UsageError
-from lockstep_examples.data import table_splits
+from lockstep_data.tables import splits as table_splits
 from lockstep_examples.data.table import Table
 
 MONTHS = [datetime.datetime(2019 + at // 12, at % 12 + 1, 1) for at in range(60)]

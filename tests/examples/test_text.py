@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from xopen import xopen
 
 from lockstep import UsageError
-from lockstep_examples.data import text_file, text_overlap
+from lockstep_data.text import file as text_file
+from lockstep_data.text import overlap as text_overlap
 from lockstep_examples.data.text import PADDING, Text
 from lockstep_examples.models.language_model import LanguageModel
 

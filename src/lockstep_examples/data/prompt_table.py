@@ -1,38 +1,22 @@
 """A table with a column of prompts and a column of their answers."""
 
 import hashlib
-import json
-import random
-from itertools import product
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, Unpack
 
 import numpy as np
-import pyarrow as pa
-from torch import Tensor
 
 from lockstep import UsageError, extras, notice
 from lockstep.seen import SPLITS, fingerprints
 from lockstep.splits import copy_groups
-from lockstep_examples.data.table_cells import Cells
-from lockstep_examples.data.table_columns import require
-from lockstep_examples.data.table_layout import plain_name
-from lockstep_examples.data.table_sheet import TEXT, Sheet
-from lockstep_examples.data.table_source import TableSource
+from lockstep_data.tables import Cells, Sheet, TableOptions, TableSource, order_table, plain_name
 from lockstep_examples.hugging_face.base_model import fetch_architecture, positions_of
-from lockstep_examples.hugging_face.chat import Chat, Example, fetch_tokenizer
-
-ORDERS = 200  # rows of the default data
+from lockstep_examples.hugging_face.chat import AnsweringBatch, Chat, Example, LearningBatch, fetch_tokenizer
 
 
-class Batch(TypedDict):
-    input_ids: Tensor  # each prompt with its answer
-    attention_mask: Tensor
-    labels: Tensor
+class Batch(LearningBatch, AnsweringBatch):
     answer_tokens: int  # how many of the labels count
     shortest_prompt: int  # in tokens
-    prompt_ids: Tensor  # the prompts alone
-    prompt_mask: Tensor
 
 
 class PromptTable(TableSource):
@@ -41,7 +25,13 @@ class PromptTable(TableSource):
     gives = "prompts and answers"
 
     def __init__(
-        self, path: str | None, prompt: str, answer: str, model: str, max_length: int = 512, **kwargs: Any
+        self,
+        path: str | None,
+        prompt: str,
+        answer: str,
+        model: str,
+        max_length: int = 512,
+        **kwargs: Unpack[TableOptions],
     ) -> None:
         super().__init__(path, answer, **kwargs)
         extras.require("lora", "transformers", "peft", purpose="Fine-tuning a language model")
@@ -64,39 +54,35 @@ class PromptTable(TableSource):
         self.tokenizer = state_dict["tokenizer"]
         self.folders = state_dict["folders"]
 
-    def model_args(self) -> dict[str, Any]:
+    def model_args(self) -> dict[str, object]:
         return {"architecture": self.architecture, "tokenizer": self.tokenizer, "folders": self.folders}
 
     def identifiers(self, split: str) -> dict[str, list[str]]:
         return super().identifiers(split) | {"prompt": [self._prompts[row] for row in self.rows[split]]}
 
     def first_texts(self, split: str, count: int) -> tuple[list[str], list[str]]:
-        """The first prompts of a split, and their answers."""
+        """Return the first prompts of a split, and their answers."""
         rows = self.rows[split][:count]
         return [self._prompts[row] for row in rows], [self._answers[row] for row in rows]
 
-    def load_table(self) -> dict[str, Any]:
-        is_new = not self.tokenizer
-        sheet = _orders() if self.path is None else self.read([self.prompt], not is_new, self.prompt)
+    def load_table(self) -> dict[str, list[Example]]:
+        is_new_run = not self.tokenizer
+        if self.path is None:
+            sheet = order_table()
+        else:
+            sheet = self.read([self.prompt], is_trained=not is_new_run, text=self.prompt)
         cells = Cells(sheet, self.missing)
-        self._prompts = self._texts(cells, self.prompt, "data.prompt")
-        if is_new or self.target in sheet.columns:
-            self._answers = self._texts(cells, self.target, "data.answer")
+        self._prompts = self._texts(sheet, self.prompt, "data.prompt")
+        if is_new_run or self.target in sheet.columns:
+            self._answers = self._texts(sheet, self.target, "data.answer")
         else:
             self._answers = [""] * len(self._prompts)
-
-        # Only an empty cell is no answer. "None", "NA" and "-" are texts like any other.
-        answered = np.flatnonzero([bool(answer) for answer in self._answers])
-        for row in answered:
-            if not self._prompts[row]:
-                raise UsageError(
-                    f"In row {sheet.lines[row]} of {self.path}, there is an answer and no '{self.prompt}'. "
-                    "Fill it in, or remove the row."
-                )
+        answered = self._answered_rows(sheet)
         notice(f"Read {len(self._prompts):,} prompts, of which {len(answered):,} have an answer.")
+
         keys = fingerprints(map(plain_name, self._prompts))
         digest = hashlib.sha256(fingerprints(self._prompts + self._answers).tobytes()).hexdigest()
-        if is_new:
+        if is_new_run:
             self.draw_rows(cells, answered, copy_groups(keys[answered]))
             self.architecture = fetch_architecture(self.model)
             self.tokenizer = fetch_tokenizer(self.model)
@@ -109,28 +95,47 @@ class PromptTable(TableSource):
 
         self.chat = Chat(self.tokenizer)
         examples = self._cut(self.chat.encode(self._prompts, self._answers))
-        for name in self.rows.keys() & SPLITS:
-            self.rows[name] = self.rows[name][[len(examples[row].answer) > 0 for row in self.rows[name]]]
-        return {name: [examples[row] for row in rows] for name, rows in self.rows.items()}
+        has_answer = np.array([len(example.answer) > 0 for example in examples])
+        splits = {}
+        for name, rows in self.rows.items():
+            if name in SPLITS:  # a row whose answer was cut away is still predicted
+                self.rows[name] = rows[has_answer[rows]]
+            splits[name] = [examples[row] for row in self.rows[name]]
+        return splits
 
     def collate(self, samples: list[Example]) -> Batch:
-        sizes = {
+        return {
+            **self.chat.for_learning(samples),
+            **self.chat.for_answering(samples),
             "answer_tokens": sum(len(sample.answer) for sample in samples),
             "shortest_prompt": min(len(sample.prompt) for sample in samples),
         }
-        return cast(Batch, self.chat.for_learning(samples) | self.chat.for_answering(samples) | sizes)
 
-    def _texts(self, cells: Cells, name: str, option: str) -> list[str]:
-        require(cells, name, f"{option} names")
-        if name in cells.sheet.nested:
+    def _texts(self, sheet: Sheet, name: str, option: str) -> list[str]:
+        sheet.require(name, f"{option} names")
+        if name in sheet.nested:
             raise UsageError(
-                f"In row {cells.sheet.nested[name]} of {self.path}, '{name}' is a list or an object, and {option} "
+                f"In row {sheet.nested[name]} of {self.path}, '{name}' is a list or an object, and {option} "
                 "needs a text. Give each row one prompt and one answer, as strings; json.dumps makes one of an object."
             )
-        return cells.sheet.columns[name].to_pylist()
+        return sheet.columns[name].to_pylist()
+
+    def _answered_rows(self, sheet: Sheet) -> np.ndarray:
+        """Only an empty cell is no answer. "None", "NA" and "-" are texts like any other."""
+        answered = np.flatnonzero([bool(answer) for answer in self._answers])
+        for row in answered:
+            if not self._prompts[row]:
+                raise UsageError(
+                    f"In row {sheet.lines[row]} of {self.path}, there is an answer and no '{self.prompt}'. "
+                    "Fill it in, or remove the row."
+                )
+        return answered
 
     def _cut(self, examples: list[Example]) -> list[Example]:
-        """An answer that is cut loses the end of its turn too, so the model does not learn to stop there."""
+        """Cut each answer so that its row fits the length limit.
+
+        It loses the end of its turn too, so the model does not learn to stop there.
+        """
         limit = min(self.max_length, positions_of(self.architecture) or self.max_length)
         cut = [Example(prompt, answer[: max(0, limit - len(prompt))]) for prompt, answer in examples]
         before = np.array([len(example.answer) for example in examples])
@@ -145,18 +150,3 @@ class PromptTable(TableSource):
                 f"with nothing left are neither trained on nor scored. {remedy}"
             )
         return cut
-
-
-def _orders() -> Sheet:
-    """Orders in words, to be answered in JSON."""
-    notice("data.path is not set, so the prompts are made-up orders, and the answers the same in JSON.")
-    names = ("Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
-    counts = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "a dozen": 12}
-    items = ("lamp", "mug", "chair", "pencil", "towel", "candle", "plate", "basket", "ladder", "kettle")
-    sentences = ("{name} wants {things}.", "Send {things} to {name}.", "This is {name}. Can I have {things}?")
-    prompts = []
-    answers = []
-    for name, count, item, sentence in random.Random(0).sample(list(product(names, counts, items, sentences)), ORDERS):
-        prompts.append(sentence.format(name=name, things=f"{count} {item}s"))
-        answers.append(json.dumps({"name": name, "item": item, "count": counts[count]}))
-    return Sheet({"prompt": pa.array(prompts, TEXT), "answer": pa.array(answers, TEXT)}, np.arange(ORDERS) + 1, {})

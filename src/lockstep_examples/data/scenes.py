@@ -1,6 +1,6 @@
 """Scenes composed from the bundled digits, so that a detector runs with no data of your own."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lockstep import UsageError
-from lockstep_examples.data.detection import DetectionData, Target
-from lockstep_examples.data.digits import bundled_digits
+from lockstep_data.boxes import Target
+from lockstep_data.pictures import bundled_digits
+from lockstep_examples.data.detection import DetectionData, DetectionOptions
 
-GRID = (2, 3)  # a cell holds at most one digit, so none hides another
+# A scene is a grid. A cell holds at most one digit, so none hides another.
+ROWS = 2
+COLUMNS = 3
 MIN_SIDE = 32
 
 
@@ -26,7 +29,7 @@ class Scenes(DetectionData):
         test_size: int = 40,
         height: int = 240,
         width: int = 320,
-        **kwargs: Any,
+        **kwargs: Unpack[DetectionOptions],
     ) -> None:
         super().__init__(**kwargs)
         if min(height, width) < MIN_SIDE:
@@ -34,20 +37,21 @@ class Scenes(DetectionData):
         self.sizes = {"train": train_size, "val": val_size, "test": test_size}
         self.shape = (height, width)
 
-    def load_labelled(self) -> dict[str, Dataset]:
+    def load_labelled(self) -> dict[str, "SceneSet"]:
         categories = {str(digit): digit for digit in range(10)}
         if self.categories and self.categories != categories:
             raise UsageError("This model was not trained on the digit scenes. Choose data=voc, coco or yolo.")
         self.categories = categories
         digits, values = bundled_digits()
-        pools = self.split(len(digits), 0.1, 0.1)  # no handwriting is in two splits
-        return {
-            name: _SceneSet(digits[rows, 0], values[rows], size, self.shape, seed=(self.split_seed, number))
-            for number, ((name, size), rows) in enumerate(zip(self.sizes.items(), pools, strict=True))
-        }
+        pools = self.split(len(digits), 0.1, 0.1)  # so that no handwriting is in two splits
+        splits = {}
+        for number, (name, size) in enumerate(self.sizes.items()):
+            rows = pools[number]
+            splits[name] = SceneSet(digits[rows, 0], values[rows], size, self.shape, seed=(self.split_seed, number))
+        return splits
 
 
-class _SceneSet(Dataset):
+class SceneSet(Dataset[tuple[Image.Image, Target]]):
     """Composes each scene on demand, from its index and the split's seed."""
 
     def __init__(
@@ -63,20 +67,28 @@ class _SceneSet(Dataset):
         return self.size
 
     def __getitem__(self, index: int) -> tuple[Image.Image, Target]:
-        random = np.random.default_rng([*self.seed, range(self.size)[index]])
+        number = range(self.size)[index]  # raises IndexError past the end
+        random = np.random.default_rng([*self.seed, number])
         height, width = self.shape
-        rows, columns = GRID
-        cell = np.array([width // columns, height // rows])
+        cell = np.array([width // COLUMNS, height // ROWS])
         scene = Image.fromarray(random.integers(0, 100, (3, 4, 3), np.uint8)).resize((width, height))
-        boxes, labels = [], []
-        for place in random.permutation(rows * columns)[: random.integers(2, rows * columns + 1)]:
+        places = random.permutation(ROWS * COLUMNS)
+        count = random.integers(2, ROWS * COLUMNS + 1)
+
+        boxes = []
+        labels = []
+        for place in places[:count]:
             choice = random.integers(len(self.digits))
             side = round(cell.min() * random.uniform(0.5, 1))
             ink = Image.fromarray(self.digits[choice]).resize((side, side), Image.Resampling.BILINEAR)
-            x, y = (cell * (place % columns, place // columns) + random.integers(cell - side + 1)).tolist()
-            scene.paste(tuple(random.integers(160, 256, 3).tolist()), (x, y), ink)
-            boxes.append(np.add(ink.getbbox() or (0, 0, side, side), (x, y, x, y)).tolist())
+            corner = cell * (place % COLUMNS, place // COLUMNS)
+            x, y = (corner + random.integers(cell - side + 1)).tolist()
+            colour = tuple(random.integers(160, 256, 3).tolist())
+            scene.paste(colour, (x, y), ink)
+            left, top, right, bottom = ink.getbbox() or (0, 0, side, side)
+            boxes.append([x + left, y + top, x + right, y + bottom])
             labels.append(self.values[choice] + 1)
+
         unmarked = torch.zeros(len(boxes), dtype=torch.bool)
         return scene, {
             "image_id": index,

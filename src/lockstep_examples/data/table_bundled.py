@@ -1,14 +1,10 @@
 """The small tables that come with Lockstep, and so need no download."""
 
-from pathlib import Path
-
 from torch.utils.data import Dataset
 
-import lockstep
+from lockstep_data import SAMPLE_DATA
+from lockstep_data.tables import Sheet, Wanted, read_table
 from lockstep_examples.data.table import Table
-from lockstep_examples.data.table_file import read_table
-from lockstep_examples.data.table_layout import Wanted
-from lockstep_examples.data.table_sheet import Sheet
 
 
 class BundledTable(Table):
@@ -19,10 +15,10 @@ class BundledTable(Table):
     def read(self, features: list[str], is_trained: bool, text: str | None = None) -> Sheet:
         if self.path is not None:
             return super().read(features, is_trained, text)
-        return read_table(Path(lockstep.__file__).with_name("sample_data") / self.file, Wanted([self.target]))
+        return read_table(SAMPLE_DATA / self.file, Wanted([self.target]))
 
     def load(self) -> dict[str, Dataset]:
         splits = super().load()
         if self.path is None:
-            del splits["predict"]  # with no file of the user's to line up with, predict the test rows
+            del splits["predict"]  # with no file of the user's to line up with, the test rows are predicted
         return splits

@@ -1,7 +1,6 @@
 """COCO's box metrics as a torchmetrics metric. hotcoco does the matching."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lockstep import extras
+from lockstep_data.boxes import Target
+from lockstep_examples.detection.outputs import Prediction
 
 SIZES = ("small", "medium", "large")
 # COCO's rules know no `difficult`, but they ignore a box whose area is in no range, with the ordinary overlap.
@@ -33,24 +34,28 @@ class AveragePrecision(Metric):
         self.add_state("detections", default=[], dist_reduce_fx=None)
         self.add_state("truths", default=[], dist_reduce_fx=None)
 
-    def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
+    def update(self, predictions: Sequence[Prediction], targets: Sequence[Target]) -> None:
         for found, true in zip(predictions, targets, strict=True):
             self.detections.append(torch.column_stack([found["boxes"], found["labels"], found["scores"]]))
-            boxes, labels = true["boxes"], true["labels"]
+            boxes = true["boxes"]
+            labels = true["labels"]
             area = true["area"] if "area" in true else (boxes[:, 2:] - boxes[:, :2]).prod(1)
             if "difficult" in true:
                 area = area.masked_fill(true["difficult"].bool(), IGNORED_AREA)
-            self.truths.append(torch.column_stack([boxes, labels, area, true.get("iscrowd", torch.zeros_like(labels))]))
+            is_crowd = true.get("iscrowd", torch.zeros_like(labels))
+            self.truths.append(torch.column_stack([boxes, labels, area, is_crowd]))
 
     def compute(self) -> dict[str, Tensor]:
         figures = {"map": 0.0, "map_50": 0.0, "map_75": 0.0}  # always there, so that they can be monitored
         if any(len(rows) for rows in self.truths):
-            cells = {name: values[values >= 0] for name, values in self._evaluate().items()}
-            figures |= {name: values.mean() for name, values in cells.items() if values.size}
+            for name, cells in self._evaluate().items():
+                defined = cells[cells >= 0]
+                if defined.size:
+                    figures[name] = defined.mean()
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
 
     def _evaluate(self) -> dict[str, np.ndarray]:
-        """The cells of COCO's tables that each figure averages."""
+        """Return the cells of COCO's tables that each figure averages."""
         import hotcoco
 
         true_images, true = _flatten(self.truths)
@@ -64,7 +69,7 @@ class AveragePrecision(Metric):
             area=true[:, 5],
             iscrowd=true[:, 6] > 0,
         )
-        results = truth.load_res(np.column_stack([found_images, found[:, [0, 1, 2, 3, 5, 4]]]))
+        results = truth.load_res(np.column_stack([found_images, found[:, [0, 1, 2, 3, 5, 4]]]))  # score, then label
         evaluation = hotcoco.COCOeval(truth, results, "bbox")
         evaluation.params.max_dets = self.limits
         evaluation.evaluate()
@@ -84,7 +89,7 @@ class AveragePrecision(Metric):
 
 
 def _flatten(per_image: list[Tensor]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's image number, and all rows with their boxes as x, y, width, height."""
+    """Return each row's image number, and all rows with their boxes as x, y, width, height."""
     rows = torch.cat(per_image).cpu().double().numpy()
     rows[:, 2:4] -= rows[:, :2]
     return np.repeat(np.arange(len(per_image)), [len(part) for part in per_image]), rows

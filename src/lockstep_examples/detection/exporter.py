@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from lockstep.run.exporter import Exporter, Inputs
 
 # Rounding can tip a box over the score's threshold, or change which of two equal rivals is suppressed.
 UNMATCHED_SHARE = 0.05
-MATCH = 1e-4
+MATCH = 1e-4  # the largest gap between two detections that count as the same
 
 
 class Detections(NamedTuple):
@@ -44,8 +44,10 @@ class EachPicture(nn.Module):
         self.detect = detect
 
     def forward(self, pictures: Tensor) -> Detections:
-        places, labels = torch.zeros(0, dtype=torch.long), torch.zeros(0, dtype=torch.long)
-        boxes, scores = torch.zeros(0, 4), torch.zeros(0)
+        places = torch.zeros(0, dtype=torch.long)
+        labels = torch.zeros(0, dtype=torch.long)
+        boxes = torch.zeros(0, 4)
+        scores = torch.zeros(0)
         for at in range(pictures.size(0)):
             own_boxes, own_labels, own_scores = self.detect(pictures[at])
             places = torch.cat([places, torch.ones_like(own_labels) * at])
@@ -64,16 +66,21 @@ class DetectorExporter(Exporter):
         self.free_axes = {"pictures": {2: "height", 3: "width"}}
 
     def inputs_in(self, batch: Any) -> Sequence[Tensor]:
+        """Return the batch's pictures as one tensor, cut to the size of the smallest."""
         images = batch[0]
-        height, width = (min(image.shape[axis] for image in images) for axis in (1, 2))
+        height = min(image.shape[1] for image in images)
+        width = min(image.shape[2] for image in images)
         return [torch.stack([image[:, :height, :width] for image in images])]
 
-    def to_program(self, example: Inputs) -> Any:
+    def to_program(self, example: Inputs) -> NoReturn:
         raise UsageError("torch.export cannot follow torchvision's detectors. Use output=model.onnx.")
 
     def to_onnx(self, example: Inputs) -> bytes:
-        scripted = torch.jit.script(EachPicture(torch.jit.trace(self.detect, example[0][0], check_trace=False)))
-        axes, content = self.axes(example), io.BytesIO()
+        first_picture = example[0][0]
+        traced = torch.jit.trace(self.detect, first_picture, check_trace=False)
+        scripted = torch.jit.script(EachPicture(traced))
+        axes = self.axes(example)
+        content = io.BytesIO()
         torch.onnx.export(
             scripted,
             example,
@@ -88,7 +95,8 @@ class DetectorExporter(Exporter):
 
     def difference(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
         """Each detection is compared with its nearest counterpart, since equal scores come in any order."""
-        own, wanted = Detections(*found.values()), Detections(*expected.values())
+        own = Detections(*found.values())
+        wanted = Detections(*expected.values())
         if not len(own.scores) or not len(wanted.scores):
             notice(
                 "The model finds nothing in some of the pictures, which shows little. Try data.images=DIR.", once=True
@@ -98,8 +106,9 @@ class DetectorExporter(Exporter):
         rows = [torch.column_stack(each._replace(boxes=each.boxes / scale)) for each in (own, wanted)]
         gaps = torch.cdist(rows[0], rows[1], p=torch.inf)
         nearest = torch.cat([gaps.amin(0), gaps.amin(1)])
-        if unmatched := int((nearest > MATCH).sum()):
-            if unmatched > UNMATCHED_SHARE * len(nearest):
-                return float(nearest.max())
+        unmatched = int((nearest > MATCH).sum())
+        if unmatched > UNMATCHED_SHARE * len(nearest):
+            return float(nearest.max())
+        if unmatched:
             notice(f"{unmatched} of the {len(nearest)} detections of the file and the model have no counterpart.")
         return float(nearest[nearest <= MATCH].max())

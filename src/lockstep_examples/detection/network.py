@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -19,6 +19,8 @@ from lockstep_examples.detection.roi_align import RoIAlign
 BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 PYRAMID_LEVELS = 5
 
+Tree = TypeVar("Tree")
+
 
 def build_detector(
     num_classes: int,
@@ -26,9 +28,9 @@ def build_detector(
     backbone: str,
     trainable_layers: int,
     anchor_sizes: Sequence[int],
-    options: dict[str, Any],
+    options: dict[str, object],
 ) -> FasterRCNN:
-    """What `fasterrcnn_resnet50_fpn` builds, on any ResNet. `options` go to torchvision's `FasterRCNN`.
+    """Build what `fasterrcnn_resnet50_fpn` does, on any ResNet. `options` go to torchvision's `FasterRCNN`.
 
     That function freezes BatchNorm only when it downloads weights, so it cannot rebuild a trained model offline.
     """
@@ -40,14 +42,15 @@ def build_detector(
         trainable_layers=trainable_layers if pretrained else 5,
     )
     anchors = AnchorGenerator([(size,) for size in anchor_sizes], [(0.5, 1.0, 2.0)] * PYRAMID_LEVELS)
-    net = FasterRCNN(features, num_classes, rpn_anchor_generator=anchors, **{"box_roi_pool": RoIAlign()} | options)
+    options = {"box_roi_pool": RoIAlign(), **options}
+    net = FasterRCNN(features, num_classes, rpn_anchor_generator=anchors, **options)
     whole_batch.convert(net)
     for part in (net.backbone, net.rpn.head, net.roi_heads.box_predictor):
         part.register_forward_hook(_leave_half_precision)
     return net
 
 
-def _check(backbone: str, trainable_layers: int, anchor_sizes: Sequence[int], options: dict[str, Any]) -> None:
+def _check(backbone: str, trainable_layers: int, anchor_sizes: Sequence[int], options: dict[str, object]) -> None:
     if backbone not in BACKBONES:
         raise UsageError(f"model.backbone={backbone} is unknown. Choose one of {', '.join(BACKBONES)}.")
     if trainable_layers not in range(6):
@@ -55,10 +58,11 @@ def _check(backbone: str, trainable_layers: int, anchor_sizes: Sequence[int], op
     if len(anchor_sizes) != PYRAMID_LEVELS:
         raise UsageError("model.anchor_sizes needs one size for each of five levels, such as [16,32,64,128,256].")
     # torchvision ignores arguments that it does not know.
-    if unknown := options.keys() - inspect.signature(FasterRCNN).parameters.keys():
+    unknown = options.keys() - inspect.signature(FasterRCNN).parameters.keys()
+    if unknown:
         raise UsageError(f"torchvision's FasterRCNN has no argument {min(unknown)}. Check model.options.")
 
 
-def _leave_half_precision(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+def _leave_half_precision(module: nn.Module, inputs: object, outputs: Tree) -> Tree:
     """Anchors and boxes take the dtype of these outputs, and bfloat16 counts in steps of 4 pixels beyond 512."""
     return apply_to_collection(outputs, Tensor, lambda x: x.float() if torch.is_autocast_enabled(x.device.type) else x)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN, FasterRCNN_ResNet50_FPN_Weights
 
 from lockstep import UsageError, extras, notice
-from lockstep.config.starting_weights import by_class_name
 from lockstep.files import check_archive
-from lockstep.run_folder import stored
+from lockstep.run.weights import by_class_name, stored_classes
 
 COCO = FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 HEAD = "roi_heads.box_predictor."
 FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 CHOICES = (
     "The choices are model.weights=coco (torchvision's detector, for resnet50), an ImageNet backbone from the Hugging "
     "Face hub such as model.weights=timm/resnet50.a1_in1k or timm/resnet18.a1_in1k, model.weights=FILE, "
@@ -26,9 +26,11 @@ State = dict[str, Tensor]
 
 
 def load_weights(net: FasterRCNN, source: str, classes: Sequence[str]) -> None:
+    """Load what model.weights names into `net`. A class that the weights have under the same name keeps its own."""
     state, trained_classes = _fetch(source)
-    if "conv1.weight" in state:
-        _load(net.backbone.body, {key: value for key, value in state.items() if not key.startswith("fc.")}, source)
+    if "conv1.weight" in state:  # a ResNet alone
+        without_classifier = {key: value for key, value in state.items() if not key.startswith("fc.")}
+        _load(net.backbone.body, without_classifier, source)
         return
     head = net.roi_heads.box_predictor.state_dict(prefix=HEAD)
     if source == "coco" or Path(source).name == Path(COCO.url).name:
@@ -42,16 +44,17 @@ def load_weights(net: FasterRCNN, source: str, classes: Sequence[str]) -> None:
 
 
 def _fetch(source: str) -> tuple[State, list[str] | None]:
-    """The weights, and the names of their classes if they are from a Lockstep checkpoint."""
+    """Return the weights, and the names of their classes if they are from a Lockstep checkpoint."""
     extras.require("detection", "huggingface_hub", "safetensors", purpose="Loading a detector's weights")
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
     path = Path(source).expanduser()
-    if source != "coco" and path.is_file():
-        return _read(path)
-    if source != "coco" and (path.suffix in FILE_SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
-        raise UsageError(f"model.weights={source} is not a file. {CHOICES}")
+    if source != "coco":
+        if path.is_file():
+            return _read(path)
+        if path.suffix in FILE_SUFFIXES or not HUB_NAME.fullmatch(source):
+            raise UsageError(f"model.weights={source} is not a file. {CHOICES}")
     try:
         if source == "coco":
             return dict(COCO.get_state_dict(check_hash=True, weights_only=True)), None
@@ -69,7 +72,7 @@ def _read(path: Path) -> tuple[State, list[str] | None]:
             return load_file(path), None
         saved = torch.load(path, "cpu", weights_only=True)
         state = saved.get("state_dict", saved.get("model", saved))
-        return {key.removeprefix("net."): value for key, value in state.items()}, stored.classes(saved)
+        return {key.removeprefix("net."): value for key, value in state.items()}, stored_classes(saved)
     except Exception as error:  # a damaged pickle can raise anything
         raise UsageError(
             f"{path} is damaged, or holds more than tensors. Save it with torch.save(model.state_dict(), FILE)."
@@ -92,7 +95,7 @@ def _without_epsilon(state: State, epsilon: float) -> State:
 
 
 def _coco_head(state: State, head: State, classes: Sequence[str]) -> State:
-    """A new last layer, in which classes that COCO has under the same name keep what they learnt."""
+    """Return a new last layer, in which classes that COCO has under the same name keep what they learnt."""
     known = {name.lower(): row for row, name in enumerate(COCO.meta["categories"])}
     rows = {label: known[name.lower()] for label, name in enumerate(classes) if name.lower() in known}
     if rows:

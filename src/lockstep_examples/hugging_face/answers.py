@@ -7,6 +7,7 @@ from typing import Any
 from lockstep import notice
 from lockstep.files import write_atomically
 from lockstep.lightning_api import pl
+from lockstep_examples.data.prompt_table import PromptTable
 
 WIDTH = 100  # of a text in the terminal
 
@@ -19,7 +20,13 @@ class SampleAnswers(pl.Callback):
         self.rows = rows
 
     def on_validation_batch_end(
-        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         # Not at the end, when weight averaging has already taken away the weights that were scored.
         if batch_idx == 0 and self.rows > 0 and not trainer.sanity_checking:
@@ -27,8 +34,10 @@ class SampleAnswers(pl.Callback):
 
     on_test_batch_end = on_validation_batch_end
 
-    def _write(self, trainer: Any, model: Any, split: str) -> None:
-        prompts, targets = trainer.datamodule.first_texts(split, self.rows)
+    def _write(self, trainer: pl.Trainer, model: Any, split: str) -> None:
+        """`model` has the method `answer`, as LoRA does."""
+        data: PromptTable = trainer.datamodule  # type: ignore[attr-defined]  # Lightning sets it when a run starts
+        prompts, targets = data.first_texts(split, self.rows)
         with trainer.precision_plugin.forward_context():
             answers = model.answer(prompts)  # on all ranks: each may hold some weights
         if not trainer.is_global_zero:
@@ -37,11 +46,14 @@ class SampleAnswers(pl.Callback):
             {"Prompt": prompt, "Answer": answer, "Target": target}
             for prompt, answer, target in zip(prompts, answers, targets, strict=True)
         ]
-        paragraphs = ["".join(f"{label}: {text}\n" for label, text in sample.items()) for sample in samples]
         path = self.dirpath / f"{split}_answers.txt"
-        write_atomically(path, "\n".join(paragraphs))
+        write_atomically(path, "\n".join(map(_paragraph, samples)))
         if split == "val":
             notice(f"Each validation writes {len(samples)} answers to {path}.", once=True)
         else:
             lines = [f"  {label}: {textwrap.shorten(text, WIDTH)}" for label, text in samples[0].items()]
             notice("\n".join([f"The first answer in {path.name}:", *lines]))
+
+
+def _paragraph(sample: dict[str, str]) -> str:
+    return "".join(f"{label}: {text}\n" for label, text in sample.items())

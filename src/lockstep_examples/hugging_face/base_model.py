@@ -29,7 +29,7 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' progress bars and reports. What goes wrong is raised all the same."""
+    """Silence transformers' progress bars and reports. What goes wrong is raised all the same."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -45,7 +45,7 @@ def quietly() -> Iterator[None]:
 
 
 def fetch_architecture(name: str) -> str:
-    """The config of a model on the hub or in a folder, as JSON."""
+    """Return the config of a model on the hub or in a folder, as JSON."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 
     try:
@@ -62,8 +62,10 @@ def fetch_architecture(name: str) -> str:
 
 
 def located(name: str, folders: Mapping[str, str]) -> str:
-    """The folder that `name` meant when the run began, if that is still there. The working directory may be another."""
-    return folders[name] if name in folders and Path(folders[name]).is_dir() else name
+    """Return the folder that `name` meant when the run began, if it is still there, from any working directory."""
+    if name in folders and Path(folders[name]).is_dir():
+        return folders[name]
+    return name
 
 
 def config_of(architecture: str) -> "PreTrainedConfig":
@@ -72,17 +74,17 @@ def config_of(architecture: str) -> "PreTrainedConfig":
     return AutoConfig.for_model(**json.loads(architecture, object_hook=_without_unsafe_keys))
 
 
-def _without_unsafe_keys(section: dict[str, Any]) -> dict[str, Any]:
+def _without_unsafe_keys(section: dict[str, object]) -> dict[str, object]:
     return {key: value for key, value in section.items() if key not in _UNSAFE_KEYS and "implementation" not in key}
 
 
 def positions_of(architecture: str) -> int | None:
-    """The most tokens that the model takes, if it has a limit."""
+    """Return the most tokens that the model takes, if it has a limit."""
     return getattr(config_of(architecture).get_text_config(), "max_position_embeddings", None)
 
 
 def build(architecture: str, dtype: torch.dtype) -> "PreTrainedModel":
-    """The layers, with weights that hold no values yet. Drawing a large model's at random would take minutes."""
+    """Build the layers with uninitialised weights. Drawing a large model's at random would take minutes."""
     from transformers import AutoModelForCausalLM
     from transformers.initialization import no_init_weights
 
@@ -148,7 +150,7 @@ def fill(net: "PeftModel", name: str, architecture: str) -> None:
             f"Cannot get the weights of {name} ({cause_of(error)}). If that model has moved, give its place as "
             "model.name. If its model.safetensors is damaged, copy or download that file again."
         ) from error
-    pretrained, found = loaded
-    if found["missing_keys"]:  # transformers has drawn these at random
-        raise UsageError(f"The weights in {name} lack {min(found['missing_keys'])}. {CHOOSE_A_MODEL}")
+    pretrained, report = loaded
+    if report["missing_keys"]:  # transformers has drawn these at random
+        raise UsageError(f"The weights in {name} lack {min(report['missing_keys'])}. {CHOOSE_A_MODEL}")
     set_base_model_state_dict(net, pretrained.state_dict())

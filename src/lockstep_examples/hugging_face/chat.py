@@ -6,7 +6,7 @@ import lzma
 import re
 from collections.abc import Sequence
 from datetime import date
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -36,8 +36,19 @@ class Example(NamedTuple):
     answer: np.ndarray  # with the token that ends the turn; empty if the row has no answer
 
 
+class LearningBatch(TypedDict):
+    input_ids: Tensor  # each prompt with its answer
+    attention_mask: Tensor
+    labels: Tensor
+
+
+class AnsweringBatch(TypedDict):
+    prompt_ids: Tensor  # the prompts alone
+    prompt_mask: Tensor
+
+
 def fetch_tokenizer(name: str) -> str:
-    """The tokenizer of a model on the hub or in a folder, packed into the text that `Chat` takes."""
+    """Return the tokenizer of a model on the hub or in a folder, packed into the text that `Chat` takes."""
     from transformers import AutoTokenizer
 
     advice = "Save the tokenizer into the model's folder too, with tokenizer.save_pretrained(FOLDER)."
@@ -68,8 +79,11 @@ def fetch_tokenizer(name: str) -> str:
 
 
 class Chat:
-    """A tokenizer and its template. `packed` may be a stranger's: it names no class and no file, and transformers
-    renders the template in Jinja's sandbox."""
+    """A tokenizer and its chat template.
+
+    `packed` may come from a stranger's checkpoint. It names no class and no file, and transformers renders the
+    template in Jinja's sandbox.
+    """
 
     def __init__(self, packed: str) -> None:
         from tokenizers import Tokenizer
@@ -96,11 +110,11 @@ class Chat:
         self._before_answer = before.removeprefix(opening) if before.startswith(opening) else ""
         markers = [at for at, token in backend.get_added_tokens_decoder().items() if token.special]
         closing = [token for token in self._tokens([after])[0].tolist() if token in markers]
-        # The first one ends a turn.
+        # The tokens at which an answer ends. The first of them ends a turn in training.
         self.end_ids: list[int] = list(dict.fromkeys([*closing[:1], self.tokenizer.eos_token_id]))
 
     def encode(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Example]:
-        """A prompt gets the tokens that it has when the model is asked, whatever answer follows."""
+        """Tokenize pairs. A prompt gets the tokens that it has when the model is asked, whatever answer follows."""
         openings = [self._render(prompt) for prompt in prompts]
         rests = [self._before_answer + answer for answer in answers]
         wholes = self._tokens([opening + rest for opening, rest in zip(openings, rests, strict=True)])
@@ -116,8 +130,8 @@ class Chat:
             examples.append(Example(prompt, tokens.astype(np.int32)))
         return examples
 
-    def for_learning(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        """Each prompt with its answer, padded at the end. Only the answer has labels."""
+    def for_learning(self, examples: Sequence[Example]) -> LearningBatch:
+        """Return each prompt with its answer, padded at the end. Only the answer has labels."""
         rows = [np.concatenate(example) for example in examples]
         labels = [np.concatenate([np.full_like(prompt, IGNORED), answer]) for prompt, answer in examples]
         return {
@@ -126,8 +140,8 @@ class Chat:
             "labels": _padded(labels, IGNORED, "right"),
         }
 
-    def for_answering(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        """The prompts alone, padded at the start, so that all answers begin in one column."""
+    def for_answering(self, examples: Sequence[Example]) -> AnsweringBatch:
+        """Return the prompts alone, padded at the start, so that all answers begin in one column."""
         rows = [example.prompt for example in examples]
         return {
             "prompt_ids": _padded(rows, self.pad_id, "left"),
@@ -135,7 +149,7 @@ class Chat:
         }
 
     def decode(self, generated: Tensor) -> list[str]:
-        """Each row's text, up to the end of its turn."""
+        """Return each row's text, up to the end of its turn."""
         texts = []
         for row in generated.tolist():
             end = next((at for at, token in enumerate(row) if token in self.end_ids), len(row))
@@ -157,7 +171,7 @@ class Chat:
         return str(text)
 
     def _tokens(self, texts: list[str]) -> list[np.ndarray]:
-        """The template has written the special tokens already."""
+        """Tokenize without adding special tokens, since the template has written them already."""
         rows = []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             part = texts[start : start + _TEXTS_AT_ONCE]

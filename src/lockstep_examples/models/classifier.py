@@ -1,13 +1,11 @@
 """A 784-128-10 perceptron that tells digits apart."""
 
-from typing import Any
-
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAccuracy
 
 from lockstep_examples.class_scores import ScoredByClass
-from lockstep_examples.pictures import wrong_pictures
+from lockstep_examples.pictures.mistakes import Mistake, wrong_pictures
 
 
 class Classifier(ScoredByClass):
@@ -39,7 +37,7 @@ class Classifier(ScoredByClass):
         confidence = logits.softmax(1).amax(1)
         return {"image": pictures, "prediction": logits.argmax(1), "target": labels, "confidence": confidence}
 
-    def mistakes(self, batch: list[Tensor], outputs: dict[str, Tensor]) -> list[Any]:
+    def mistakes(self, batch: list[Tensor], outputs: dict[str, Tensor]) -> list[Mistake]:
         return wrong_pictures(batch[0], outputs, self.classes)
 
     def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:

@@ -15,7 +15,8 @@ class SimCLR(lockstep.Module):
 
     def __init__(self, channels: int = 16, features: int = 256, temperature: float = 0.5, jitter: float = 0.15) -> None:
         super().__init__()
-        self.temperature, self.jitter = temperature, jitter
+        self.temperature = temperature
+        self.jitter = jitter
         self.encoder = nn.Sequential()
         for before, after in ((1, channels), (channels, 2 * channels), (2 * channels, 4 * channels)):
             self.encoder.extend([nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()])
@@ -31,14 +32,16 @@ class SimCLR(lockstep.Module):
     def view(self, pictures: Tensor) -> Tensor:
         """Turn, stretch, shear and shift each picture at random."""
         identity = torch.eye(2, 3, dtype=pictures.dtype, device=pictures.device).repeat(len(pictures), 1, 1)
-        grid = affine_grid(identity + self.jitter * lockstep.randn_like(identity), [*pictures.shape], False)
+        distortion = identity + self.jitter * lockstep.randn_like(identity)
+        grid = affine_grid(distortion, list(pictures.shape), align_corners=False)
         return grid_sample(pictures, grid, align_corners=False)
 
     def contrastive_loss(self, first: Tensor, second: Tensor) -> Tensor:
         """NT-Xent. Takes the two views' projections, with a row for each picture."""
         views = normalize(torch.cat([first, second]))
         similarity = (views @ views.T / self.temperature).fill_diagonal_(-torch.inf)
-        return cross_entropy(similarity, torch.arange(len(views), device=views.device).roll(len(first)))
+        other_view = torch.arange(len(views), device=views.device).roll(len(first))
+        return cross_entropy(similarity, other_view)
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         pictures, labels = batch

@@ -9,6 +9,8 @@ import lockstep
 
 
 class Denoiser(lockstep.Module):
+    """Takes noisy pictures of 1×28×28, and gives clean ones. The steps add the noise, of strength `sigma`."""
+
     takes = "28×28 digits"
 
     def __init__(self, channels: int = 16, sigma: float = 0.2) -> None:

@@ -15,10 +15,8 @@ class Block(nn.Module):
 
     def __init__(self, channels: int, steps: int) -> None:
         super().__init__()
-        self.first, self.second = (
-            nn.Sequential(nn.GroupNorm(4, channels), nn.SiLU(), nn.Conv2d(channels, channels, 3, padding=1))
-            for _ in range(2)
-        )
+        self.first = nn.Sequential(nn.GroupNorm(4, channels), nn.SiLU(), nn.Conv2d(channels, channels, 3, padding=1))
+        self.second = nn.Sequential(nn.GroupNorm(4, channels), nn.SiLU(), nn.Conv2d(channels, channels, 3, padding=1))
         self.step = nn.Embedding(steps, channels)
         nn.init.zeros_(self.step.weight)
 
@@ -39,33 +37,37 @@ class Diffusion(lockstep.Module):
         super().__init__()
         if channels < 4 or channels % 4 or steps < 1:
             raise lockstep.UsageError("model.channels must be a multiple of 4, and model.steps at least 1.")
-        self.steps, wide = steps, 2 * channels
-        self.to_14, self.to_7 = nn.Conv2d(1, channels, 4, 2, 1), nn.Conv2d(channels, wide, 4, 2, 1)
+        self.steps = steps
+        wide = 2 * channels
+        self.to_14 = nn.Conv2d(1, channels, 4, 2, 1)  # from 28×28 to 14×14
+        self.to_7 = nn.Conv2d(channels, wide, 4, 2, 1)
         self.blocks = nn.ModuleList(Block(width, steps) for width in (channels, wide, wide, channels))
-        self.from_7, self.from_14 = nn.ConvTranspose2d(wide, channels, 2, 2), nn.ConvTranspose2d(channels, 8, 2, 2)
+        self.from_7 = nn.ConvTranspose2d(wide, channels, 2, 2)
+        self.from_14 = nn.ConvTranspose2d(channels, 8, 2, 2)
         self.out = nn.Conv2d(8 + 1, 1, 3, padding=1)
         # The share of the variance that is still the picture's, after each step.
-        self.register_buffer(
-            "signal", (torch.arange(1, steps + 1) / steps * math.pi / 2).cos().square().clamp(min=1e-4)
-        )
+        angles = torch.arange(1, steps + 1) / steps * math.pi / 2
+        self.register_buffer("signal", angles.cos().square().clamp(min=1e-4))
         self.example_input_array = torch.zeros(2, 1, 28, 28), torch.tensor([0, steps - 1])
 
     def forward(self, noisy: Tensor, step: Tensor) -> Tensor:
         fine = self.blocks[0](self.to_14(noisy), step)
-        coarse = self.blocks[2](self.blocks[1](self.to_7(fine), step), step)
+        coarse = self.blocks[1](self.to_7(fine), step)
+        coarse = self.blocks[2](coarse, step)
         fine = self.blocks[3](fine + self.from_7(coarse), step)
         return self.out(torch.cat([silu(self.from_14(fine)), noisy], dim=1))
 
     def loss(self, pictures: Tensor) -> Tensor:
         clean = 2 * pictures - 1
-        step, noise = torch.randint(self.steps, (len(clean),), device=clean.device), torch.randn_like(clean)
+        step = torch.randint(self.steps, (len(clean),), device=clean.device)
+        noise = torch.randn_like(clean)
         signal = self.signal[step][:, None, None, None]
         noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise
         return mse_loss(self(noisy, step), signal.sqrt() * noise - (1 - signal).sqrt() * clean)
 
     @torch.no_grad()
     def sample(self, noise: Tensor) -> Tensor:
-        """Pictures from 0 to 1, made from standard normal noise of their shape."""
+        """Return pictures from 0 to 1, made from standard normal noise of their shape."""
         x = noise
         for step in reversed(range(self.steps)):
             now = self.signal[step]

@@ -1,7 +1,7 @@
 """Faster R-CNN, scored by COCO's average precision."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from PIL.Image import Image
@@ -9,13 +9,19 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 import lockstep
+from lockstep_data.boxes import Target
 from lockstep_examples.detection.average_precision import AveragePrecision
 from lockstep_examples.detection.exporter import DetectorExporter
 from lockstep_examples.detection.network import build_detector
-from lockstep_examples.detection.pictures import draw_detections, wrong_pictures
+from lockstep_examples.detection.outputs import CocoResult, Outputs, Prediction
+from lockstep_examples.detection.overlays import box_overlays
+from lockstep_examples.detection.pictures import Mistake, draw_detections, wrong_pictures
 from lockstep_examples.detection.weights import load_weights
 
-Batch = tuple[list[Tensor], list[dict[str, Any]]]
+if TYPE_CHECKING:
+    import wandb
+
+Batch = tuple[list[Tensor], list[Target]]
 
 
 class FasterRCNN(lockstep.Module):
@@ -33,7 +39,7 @@ class FasterRCNN(lockstep.Module):
         anchor_sizes: Sequence[int] = (32, 64, 128, 256, 512),
         min_size: int | Sequence[int] = 800,
         max_size: int = 1333,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__()
         self.classes = list(classes)
@@ -48,13 +54,14 @@ class FasterRCNN(lockstep.Module):
             load_weights(self.net, self.weights, self.classes)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        losses = self.net(*batch)
+        images, targets = batch
+        losses = self.net(images, targets)
         loss = torch.stack(list(losses.values())).sum()
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch[0]))
-        self.log_dict({f"train/{name}": part for name, part in losses.items()}, batch_size=len(batch[0]))
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(images))
+        self.log_dict({f"train/{name}": part for name, part in losses.items()}, batch_size=len(images))
         return loss
 
-    def evaluation_step(self, batch: Batch, stage: str) -> dict[str, list[Any]]:
+    def evaluation_step(self, batch: Batch, stage: str) -> Outputs:
         # There is no validation loss: torchvision computes losses in train mode only, which would update BatchNorm.
         images, targets = batch
         predictions = self.net(images)
@@ -67,16 +74,19 @@ class FasterRCNN(lockstep.Module):
     def on_test_epoch_end(self) -> None:
         self._log_average_precision("test")
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> list[list[dict[str, Any]]]:
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[list[CocoResult]]:
         images, targets = batch
         return [self._coco_results(found, target) for found, target in zip(self.net(images), targets, strict=True)]
 
-    def draw_predictions(self, batch: Batch, predictions: list[list[dict[str, Any]]]) -> dict[str, Image]:
+    def draw_predictions(self, batch: Batch, predictions: list[list[CocoResult]]) -> dict[str, Image]:
         rows = zip(*batch, predictions, strict=True)
         return {target["file_name"]: draw_detections(image, results) for image, target, results in rows}
 
-    def mistakes(self, batch: Batch, outputs: dict[str, list[Any]]) -> list[Any]:
+    def mistakes(self, batch: Batch, outputs: Outputs) -> list[Mistake]:
         return wrong_pictures(outputs, self.classes)
+
+    def wandb_media(self, outputs: Outputs) -> dict[str, list["wandb.Image"]]:
+        return {"detections": box_overlays(outputs, self.classes)}
 
     def exporter(self) -> DetectorExporter:
         return DetectorExporter(self.net)
@@ -87,7 +97,7 @@ class FasterRCNN(lockstep.Module):
                 self.log(f"{stage}/{name}", value, prog_bar=name == "map")
         self.average_precision.reset()
 
-    def _coco_results(self, found: dict[str, Tensor], target: dict[str, Any]) -> list[dict[str, Any]]:
+    def _coco_results(self, found: Prediction, target: Target) -> list[CocoResult]:
         boxes = box_convert(found["boxes"], "xyxy", "xywh").tolist()
         return [
             {

@@ -1,7 +1,7 @@
 """A classifier for your own pictures, on any backbone of torchvision or timm."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 import lockstep
 from lockstep_examples import backbones
 from lockstep_examples.class_scores import ScoredByClass
-from lockstep_examples.pictures import wrong_pictures
+from lockstep_examples.pictures.mistakes import Mistake, wrong_pictures
 
 
 class ImageClassifier(ScoredByClass):
@@ -43,13 +43,17 @@ class ImageClassifier(ScoredByClass):
             )
         if class_weights not in (None, "balanced") or not isinstance(freeze, bool):
             raise lockstep.UsageError("model.class_weights must be balanced or null, and model.freeze true or false.")
-        self.size, self.backbone, self.pretrained = size, str(backbone), pretrained
+        self.size = size
+        self.backbone = str(backbone)
+        self.pretrained = pretrained
         self.label_smoothing = label_smoothing
         alphas = {v2.MixUp: mixup, v2.CutMix: cutmix}
         self.mixers = [mixer(alpha=float(alpha), num_classes=len(classes)) for mixer, alpha in alphas.items() if alpha]
-        # As scikit-learn's "balanced": each class weighs the same in all, and the mean over the samples is 1.
-        counts = torch.tensor(class_counts).clamp(min=1)
-        weights = counts.sum() / (len(classes) * counts) if class_weights and len(counts) else None
+        weights = None
+        if class_weights and len(class_counts):
+            # As scikit-learn's "balanced": each class weighs the same in all, and the mean over the samples is 1.
+            counts = torch.tensor(class_counts).clamp(min=1)
+            weights = counts.sum() / (len(classes) * counts)
         self.register_buffer("class_weights", weights, persistent=False)
         self.net, mean, std = backbones.build(self.backbone, len(classes))
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
@@ -65,7 +69,8 @@ class ImageClassifier(ScoredByClass):
         """Frozen parts stay in eval mode, or BatchNorm would go on changing their statistics."""
         super().train(mode)
         for part in self.net.modules():
-            if (weights := list(part.parameters())) and not any(weight.requires_grad for weight in weights):
+            weights = list(part.parameters())
+            if weights and not any(weight.requires_grad for weight in weights):
                 part.eval()
         return self
 
@@ -79,7 +84,8 @@ class ImageClassifier(ScoredByClass):
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         pictures, labels = batch
         if self.mixers:
-            pictures, labels = self.mixers[int(torch.randint(len(self.mixers), ()))](pictures, labels)
+            mix = self.mixers[int(torch.randint(len(self.mixers), ()))]
+            pictures, labels = mix(pictures, labels)
             labels = labels.to(pictures.dtype)  # each class's share of the picture
         logits = self(pictures)
         # The plain mean, since torch's weighted one would undo the weights within each small batch.
@@ -97,10 +103,10 @@ class ImageClassifier(ScoredByClass):
         self.log(f"{stage}/accuracy", self.accuracy, prog_bar=True)
         return {"prediction": logits.argmax(1), "target": labels, "confidence": logits.softmax(1).amax(1)}
 
-    def mistakes(self, batch: list[Tensor], outputs: dict[str, Tensor]) -> list[Any]:
+    def mistakes(self, batch: list[Tensor], outputs: dict[str, Tensor]) -> list[Mistake]:
         return wrong_pictures(batch[0], outputs, self.classes)
 
-    def predict_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Any]:
+    def predict_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Tensor | list[str]]:
         confidence, labels = self(batch[0]).softmax(1).max(1)
         return {"prediction": labels, "label": [self.classes[at] for at in labels.tolist()], "confidence": confidence}
 

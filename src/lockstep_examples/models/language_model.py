@@ -1,7 +1,7 @@
 """A small transformer that predicts each byte of a text from the bytes before it."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +20,20 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv, self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), nn.Linear(width, width)
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        place, head = (torch.arange(size, device=x.device) for size in (x.shape[1], self.heads))
-        ahead = place - place[:, None]
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # batch, head, place, width
+        place = torch.arange(x.shape[1], device=x.device)
+        head = torch.arange(self.heads, device=x.device)
+        ahead = place - place[:, None]  # how far each key is after each query
         bias = (ahead * 2 * 0.5 ** head[None, :, None, None]).masked_fill(ahead > 0, -math.inf)
-        x = x + self.out(scaled_dot_product_attention(q, k, v, bias.to(q.dtype)).transpose(1, 2).flatten(2))
+        attended = scaled_dot_product_attention(q, k, v, bias.to(q.dtype))
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
@@ -50,7 +53,8 @@ class LanguageModel(lockstep.Module):
         self.bits_per_byte = MeanMetric(nan_strategy=math.nan).set_dtype(torch.float64)
 
     def forward(self, text: Tensor) -> Tensor:
-        return self.net(pad(text[:, :-1].clamp(min=0), (1, 0), value=START))
+        previous = pad(text[:, :-1].clamp(min=0), (1, 0), value=START)  # the clamp makes the padding a valid byte
+        return self.net(previous)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         loss = cross_entropy(self(batch).flatten(0, 1), batch.flatten(), ignore_index=PADDING)
@@ -61,11 +65,11 @@ class LanguageModel(lockstep.Module):
         self.bits_per_byte.update(self.score(batch), weight=(batch != PADDING).sum(1))
         self.log(f"{stage}/bits_per_byte", self.bits_per_byte, prog_bar=True)
 
-    def predict_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
+    def predict_step(self, batch: Tensor, batch_idx: int) -> dict[str, Tensor | list[str]]:
         texts = [bytes(row[row != PADDING].tolist()).decode(errors="replace") for row in batch.cpu()]
         return {"bits_per_byte": self.score(batch), "text": texts}
 
     def score(self, text: Tensor) -> Tensor:
-        """Each row's bits per byte."""
+        """Return each row's bits per byte."""
         nats = cross_entropy(self(text).flatten(0, 1), text.flatten(), ignore_index=PADDING, reduction="none")
         return nats.view_as(text).sum(1) / (text != PADDING).sum(1) / math.log(2)

@@ -80,12 +80,12 @@ class LoRA(lockstep.Module):
         return LoraExporter(self.net, self.chat, self.name, self.architecture)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, last: int = 0) -> Tensor:
-        """The logits of the `last` columns, or with 0 of all."""
+        """Return the logits of the `last` columns, or with 0 of all."""
         output = self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, logits_to_keep=last)
         return output.logits[:, -last:]  # a few architectures compute them all
 
     def loss(self, batch: Batch) -> Tensor:
-        """The mean over the tokens of the batch's answers."""
+        """Return the mean loss over the tokens of the batch's answers."""
         # Logits are a step's largest tensor, so there are none for the columns before the first answer.
         next_tokens = pad(batch["labels"][:, batch["shortest_prompt"] :], (0, 1), value=IGNORED)
         logits = self(batch["input_ids"], batch["attention_mask"], last=next_tokens.shape[1])
@@ -119,12 +119,12 @@ class LoRA(lockstep.Module):
         return {"prediction": self.generate(batch["prompt_ids"], batch["prompt_mask"])}
 
     def answer(self, prompts: Sequence[str]) -> list[str]:
-        """The model's answer to each prompt."""
+        """Return the model's answer to each prompt."""
         batch = self.chat.for_answering(self.chat.encode(prompts, [""] * len(prompts)))
         return self.generate(batch["prompt_ids"].to(self.device), batch["prompt_mask"].to(self.device))
 
     def generate(self, prompt_ids: Tensor, prompt_mask: Tensor) -> list[str]:
-        """Takes the likeliest token each time."""
+        """Continue each prompt by greedy decoding."""
         width = int(min(prompt_ids.shape[1], self.positions - self.max_new_tokens))
         if width < prompt_ids.shape[1]:
             notice(f"Of a long prompt the model sees the last {width} tokens, to leave room to answer.", once=True)

@@ -17,7 +17,8 @@ class Regression(lockstep.Module):
         self, numbers: int, categories: int, target_mean: float, target_std: float, hidden: int, dropout: float
     ) -> None:
         super().__init__()
-        self.target_mean, self.target_std = target_mean, target_std
+        self.target_mean = target_mean
+        self.target_std = target_std
         self.numbers = nn.Linear(numbers, hidden)
         # A linear layer on one-hot columns, without their memory. Row 0, for unseen categories, stays at zero.
         self.categories = nn.Embedding(categories + 1, hidden, padding_idx=0)

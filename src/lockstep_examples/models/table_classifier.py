@@ -1,7 +1,6 @@
 """An MLP that predicts a class from a row of a table."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,9 +48,9 @@ class TableClassifier(ScoredByClass):
         self.log_dict({f"{stage}/accuracy": self.accuracy, f"{stage}/auroc": self.auroc})
         return {"prediction": logits.argmax(1), "target": target}
 
-    def predict_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Any]:
+    def predict_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Tensor | list[str]]:
         probabilities = self(*batch[:2]).softmax(1, torch.float64)
         confidence, best = probabilities.max(1)
-        each = {f"p({name})": column for name, column in zip(self.classes, probabilities.T, strict=True)}
+        by_class = {f"p({name})": column for name, column in zip(self.classes, probabilities.T, strict=True)}
         # By name, since the place of a class among codes such as 3 to 8 would pass for a code.
-        return {"prediction": [self.classes[at] for at in best.tolist()], "confidence": confidence} | each
+        return {"prediction": [self.classes[at] for at in best.tolist()], "confidence": confidence, **by_class}

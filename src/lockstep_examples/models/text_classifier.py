@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -59,13 +59,14 @@ class TextClassifier(ScoredByClass):
         return loss
 
     def evaluation_step(self, batch: Batch, stage: str) -> dict[str, Tensor]:
-        logits, labels = self(batch["input_ids"], batch["attention_mask"]), batch["labels"]
+        logits = self(batch["input_ids"], batch["attention_mask"])
+        labels = batch["labels"]
         self.accuracy.update(logits.argmax(1), labels)
         self.count_classes(logits.argmax(1), labels)
         self.log(f"{stage}/loss", cross_entropy(logits, labels))
         self.log(f"{stage}/accuracy", self.accuracy, prog_bar=True)
         return {"prediction": logits.argmax(1), "target": labels}
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor | list[str]]:
         confidence, best = self(batch["input_ids"], batch["attention_mask"]).softmax(1).max(1)
         return {"prediction": [self.classes[at] for at in best.tolist()], "confidence": confidence}

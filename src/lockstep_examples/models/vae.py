@@ -7,6 +7,8 @@ import lockstep
 
 
 class VAE(lockstep.Module):
+    """Takes pictures of 1×28×28 from 0 to 1, and reconstructs them from the mean of their latent code."""
+
     takes = "28×28 digits"
 
     def __init__(self, hidden: int = 400, latent: int = 20) -> None:
@@ -23,7 +25,8 @@ class VAE(lockstep.Module):
 
     def loss(self, pictures: Tensor, stage: str) -> Tensor:
         mean, log_variance = self.encoder(pictures).type_as(pictures).chunk(2, dim=1)
-        logits = self.decoder(mean + (log_variance / 2).exp() * lockstep.randn_like(mean))
+        code = mean + (log_variance / 2).exp() * lockstep.randn_like(mean)
+        logits = self.decoder(code)
         reconstruction = binary_cross_entropy_with_logits(logits, pictures, reduction="sum") / len(pictures)
         kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
         self.log(f"{stage}/loss", reconstruction + kl, prog_bar=True)
@@ -36,7 +39,8 @@ class VAE(lockstep.Module):
     def evaluation_step(self, batch: list[Tensor], stage: str) -> dict[str, Tensor]:
         pictures = batch[0]
         self.loss(pictures, stage)
-        from_prior = self.decoder(lockstep.randn_like(pictures.new_empty(len(pictures), self.latent))).sigmoid()
+        code = lockstep.randn_like(pictures.new_empty(len(pictures), self.latent))
+        from_prior = self.decoder(code).sigmoid()
         return {"target": pictures, "prediction": self(pictures), "from_prior": from_prior}
 
     def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
