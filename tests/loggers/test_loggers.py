@@ -118,17 +118,21 @@ def test_a_sweeps_trials_are_separate_runs_in_one_group(tmp_path):
 
 def test_detections_become_box_overlays(tmp_path):
     from lockstep.loggers import WeightsAndBiases
+    from lockstep_examples.models.faster_rcnn import FasterRCNN
 
     true = {"boxes": torch.tensor([[1.0, 2, 5, 7]]), "labels": torch.tensor([1])}
     outputs = {"image": [torch.rand(3, 8, 8)], "prediction": [true | {"scores": torch.tensor([0.5])}], "target": [true]}
     logger = WeightsAndBiases(tmp_path, offline=True)
-    logger.log_samples("val", Image.new("RGB", (8, 8)), outputs, ["background", "cell"], 0)
+    detector = FasterRCNN(["background", "cell"], [-1, 1], weights=None, backbone="resnet18")
+    logger.log_samples("val", Image.new("RGB", (8, 8)), outputs, detector, 0)
     logger.finish(True)
+    assert not list(tmp_path.glob("wandb/offline-run-*/files/**/*.table.json"))
     layers = [json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-run-*/files/**/*.boxes2D.json")]
     assert len(layers) == 2
     for layer in layers:
         assert layer["box_data"][0]["position"] == {"minX": 1, "minY": 2, "maxX": 5, "maxY": 7}
         assert layer["class_labels"]["1"] == "cell"
+    assert [layer["box_data"][0].get("scores") for layer in layers].count({"score": 0.5}) == 1
 
 
 @pytest.mark.slow

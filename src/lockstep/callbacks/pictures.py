@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL.Image import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from lockstep.callbacks.rows import Rows
@@ -14,6 +15,9 @@ from lockstep.loggers.guard import failure_reported
 from lockstep.sharding import lifetime
 from lockstep.trainer.internals import logger_step
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 class Pictures(pl.Callback):
     """Calls `draw(module, outputs)` with the first `rows` rows that the validation or test step returned.
@@ -22,38 +26,54 @@ class Pictures(pl.Callback):
     """
 
     def __init__(
-        self, dirpath: str | Path, draw: Callable[..., Any] | None = None, rows: int = 16, every_n_epochs: int = 1
+        self,
+        dirpath: str | Path,
+        draw: "Callable[..., Image | Figure] | None" = None,
+        rows: int = 16,
+        every_n_epochs: int = 1,
     ) -> None:
-        self.dirpath, self.draw, self.every_n_epochs = Path(dirpath), draw, every_n_epochs
+        self.dirpath = Path(dirpath)
+        self.draw = draw
+        self.every_n_epochs = every_n_epochs
         self._rows = Rows(limit=rows)
 
     def on_validation_batch_end(
-        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx == 0 and self._wanted(trainer):
+        if dataloader_idx == 0 and self.draw is not None and self._is_due(trainer):
             self._rows.add(trainer, outputs)
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        outputs = self._rows.gather(trainer) if self._wanted(trainer) else None
-        if outputs is None or self.draw is None or not trainer.is_global_zero:
+        if self.draw is None or not self._is_due(trainer):
+            return
+        outputs = self._rows.gather(trainer)  # on every rank, since it also empties the collection
+        if outputs is None or not trainer.is_global_zero:
             return
         with torch.random.fork_rng(devices=[]):  # only rank 0 draws, and the ranks' generators must stay alike
             picture = as_image(self.draw(pl_module, outputs))
-        stage, step = "test" if trainer.testing else "val", logger_step(trainer)
+        stage = "test" if trainer.testing else "val"
+        step = logger_step(trainer)
         save_image(picture, self.dirpath / f"{stage}_samples.png")
         for logger in trainer.loggers:
             if isinstance(logger, pl.loggers.TensorBoardLogger):
                 with failure_reported(logger):
                     logger.experiment.add_image(f"{stage}/pictures", pil_to_tensor(picture), step)
             elif hasattr(logger, "log_samples"):
-                logger.log_samples(stage, picture, outputs, getattr(pl_module, "classes", ()), step)
+                logger.log_samples(stage, picture, outputs, pl_module, step)
 
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _wanted(self, trainer: pl.Trainer) -> bool:
-        due = trainer.state.fn != "fit" or trainer.current_epoch % self.every_n_epochs == 0
-        return self.draw is not None and due and not trainer.sanity_checking
+    def _is_due(self, trainer: pl.Trainer) -> bool:
+        if trainer.sanity_checking:
+            return False
+        return trainer.state.fn != "fit" or trainer.current_epoch % self.every_n_epochs == 0
 
 
 class PredictionPictures(pl.Callback):
@@ -66,8 +86,16 @@ class PredictionPictures(pl.Callback):
         self.dirpath = Path(dirpath)
 
     def on_predict_batch_end(
-        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: pl.Trainer,
+        pl_module: Any,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        if outputs is not None and trainer.is_global_zero:
-            for name, picture in pl_module.draw_predictions(*lifetime.to_replicated((batch, outputs))).items():
-                save_image(picture, self.dirpath / name)
+        if outputs is None or not trainer.is_global_zero:
+            return
+        whole_batch, predictions = lifetime.to_replicated((batch, outputs))
+        for name, picture in pl_module.draw_predictions(whole_batch, predictions).items():
+            save_image(picture, self.dirpath / name)
