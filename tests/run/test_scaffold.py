@@ -1,5 +1,7 @@
+import difflib
 import json
 import re
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -155,6 +157,79 @@ def test_making_a_project_imports_neither_torch_nor_an_example(tmp_path):
     modules = set(python("-c", program, cwd=tmp_path).split())
     assert "lockstep.run.scaffold" in modules
     assert not {"torch", "lockstep_examples"} & modules
+
+
+def python_lines(folder):
+    return sum(len(path.read_text().splitlines()) for path in folder.rglob("*.py"))
+
+
+def test_a_regression_project_is_under_400_lines_of_python_and_imports_its_readers(tmp_path):
+    cli.new([str(tmp_path / "acorn"), "--example", "regression"])
+    assert python_lines(tmp_path / "acorn") < 400
+    assert "from lockstep_data.tables import" in (tmp_path / "acorn/src/acorn/data/table.py").read_text()
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_project_imports_no_name_from_its_empty_init_files(example, tmp_path):
+    cli.new([str(tmp_path / "acorn"), "--example", example])
+    source = tmp_path / "acorn" / "src"
+    for package, names in re.findall(r"from (acorn[\w.]*) import (.*)", "\n".join(contents(source).values())):
+        folder = source.joinpath(*package.split("."))
+        if folder.is_dir():
+            assert all((folder / f"{name}.py").is_file() for name in names.split(", "))
+
+
+def test_a_project_gets_only_its_own_pictures(tmp_path):
+    cli.new([str(tmp_path / "acorn"), "--example", "regression"])
+    assert set(contents(tmp_path / "acorn/src/acorn/pictures")) == {"__init__.py", "scatter.py"}
+    experiment = yaml.safe_load((tmp_path / "acorn/configs/experiment/regression.yaml").read_text())
+    assert experiment["callbacks"]["pictures"]["draw"]["_target_"] == "acorn.pictures.scatter.predicted_against_true"
+
+
+def test_the_options_for_a_projects_test_are_of_examples_that_exist_and_reach_the_project(tmp_path):
+    options = yaml.safe_load((ROOT / "src/lockstep_examples/small_enough.yaml").read_text())
+    assert set(options) <= set(EXAMPLES)
+    cli.new([str(tmp_path / "acorn"), "--example", "lora"])
+    overrides = runpy.run_path(tmp_path / "acorn/tests/test_experiments.py")["OVERRIDES"]
+    assert overrides["lora"].split() == " ".join(options["lora"]).split()
+
+
+class TestTheTemplatesFollowTheRepository:
+    """If one of these fails, make the same change in src/lockstep/run/scaffold/templates/."""
+
+    @pytest.fixture
+    def texts(self, tmp_path):
+        """A file of the repository, and that of a project with the same default experiment."""
+        cli.new([str(tmp_path / "acorn"), "--example", "denoiser"])
+        return lambda name: ((ROOT / name).read_text(), (tmp_path / "acorn" / name).read_text())
+
+    def test_train_yaml_is_the_same(self, texts):
+        ours, theirs = texts("configs/train.yaml")
+        assert theirs == ours
+
+    def test_the_dockerfile_differs_only_in_how_it_installs_lockstep(self, texts):
+        ours, theirs = (text.splitlines() for text in texts("Dockerfile"))
+        changes = [line for line in difflib.ndiff(ours, theirs) if line[0] in "+-"]
+        assert [line for line in changes if line[0] == "-"] == ["- RUN pip install -r requirements.txt"]
+        assert len(changes) == 3 and "wheels/lockstep_lightning-" in "".join(changes)
+
+    def test_the_tools_have_the_same_settings(self, texts):
+        ours, theirs = (tomllib.loads(text)["tool"] for text in texts("pyproject.toml"))
+        del theirs["ruff"]["lint"]["isort"]  # Lockstep is no part of a project's own code
+        assert (theirs["ruff"], theirs["mypy"]) == (ours["ruff"], ours["mypy"])
+
+    @pytest.mark.parametrize("target", ["help", "setup", "train", "test", "lint", "format"])
+    def test_make_runs_the_same_commands_but_for_the_check_of_imports(self, target, texts, tmp_path):
+        command = ["make", "--dry-run", "--always-make", "--no-print-directory", target]
+        ours, theirs = (subprocess.check_output(command, cwd=each, text=True) for each in (ROOT, tmp_path / "acorn"))
+        assert theirs.splitlines() == [line for line in ours.splitlines() if "lint-imports" not in line]
+
+    def test_the_requirements_have_every_tool_and_the_extras(self, texts):
+        _, development = texts("requirements-dev.txt")
+        assert re.findall(r"^(\S+)==", development, re.M) == ["mypy", "pytest-xdist", "pytest", "ruff"]
+        ours, theirs = texts("requirements.txt")
+        assert re.findall(r"^\S+==.*", theirs, re.M) == re.findall(r"^\S+==.*", ours, re.M)
+        assert re.search(r"^# optuna==", theirs, re.M)
 
 
 def test_the_docker_build_is_given_every_file_that_the_package_ships():
