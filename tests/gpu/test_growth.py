@@ -18,7 +18,7 @@ import lockstep
 from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.draws import own_draws, rnn_dropout
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.rules import attention
+from lockstep.sharding.rules.layers import attention
 
 pytestmark = pytest.mark.gpu(count=2)
 counted = pytest.mark.gpu(count=2, simulated=True)
@@ -71,7 +71,7 @@ def drawn(function, mesh=None):
 def all_draws(is_misread):
     if is_misread:  # as if a new torch moved through its counter in another way
         own_draws.WORDS = 8
-        attention._counts_per_row = lambda *_: 4
+        attention._offsets_per_row = lambda *_: 4
     results = {}
     for name, function in DRAWS.items():
         mesh = Mesh(3, GPUS)

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.rules.table import rule
+from lockstep.sharding.planning import RULES
+from lockstep.sharding.rules.table import functions, keeping_placement, rule
 
 GROUPS = 4
 
@@ -30,6 +31,27 @@ def test_every_operator_gives_the_values_and_gradients_of_the_whole(group):
 def test_a_name_that_matches_no_function_is_refused_where_the_rule_is_declared():
     with pytest.raises(LookupError, match="names sofmax,"):
         rule("softmax sofmax")(print)
+
+
+def test_functions_that_share_a_rule_get_their_own_constants_and_run_whole_if_the_call_does_not_fit(monkeypatch):
+    for function in functions("cumsum cumprod"):
+        monkeypatch.setitem(RULES, function, RULES[function])  # so that the real rule comes back afterwards
+    seen = []
+
+    @rule("cumsum", label="sum")
+    @rule("cumprod", label="product")
+    def along_columns(func, input, dim, *, label):
+        seen.append(label)
+        return keeping_placement(func, input)
+
+    whole = torch.arange(12.0).view(4, 3)
+    mesh = Mesh(2, [CPU])
+    with one_batch(mesh):
+        x = sharded(whole, mesh)
+        assert torch.equal(full_tensor(x.cumsum(1)), whole.cumsum(1))
+        assert torch.equal(full_tensor(torch.cumprod(x, 1)), whole.cumprod(1))
+        assert torch.equal(full_tensor(x.cumsum(0, dtype=torch.float32)), whole.cumsum(0))
+    assert seen == ["sum", "product"]
 
 
 def module_outcome(module, arguments, has_gradients, place=None):

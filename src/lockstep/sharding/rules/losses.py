@@ -1,6 +1,13 @@
-"""Losses. The shards add up their losses and their counts, so a mean is the whole batch's."""
+"""Losses.
 
-from collections.abc import Callable, Sequence
+Each shard computes the losses of its own rows. A mean or a sum is then taken over the whole batch, and is never a mean
+of the shards' means, which would be wrong for uneven shards or ignored labels.
+
+`torch.nn.functional` turns `reduction` into a number and calls the built-in functions that are named here, so the
+positions are those of the built-in's arguments.
+"""
+
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -10,17 +17,72 @@ from torch import Tensor
 from lockstep.sharding.communication.collectives import all_reduce, for_each_shard, full_tensor, local_shards_of
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.plans import OnShards, Plan, Rewrite, TensorSpec
+from lockstep.sharding.plans import Plan, Rewrite, TensorSpec
 from lockstep.sharding.rules.pointwise import pointwise
-from lockstep.sharding.rules.table import first_sharded, rewrite, rule
+from lockstep.sharding.rules.table import TorchFunction, first_sharded, rewrite, row_by_row, rule
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
-NONE, MEAN, SUM = range(3)  # how torch's built-in functions take `reduction`
+# `reduction`, as torch's built-in functions take it
+NONE = 0
+MEAN = 1
+SUM = 2
+
+
+def elementwise_loss(names: str, *, reduction_at: int) -> None:
+    """Register losses of each element alone. `reduction_at` is the position of `reduction`, with the input at 0."""
+
+    @rule(names)
+    def plan(func: TorchFunction, *args: object, **kwargs: object) -> Plan:
+        if len(args) <= reduction_at or type(args[reduction_at]) is not int:
+            return None
+        if args[reduction_at] == NONE:
+            return pointwise(func, *args, **kwargs)
+        return Rewrite(partial(_reduce_afterwards, func, reduction_at))
+
+
+elementwise_loss("mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss kl_div", reduction_at=2)
+elementwise_loss("binary_cross_entropy hinge_embedding_loss", reduction_at=3)
+elementwise_loss("binary_cross_entropy_with_logits margin_ranking_loss", reduction_at=4)
+elementwise_loss("poisson_nll_loss", reduction_at=5)
+
+
+def row_loss(names: str, *, tensor_count: int, reduction_at: int) -> None:
+    """Register losses with one value for each row of their first `tensor_count` arguments. The first is a matrix."""
+
+    @rule(names)
+    def plan(func: TorchFunction, *args: TensorSpec) -> Plan:
+        tensors = args[:tensor_count]
+        x = first_sharded(*tensors)
+        if x is None or x.shard_dim != 0 or x.partition.fewest == 0 or len(args) <= reduction_at:
+            return None
+        if tensors[0].ndim != 2 or tensors[1].ndim > 2:
+            return None
+        if any(each.shape[:1] != x.shape[:1] for each in tensors):
+            return None
+        if args[reduction_at] == NONE:
+            return row_by_row(func, x, tensors)
+        return Rewrite(partial(_reduce_afterwards, func, reduction_at))
+
+
+row_loss("cosine_embedding_loss", tensor_count=3, reduction_at=4)
+row_loss("triplet_margin_loss", tensor_count=3, reduction_at=7)
+row_loss("multi_margin_loss", tensor_count=2, reduction_at=5)
+row_loss("multilabel_margin_loss", tensor_count=2, reduction_at=2)
+
+
+def _reduce_afterwards(func: TorchFunction, reduction_at: int, *args: object, **kwargs: object) -> Tensor:
+    """Call the loss without a reduction, and then take the mean or the sum of that sharded tensor."""
+    losses = by_rule(func, *args[:reduction_at], NONE, *args[reduction_at + 1 :], **kwargs)
+    if losses is NotImplemented:
+        return NotImplemented
+    if args[reduction_at] == MEAN:
+        return losses.mean()
+    return losses.sum()
 
 
 @rule("cross_entropy_loss nll_loss_nd")
 def classification(
-    func: Callable,
+    func: TorchFunction,
     input: TensorSpec,
     target: TensorSpec,
     weight: TensorSpec | None,
@@ -32,12 +94,12 @@ def classification(
     if x is None or x.shard_dim != 0 or input.ndim < 2 or input.shape[:1] != target.shape[:1]:
         return None
     if reduction == NONE:
-        return OnShards(func, {input: x.placement, target: x.placement}, x.placement)
+        return row_by_row(func, x, (input, target))
     return Rewrite(partial(_reduced_classification, func, x.partition))
 
 
 def _reduced_classification(
-    func: Callable,
+    func: TorchFunction,
     partition: Partition,
     input: Tensor,
     target: Tensor,
@@ -46,74 +108,38 @@ def _reduced_classification(
     ignore_index: int,
     *smoothing: float,
 ) -> Tensor:
+    """One all-reduce sums both the shards' losses and what their mean is divided by."""
     inputs = local_shards_of(input, 0, partition)
     targets = local_shards_of(target, 0, partition)
-    own_reduction = NONE if input.itemsize < 4 else SUM  # a sum would overflow half precision
-    losses = for_each_shard(partition.mesh, func, inputs, targets, weight, own_reduction, ignore_index, *smoothing)
-    wide = torch.promote_types(losses[0].dtype, torch.float32)
+    local_reduction = NONE if input.itemsize < 4 else SUM  # a sum would overflow half precision
+    losses = for_each_shard(partition.mesh, func, inputs, targets, weight, local_reduction, ignore_index, *smoothing)
+    wide_dtype = torch.promote_types(losses[0].dtype, torch.float32)
 
-    def count(own: Tensor) -> Tensor:
-        if own.is_floating_point():  # probabilities
-            return own.new_full((), own.numel() // own.shape[1], dtype=wide)
-        is_counted = own != ignore_index
-        if weight is None:
-            return is_counted.sum(dtype=wide)
-        return (full_tensor(weight).to(own.device)[own.long() * is_counted] * is_counted).sum(dtype=wide)
-
-    terms = [torch.stack([loss.sum(dtype=wide), count(own)]) for loss, own in zip(losses, targets, strict=True)]
-    total, number = all_reduce(partition.mesh, terms)
-    result = total / number.detach() if reduction == MEAN else total.clone()
-    return result.to(losses[0].dtype)
+    terms = []
+    for loss, local_target in zip(losses, targets, strict=True):
+        local_total = loss.sum(dtype=wide_dtype)
+        terms.append(torch.stack([local_total, _denominator(local_target, weight, ignore_index, wide_dtype)]))
+    total, denominator = all_reduce(partition.mesh, terms)
+    if reduction == MEAN:
+        return (total / denominator.detach()).to(losses[0].dtype)
+    return total.clone().to(losses[0].dtype)  # not a view of the pair, so that the user can change it in place
 
 
-def _reduced(func: Callable, at: int, *args: object, **kwargs: object) -> Tensor:
-    """A loss whose argument number `at` is the reduction, from the same loss without one."""
-    losses = by_rule(func, *args[:at], NONE, *args[at + 1 :], **kwargs)
-    if losses is NotImplemented:
-        return NotImplemented
-    return losses.mean() if args[at] == MEAN else losses.sum()
-
-
-def elementwise(names: str, at: int) -> None:
-    """Declare losses of each element alone, whose argument number `at` is the reduction."""
-
-    @rule(names)
-    def plan(func: Callable, *args: object, **kwargs: object) -> Plan:
-        if len(args) <= at or type(args[at]) is not int:
-            return None
-        return pointwise(func, *args, **kwargs) if args[at] == NONE else Rewrite(partial(_reduced, func, at))
-
-
-elementwise("mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss kl_div", 2)
-elementwise("binary_cross_entropy hinge_embedding_loss", 3)
-elementwise("binary_cross_entropy_with_logits margin_ranking_loss", 4)
-elementwise("poisson_nll_loss", 5)
-
-
-def by_row(names: str, tensors: int, at: int) -> None:
-    """Declare losses with one value for each row of their first `tensors` arguments. `at` is as above."""
-
-    @rule(names)
-    def plan(func: Callable, *args: TensorSpec) -> Plan:
-        x = first_sharded(*args[:tensors])
-        if x is None or x.shard_dim != 0 or args[0].ndim != 2 or not x.partition.fewest or len(args) <= at:
-            return None
-        if any(each.shape[:1] != x.shape[:1] for each in args[:tensors]) or args[1].ndim > 2:
-            return None
-        if args[at] != NONE:
-            return Rewrite(partial(_reduced, func, at))
-        return OnShards(func, dict.fromkeys(args[:tensors], x.placement), x.placement)
-
-
-by_row("cosine_embedding_loss", 3, 4)
-by_row("triplet_margin_loss", 3, 7)
-by_row("multi_margin_loss", 2, 5)
-by_row("multilabel_margin_loss", 2, 2)
+def _denominator(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
+    """What torch divides a mean by: the number of targets that count, or the sum of their classes' weights."""
+    if target.is_floating_point():  # probabilities, with the classes in dimension 1
+        return target.new_full((), target.numel() // target.shape[1], dtype=dtype)
+    is_counted = target != ignore_index
+    if weight is None:
+        return is_counted.sum(dtype=dtype)
+    class_weights = full_tensor(weight).to(target.device)
+    classes = target.long() * is_counted  # class 0 in place of `ignore_index`, which may be out of range
+    return (class_weights[classes] * is_counted).sum(dtype=dtype)
 
 
 @rewrite("ctc_loss")
-def ctc(
-    func: Callable,
+def ctc_loss(
+    func: TorchFunction,
     log_probs: Tensor,
     targets: Tensor,
     input_lengths: Tensor | Sequence[int],
@@ -123,35 +149,39 @@ def ctc(
     zero_infinity: bool = False,
 ) -> Tensor:
     """`log_probs` has the time first. torch reads the lengths on the host, so they are gathered and read here."""
-    if not isinstance(log_probs, Sharded) or (log_probs.ndim, log_probs.shard_dim) != (3, 1):
+    if not isinstance(log_probs, Sharded) or log_probs.ndim != 3 or log_probs.shard_dim != 1:
         return NotImplemented
     partition = log_probs.partition
-    if not partition.fewest:
+    if partition.fewest == 0:
         return NotImplemented
     all_input_lengths = _on_host(input_lengths)
     all_target_lengths = _on_host(target_lengths)
     if not all_input_lengths.shape == all_target_lengths.shape == (partition.length,):
         return NotImplemented
-    if targets.ndim == 2 and len(targets) == partition.length:
-        own_targets = local_shards_of(targets, 0, partition)
-    elif targets.shape == (int(all_target_lengths.sum()),):  # end to end
-        edges = list(accumulate(partition.runs, initial=0))
+
+    if targets.ndim == 2 and len(targets) == partition.length:  # a padded row for each sample
+        local_targets = local_shards_of(targets, 0, partition)
+    elif targets.shape == (int(all_target_lengths.sum()),):  # the samples' targets end to end
+        edges = accumulate(partition.runs, initial=0)
         runs = tuple(int(all_target_lengths[start:stop].sum()) for start, stop in pairwise(edges))
-        own_targets = local_shards_of(targets, 0, partition.mesh.partition(runs))
+        local_targets = local_shards_of(targets, 0, partition.mesh.partition(runs))
     else:
         return NotImplemented
 
-    own_lengths = [
-        LocalShards(shard.tolist() for shard in partition.local_slices(lengths, 0))
-        for lengths in (all_input_lengths, all_target_lengths)
-    ]
+    lengths = (_local_lists(all_input_lengths, partition), _local_lists(all_target_lengths, partition))
     options = (blank, NONE, zero_infinity)
-    shards = for_each_shard(partition.mesh, func, log_probs.local_shards, own_targets, *own_lengths, *options)
+    shards = for_each_shard(partition.mesh, func, log_probs.local_shards, local_targets, *lengths, *options)
     losses = from_local(shards, 0, partition)
-    if reduction == MEAN:
+    if reduction == MEAN:  # torch first divides each loss by its target's length
         return (losses / all_target_lengths.clamp(min=1).to(losses.device, losses.dtype)).mean()
-    return losses.sum() if reduction == SUM else losses
+    if reduction == SUM:
+        return losses.sum()
+    return losses
 
 
 def _on_host(lengths: Tensor | Sequence[int]) -> Tensor:
     return torch.as_tensor(full_tensor(lengths), device="cpu")
+
+
+def _local_lists(lengths: Tensor, partition: Partition) -> LocalShards:
+    return LocalShards(shard.tolist() for shard in partition.local_slices(lengths, 0))

@@ -1,4 +1,7 @@
-"""Questions about a tensor that need none of its values."""
+"""Questions about a tensor that need none of its values, as `x.numel()` and `x.is_cuda`.
+
+They need no plan. A sharded tensor has the whole's shape, strides and dtype, so it answers them itself.
+"""
 
 from collections.abc import Callable
 
@@ -17,20 +20,22 @@ _METHODS = """numel nelement ndimension stride is_contiguous is_floating_point i
 NATIVE.update(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split())
 NATIVE.update(functions(_METHODS))
 
+_DETACHING = (Tensor.detach, torch.detach, torch.ops.aten.detach.default, views.GET_DATA)
 
-def base_of(_: Callable, x: Sharded) -> Sharded | None:
-    """The tensor that autograd takes this one for a view of."""
+
+def base_of(_: Callable[..., object], x: Sharded) -> Sharded | None:
+    """`x._base`: the tensor that autograd takes `x` for a view of. A `detach` ends the chain of views."""
     base = None
-    while x.source is not None and not _detaches(x.source.func):
+    while x.source is not None and x.source.func not in _DETACHING:
         if not x.source.is_former_self:
             base = x.source.base
         x = x.source.base
     return base
 
 
-def _detaches(func: Callable) -> bool:
-    return func in (Tensor.detach, torch.detach, torch.ops.aten.detach.default, views.GET_DATA)
+def is_view(func: Callable[..., object], x: Sharded) -> bool:
+    return base_of(func, x) is not None
 
 
 WRAPPER_RULES[Tensor._base.__get__] = base_of  # type: ignore[union-attr]
-WRAPPER_RULES[Tensor._is_view] = lambda func, x: base_of(func, x) is not None
+WRAPPER_RULES[Tensor._is_view] = is_view

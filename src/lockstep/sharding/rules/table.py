@@ -1,117 +1,199 @@
-"""What rules are written with. See Note [Rules and plans].
+"""How to write a rule: the decorators that register one, and the plans that many rules share.
 
-A rule takes the function and then its arguments, under torch's names for them. A call that does not fit the rule's
-signature runs whole.
+A rule gets the function that was called and then the call's arguments, with a `TensorSpec` in place of each tensor.
+That of a sharded tensor is a `ShardedSpec`, which also has a `shard_dim` and a `partition`. The rule returns a plan, or
+None to have the call run on the whole batch, which is always right. See Note [Rules and plans] in plans.py.
+
+    @rule("pixel_shuffle")
+    def pixel_shuffle(func: TorchFunction, input: TensorSpec, upscale_factor: int) -> Plan:
+        if not isinstance(input, ShardedSpec) or input.shard_dim >= input.ndim - 3:
+            return None  # the function mixes the last three dimensions
+        if input.partition.fewest == 0:
+            return None  # torch refuses a shard without rows
+        return keeping_placement(func, input)
+
+Keep in mind:
+
+- Give the parameters torch's names, since a call may pass them by keyword. A call that does not fit the signature runs
+  whole, so leave out the arguments that the rule cannot handle.
+- At least one tensor is sharded, but it may be any of them, along any dimension.
+- A shard may have one row or none. `partition.fewest` is the number of rows of the shortest.
+- All ranks must choose the same plan, and it is cached. So decide by the arguments alone, and never by a local shard.
+- Return None for arguments that torch would refuse. The whole call then raises torch's own error.
+
+Where the work takes several calls or depends on values, use `@rewrite`, which gets the real tensors.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FunctionType
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 
-from lockstep.sharding.planning import RULES, Rule, accepts
+from lockstep.sharding.planning import RULES, accepts
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec
 
-Function = TypeVar("Function", bound=Callable)
+TorchFunction = Callable[..., Tensor]  # a rule that calls one with another kind of result spells that out
 Dims = int | Sequence[int] | None
 
-_HOMES = (*(getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")), Tensor)
+RuleT = TypeVar("RuleT", bound=Callable[..., Plan])
+RewriteT = TypeVar("RewriteT", bound=Callable[..., object])
+
+_BUILT_IN_MODULES = ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")
+_NAMESPACES = (*(getattr(torch._C, name) for name in _BUILT_IN_MODULES), Tensor, torch)
 
 
-def functions(names: str) -> list[Callable]:
-    """torch's built-in functions and methods of these names. Its Python functions end up calling those."""
-    missing = [name for name in names.split() if not _named(name)]
-    if missing:  # or a slip of the pen would only make a function slow, and nobody would notice
+# Registering
+
+
+def rule(names: str = "", *more: Callable[..., object], **constants: object) -> Callable[[RuleT], RuleT]:
+    """Register the decorated function as a rule. It replaces any earlier rule for the same functions.
+
+    names: built-in functions and methods, separated by spaces. "sum" means both `torch.sum` and `Tensor.sum`. Those of
+        `torch.fft`, `torch.linalg` and `torch.special` have a prefix, as in "linalg_vector_norm".
+    more: other functions, given as themselves, such as an ATen operator or one of torch's Python functions.
+    constants: keyword arguments for the rule, for functions that share it but differ in a detail:
+
+        @rule("sum", is_mean=False)
+        @rule("mean", is_mean=True)
+        def sum_or_mean(func, input, ..., *, is_mean): ...
+    """
+
+    def register(function: RuleT) -> RuleT:
+        registered = partial(function, **constants)
+        for func in (*functions(names), *more):
+            RULES[func] = registered
+        return function
+
+    return register
+
+
+def rewrite(names: str = "", *more: Callable[..., object], **constants: object) -> Callable[[RewriteT], RewriteT]:
+    """Register the decorated function as the `Rewrite` of every call that fits its signature. Arguments as for `rule`.
+
+    It runs at each call, with the function that was called and then the real arguments, and returns the result. It may
+    return NotImplemented before it has changed anything, and the call then runs whole. All ranks must do so alike.
+    """
+
+    def register(function: RewriteT) -> RewriteT:
+        @rule(names, *more)
+        def plan(func: TorchFunction, /, *args: object, **kwargs: object) -> Plan:
+            if not accepts(function, func, *args, **constants, **kwargs):
+                return None
+            return Rewrite(partial(function, func, **constants))
+
+        return function
+
+    return register
+
+
+def functions(names: str) -> list[Callable[..., object]]:
+    """torch's built-in functions and methods of these names.
+
+    Its Python functions, as most of `torch.nn.functional`, need no rule, since they end up calling these.
+    """
+    missing = [name for name in names.split() if not _built_ins_named(name)]
+    if missing:  # or a typo would only make a function slow, and nobody would notice
         raise LookupError(f"A rule names {', '.join(missing)}, and torch has no such built-in function or method.")
-    return [each for name in names.split() for each in _named(name)]
+    return [func for name in names.split() for func in _built_ins_named(name)]
 
 
 def existing(names: Iterable[str]) -> str:
-    """Those that `functions` accepts, of names that a pattern has made."""
-    return " ".join(name for name in names if _named(name))
+    """Of names that were made from a pattern, those that torch has, in the form that `rule` takes."""
+    return " ".join(name for name in names if _built_ins_named(name))
 
 
-def _named(name: str) -> list[Callable]:
-    found = [getattr(home, name, None) for home in (*_HOMES, torch)]
-    is_operator = name.startswith("__")  # some of those are written in Python
-    return [each for each in found if callable(each) and (is_operator or type(each) is not FunctionType)]
+def _built_ins_named(name: str) -> list[Callable[..., object]]:
+    is_operator = name.startswith("__")  # some of those are written in Python, as `__rsub__` is
+    found = []
+    for namespace in _NAMESPACES:
+        func = getattr(namespace, name, None)
+        if callable(func) and (is_operator or type(func) is not FunctionType):
+            found.append(func)
+    return found
 
 
-def rule(names: str = "", *more: Callable) -> Callable[[Rule], Rule]:
-    """Declare the rule for the functions of these names, and for `more`."""
-
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys((*functions(names), *more), function))
-        return function
-
-    return register
-
-
-def rewrite(names: str = "", *more: Callable) -> Callable[[Function], Function]:
-    """Declare a function that is the `Rewrite` of every call that fits its signature. It gets the real tensors."""
-
-    def register(function: Function) -> Function:
-        @rule(names, *more)
-        def plan(func: Callable, /, *args: object, **kwargs: object) -> Plan:
-            return Rewrite(partial(function, func)) if accepts(function, func, *args, **kwargs) else None
-
-        return function
-
-    return register
+# Reading the arguments
 
 
 def first_sharded(*values: object) -> ShardedSpec | None:
+    """The first of these arguments that is a sharded tensor. Most rules split the others as it is split."""
     return next((x for x in values if isinstance(x, ShardedSpec)), None)
 
 
-def keeping_placement(func: Callable, x: ShardedSpec) -> OnShards:
-    """For a function that treats the rows of `x` alone, and leaves the shard dimension where it is."""
-    return OnShards(func, {x: x.placement}, x.placement)
+def has_rows_of(x: ShardedSpec, other: TensorSpec) -> bool:
+    """Whether `other` can be split as `x` is: it has as many dimensions, and is as long in the shard dimension."""
+    return other.ndim == x.ndim and other.shape[x.shard_dim] == x.partition.length
 
 
-def unchanged(input: Tensor, *_: object, **__: object) -> Tensor:
-    """The `Rewrite` of a call that has nothing to do."""
-    return input
-
-
-def broadcast(x: ShardedSpec, back: int, values: Iterable[object]) -> dict[TensorSpec, Placement] | None:
-    """How to split tensors that broadcast against one which is split as `x` is, along dimension `-back`."""
-    inputs = {}
-    for value in values:
-        if not isinstance(value, TensorSpec):
-            continue
-        length = value.shape[-back] if value.ndim >= back else 1
-        if value.strides is None or length not in (1, x.partition.length):
-            return None
-        if length != 1:
-            inputs[value] = Placement(value.ndim - back, x.partition)
-    return inputs
-
-
-def broadcasting(run: Callable, *values: object) -> OnShards | None:
-    """For a function whose tensors broadcast against each other, as far as the shard dimension is concerned."""
-    sharded = [each for each in values if isinstance(each, ShardedSpec)]
-    if not sharded:
-        return None
-    x = sharded[0]
-    if x.partition.owner is not None:  # in `x[0] - x`, the result should be spread as the batch is
-        x = max(sharded, key=lambda each: each.ndim)
-    back = x.ndim - x.shard_dim
-    inputs = broadcast(x, back, values)
-    return None if inputs is None else OnShards(run, inputs, Placement(-back, x.partition))
-
-
-def is_int(value: object) -> bool:
-    """While code is compiled for any length, a size is a symbol."""
+def is_int(value: object) -> TypeGuard[int]:
+    """Whether it is an integer, or the symbol that stands for a size while code is compiled for any length."""
     return type(value) is int or type(value) is torch.SymInt
 
 
 def dims_of(x: TensorSpec | Tensor, dim: object) -> list[int] | None:
-    """Counted from the front. None if torch would refuse them."""
+    """A `dim` argument as a list of dimensions of `x`, none of them negative. None if torch would refuse it."""
     dims = [dim] if type(dim) is int else dim
-    if not isinstance(dims, list | tuple) or not all(type(d) is int and -x.ndim <= d < x.ndim for d in dims):
+    if not isinstance(dims, list | tuple):
+        return None
+    if not all(type(d) is int and -x.ndim <= d < x.ndim for d in dims):
         return None
     return [d % x.ndim for d in dims]
+
+
+def size_from_end(x: TensorSpec | Tensor, from_end: int) -> int:
+    """`x.shape[-from_end]`, or 1 if `x` has too few dimensions, as in broadcasting."""
+    return x.shape[-from_end] if x.ndim >= from_end else 1
+
+
+# Common plans
+
+
+def keeping_placement(func: Callable[..., object], x: ShardedSpec) -> OnShards:
+    """Each shard gets its rows of `x` and all of the other tensors. The result is split as `x` is."""
+    return OnShards(func, {x: x.placement}, x.placement)
+
+
+def row_by_row(func: Callable[..., object], x: ShardedSpec, tensors: Iterable[TensorSpec]) -> OnShards:
+    """Each shard gets its rows of all these tensors, which are split as `x` is. So is the result."""
+    return OnShards(func, dict.fromkeys(tensors, x.placement), x.placement)
+
+
+def broadcasting(func: Callable[..., object], *values: object) -> OnShards | None:
+    """The plan for a function whose tensors broadcast against each other in the shard dimension, as those of `add`."""
+    sharded = [each for each in values if isinstance(each, ShardedSpec)]
+    if not sharded:
+        return None
+    x = sharded[0]
+    if x.partition.owner is not None:  # in `x[0] - x`, the result should be split as the batch is, and not as its row
+        x = max(sharded, key=lambda each: each.ndim)
+    from_end = x.ndim - x.shard_dim
+    inputs = broadcast_placements(x, from_end, values)
+    if inputs is None:
+        return None
+    return OnShards(func, inputs, Placement(-from_end, x.partition))
+
+
+def broadcast_placements(x: ShardedSpec, from_end: int, values: Iterable[object]) -> dict[TensorSpec, Placement] | None:
+    """A plan's `inputs` for the tensors among `values`, whose dimension `-from_end` broadcasts against the rows of `x`.
+
+    One that is as long there is split as `x` is. One of length 1 is left out, so each shard gets all of it. Returns
+    None if one has another length, or is sparse.
+    """
+    inputs = {}
+    for value in values:
+        if not isinstance(value, TensorSpec):
+            continue
+        length = size_from_end(value, from_end)
+        if value.strides is None or length not in (1, x.partition.length):
+            return None
+        if length != 1:
+            inputs[value] = Placement(value.ndim - from_end, x.partition)
+    return inputs
+
+
+def unchanged(input: Tensor, *_: object, **__: object) -> Tensor:
+    """`Rewrite(unchanged)` is the plan for a call that returns its input, as dropout does in eval mode."""
+    return input

@@ -1,210 +1,220 @@
-"""Views and reshapes. Each is worked out on a meta tensor of the whole shape, so it errs as torch does."""
+"""Views that move, add, drop or narrow dimensions, as `transpose` and `split`. reshapes.py has those that merge them.
 
-import math
-from collections.abc import Callable, Sequence
+Each shard takes the same view of its own rows, so nothing is copied or communicated. To learn the result's shape,
+strides and shard dimension, a rule makes the call on meta tensors of the whole shape. So it also raises torch's own
+errors, and a new view needs only its name in the list on `view`. See also Note [Views and writes].
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lockstep.sharding import strides
+from lockstep.sharding import identity, strides
+from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.plans import Layout, OnShards, Plan, Rewrite, ShardedSpec, TensorSpec, Views
-from lockstep.sharding.rules import rows
-from lockstep.sharding.rules.table import dims_of, keeping_placement, rewrite, rule, unchanged
+from lockstep.sharding.rules.indexing import rows
+from lockstep.sharding.rules.table import TorchFunction, dims_of, rewrite, rule
+from lockstep.sharding.tensor import Sharded
 
 aten = torch.ops.aten
 
-_TAKE_LENGTHS = ("narrow", "split", "split_with_sizes", "chunk", "tensor_split")
+ViewFunction = Callable[..., Tensor | Sequence[Tensor]]
 
 
-def _meta(x: ShardedSpec) -> Tensor:
+class _Span(NamedTuple):
+    """Consecutive rows of one shard."""
+
+    start: int
+    length: int
+
+
+def meta_like(x: ShardedSpec) -> Tensor:
     return torch.empty_strided(x.shape, x.strides, device="meta")
 
 
-def _layout(view: Tensor, shard_dim: int, partition: Partition) -> Layout:
-    is_contiguous = view.stride() == strides.dense(view.shape, range(view.ndim))
-    return Layout(shard_dim, partition, view.shape, None if is_contiguous else view.stride())
+def layout_of(meta: Tensor, shard_dim: int, partition: Partition) -> Layout:
+    """The layout of a sharded tensor with the shape and the strides of `meta`."""
+    is_contiguous = meta.stride() == strides.dense(meta.shape, range(meta.ndim))
+    return Layout(shard_dim, partition, meta.shape, None if is_contiguous else meta.stride())
 
 
-def _has_tensors(values: Sequence) -> bool:
-    return any(isinstance(x, TensorSpec) or (type(x) in (tuple, list) and _has_tensors(x)) for x in values)
+def has_tensors(values: Iterable[object]) -> bool:
+    """Whether there is a tensor among these arguments. A rule cannot read a size or a position from one."""
+    for value in values:
+        if isinstance(value, TensorSpec):
+            return True
+        if isinstance(value, tuple | list) and has_tensors(value):
+            return True
+    return False
 
 
 @rule(
-    """t transpose permute movedim moveaxis swapaxes swapdims unsqueeze narrow split split_with_sizes chunk detach
-    tensor_split""",
-    *(getattr(Tensor, name).__get__ for name in ("T", "mT", "data")),
-    torch._C.TensorBase.split,
-    aten.detach.default,
-    aten.alias.default,
+    "t transpose permute movedim moveaxis swapaxes swapdims unsqueeze detach", aten.detach.default, aten.alias.default
 )
-def view(func: Callable, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
-    """Views that keep the shard dimension as it is, or take a stretch of it."""
-    x = input
-    if not isinstance(x, ShardedSpec) or _has_tensors((*args, *kwargs.values())):
+@rule("", *(getattr(Tensor, name).__get__ for name in ("T", "mT", "data")))
+@rule("narrow split split_with_sizes chunk tensor_split", torch._C.TensorBase.split, takes_lengths=True)
+def view(
+    func: ViewFunction, input: TensorSpec, *args: object, takes_lengths: bool = False, **kwargs: object
+) -> OnShards | None:
+    """Views that keep the shard dimension as it is, or take consecutive rows of it.
+
+    takes_lengths: the arguments may be lengths of the whole, which a shard cannot use even if the view has all rows.
+    """
+    if not isinstance(input, ShardedSpec) or has_tensors((*args, *kwargs.values())):
         return None
-    # A probe that steps along the shard dimension alone shows where that goes, and at which row a result starts.
-    probe = torch.empty_strided(x.shape, [int(dim == x.shard_dim) for dim in range(x.ndim)], device="meta")
-    results = func(_meta(x), *args, **kwargs)
+    # The probe has stride 1 in the shard dimension and 0 in the others. So the strides of its view show where that
+    # dimension goes, and the offset shows at which row the view starts.
+    probe_strides = [int(dim == input.shard_dim) for dim in range(input.ndim)]
+    probe = torch.empty_strided(input.shape, probe_strides, device="meta")
+    results = func(meta_like(input), *args, **kwargs)
     probes = func(probe, *args, **kwargs)
     is_single = isinstance(results, Tensor)
+
     layouts = []
-    starts = []
-    for result, probed in [(results, probes)] if is_single else zip(results, probes, strict=True):
-        moving = [dim for dim in range(result.ndim) if probed.stride(dim) and result.shape[dim] != 1]
-        if len(moving) != 1 or probed.stride(moving[0]) != 1 or not probed.numel():
+    starts: list[int] = []
+    for result, probed in zip(_as_sequence(results), _as_sequence(probes), strict=True):
+        row_dims = [dim for dim in range(result.ndim) if probed.stride(dim) != 0 and result.shape[dim] != 1]
+        if len(row_dims) != 1 or probed.stride(row_dims[0]) != 1 or probed.numel() == 0:
             return None
-        layouts.append(_layout(result, moving[0], x.partition))
-        starts.append(probed.storage_offset())
+        layouts.append(layout_of(result, row_dims[0], input.partition))
+        starts.append(probed.storage_offset())  # type: ignore[arg-type]  # a symbol, while code is compiled
     if not layouts:
         return None
 
     first = layouts[0]
-    takes_all = func.__name__ in _TAKE_LENGTHS and len(layouts) == 1 and first.shape == x.shape
-    if first.shape[first.shard_dim] != x.partition.length or takes_all:
-        return _stretches(x, layouts, starts, is_single)
-    return OnShards(func, {x: x.placement}, Views(first if is_single else layouts))
+    takes_all_by_length = takes_lengths and len(layouts) == 1 and first.shape == input.shape
+    if first.shape[first.shard_dim] != input.partition.length or takes_all_by_length:
+        return _row_ranges(input, layouts, starts, is_single)
+    return OnShards(func, {input: input.placement}, Views(first if is_single else layouts))
 
 
-def _stretches(x: ShardedSpec, layouts: list[Layout], starts: list[int], is_single: bool) -> Plan:
-    """For views that differ from `x` only in which of its rows they have."""
+def _as_sequence(results: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [results] if isinstance(results, Tensor) else results
+
+
+def _row_ranges(x: ShardedSpec, layouts: list[Layout], starts: list[int], is_single: bool) -> OnShards | None:
+    """The plan for views that each have a range of the rows of `x`, from its entry in `starts` on, and all else.
+
+    Each shard narrows itself to those of its rows that fall in the range, which may be none.
+    """
     dim = x.shard_dim
-    spans: list[list[tuple[int, int]]] = [[] for _ in x.partition.local_extents]  # by shard, then by result
-    for at, (layout, start) in enumerate(zip(layouts, starts, strict=True)):
+    new_layouts = []
+    spans_by_shard: list[list[_Span]] = [[] for _ in x.partition.local_extents]  # with one span for each result
+    for layout, start in zip(layouts, starts, strict=True):
         length = layout.shape[layout.shard_dim]
         if layout.shard_dim != dim or layout.shape != (*x.shape[:dim], length, *x.shape[dim + 1 :]):
             return None
-        partition, skipped = _stretch(x.partition, start, start + length)
-        layouts[at] = layout._replace(partition=partition)
-        for of_shard, own_start, own_length in zip(spans, skipped, partition.local_extents, strict=True):
-            of_shard.append((own_start, own_length))
+        partition, local_starts = _partition_of_range(x.partition, start, start + length)
+        new_layouts.append(layout._replace(partition=partition))
+        for spans, local_start, local_length in zip(spans_by_shard, local_starts, partition.local_extents, strict=True):
+            spans.append(_Span(local_start, local_length))
 
-    def narrowed(own: list[tuple[int, int]], shard: Tensor, *_: object, **__: object) -> Tensor | list[Tensor]:
-        results = [shard.narrow(dim, start, length) for start, length in own]
+    def narrowed(spans: list[_Span], shard: Tensor, *_: object, **__: object) -> Tensor | list[Tensor]:
+        results = [shard.narrow(dim, span.start, span.length) for span in spans]
         return results[0] if is_single else results
 
-    runs: list[Callable] = [partial(narrowed, own) for own in spans]
-    return OnShards(runs, {x: x.placement}, Views(layouts[0] if is_single else layouts))
+    calls: list[Callable[..., object]] = [partial(narrowed, spans) for spans in spans_by_shard]
+    return OnShards(calls, {x: x.placement}, Views(new_layouts[0] if is_single else new_layouts))
 
 
-def _stretch(partition: Partition, start: int, stop: int) -> tuple[Partition, list[int]]:
-    """The partition of some consecutive rows, and how many rows of each of the local shards come before them."""
+def _partition_of_range(partition: Partition, start: int, stop: int) -> tuple[Partition, list[int]]:
+    """The partition of the rows `start:stop`, and for each local shard how many of its rows come before them."""
     mesh = partition.mesh
-    before = []
-    taken = []
-    for first, run in zip(accumulate(partition.runs, initial=0), partition.runs, strict=False):
-        before.append(min(max(start - first, 0), run))
-        taken.append(min(max(stop - first, 0), run) - before[-1])
-    return mesh.merged(taken), [sum(before[shard_id :: mesh.shard_count]) for shard_id in mesh.local_ids]
+    before = []  # for each run, how many of its rows lie before the range
+    inside = []
+    for run_start, run in zip(accumulate(partition.runs, initial=0), partition.runs, strict=False):
+        before_start = min(max(start - run_start, 0), run)
+        before_stop = min(max(stop - run_start, 0), run)
+        before.append(before_start)
+        inside.append(before_stop - before_start)
+    local_starts = [sum(before[shard_id :: mesh.shard_count]) for shard_id in mesh.local_ids]
+    return mesh.merged(inside), local_starts
 
 
 @rule("select")
-def select(func: Callable, input: TensorSpec, dim: int, index: object) -> Plan:
-    if isinstance(input, ShardedSpec) and dims_of(input, dim) == [input.shard_dim]:
-        return Rewrite(lambda x, *_, **__: rows.select(x, index)) if type(index) is int else None
-    return view(func, input, dim, index)
+def select(func: TorchFunction, input: TensorSpec, dim: int, index: object) -> Plan:
+    if not isinstance(input, ShardedSpec) or dims_of(input, dim) != [input.shard_dim]:
+        return view(func, input, dim, index)
+    if type(index) is not int:
+        return None
+    return Rewrite(lambda x, *_, **__: rows.select(x, index))
 
 
 @rule("unbind")
-def unbind(func: Callable, input: ShardedSpec, dim: int = 0) -> Plan:
-    if dims_of(input, dim) == [input.shard_dim]:
-        return Rewrite(lambda x, *_, **__: rows.unbind(x))
-    return view(func, input, dim)
+def unbind(func: ViewFunction, input: ShardedSpec, dim: int = 0) -> Plan:
+    if dims_of(input, dim) != [input.shard_dim]:
+        return view(func, input, dim)
+    return Rewrite(lambda x, *_, **__: rows.unbind(x))
 
 
-def _as_view(func: Callable, x: TensorSpec, *args: object) -> Plan:
-    """The plan of a view that the shards make with other arguments than the call's."""
+def _view_with(func: TorchFunction, x: TensorSpec, *args: object) -> Plan:
+    """The plan of a view that the shards make with `args`, in place of the call's own arguments."""
     plan = view(func, x, *args)
-    if not isinstance(plan, OnShards):
+    if plan is None:
         return None
     return plan._replace(run=lambda shard, *_, **__: func(shard, *args))
 
 
 @rule("squeeze")
-def squeeze(func: Callable, input: ShardedSpec, dim: object = None, *more: int) -> Plan:
-    """A shard of one row must keep its shard dimension."""
-    given = [dim, *more] if more else dim
-    dims = dims_of(input, list(range(input.ndim)) if given is None else given)
-    return None if dims is None else _as_view(func, input, [each for each in dims if input.shape[each] == 1])
+def squeeze(func: TorchFunction, input: ShardedSpec, dim: object = None, *more: int) -> Plan:
+    """The shards are told which dimensions to drop, since a shard of one row must keep its shard dimension."""
+    if more:
+        dim = [dim, *more]
+    elif dim is None:
+        dim = list(range(input.ndim))
+    dims = dims_of(input, dim)
+    if dims is None:
+        return None
+    return _view_with(func, input, [d for d in dims if input.shape[d] == 1])
 
 
 @rule("expand broadcast_to")
-def expand(_: Callable, input: TensorSpec, *size: object) -> Plan:
-    sizes = list(size[0] if len(size) == 1 and isinstance(size[0], list | tuple) else size)
-    if not isinstance(input, ShardedSpec) or len(sizes) < input.ndim or _has_tensors(sizes):
+def expand(_: TorchFunction, input: TensorSpec, *size: object) -> Plan:
+    """The shards get -1 for the shard dimension, which keeps their own lengths."""
+    sizes = list(size)
+    if len(size) == 1 and isinstance(size[0], list | tuple):
+        sizes = list(size[0])
+    if not isinstance(input, ShardedSpec) or len(sizes) < input.ndim or has_tensors(sizes):
         return None
-    if sizes[input.shard_dim - input.ndim] not in (-1, input.partition.length):
+    from_end = input.ndim - input.shard_dim
+    if sizes[-from_end] not in (-1, input.partition.length):
         return None
-    sizes[input.shard_dim - input.ndim] = -1
-    return _as_view(Tensor.expand, input, sizes)
+    sizes[-from_end] = -1
+    return _view_with(Tensor.expand, input, sizes)
 
 
-rewrite("expand_as")(lambda _, input, other: input.expand(other.shape))
-rewrite("view_as")(lambda _, input, other: input.view(other.shape))
-rewrite("reshape_as")(lambda _, input, other: input.reshape(other.shape))
+@rewrite("expand_as")
+def expand_as(_: TorchFunction, input: Tensor, other: Tensor) -> Tensor:
+    return input.expand(other.shape)
 
 
 @rewrite("broadcast_tensors")
-def broadcast_tensors(_: Callable, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def broadcast_tensors(_: ViewFunction, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     shape = torch.broadcast_shapes(*[each.shape for each in tensors])
     return tuple(each if each.shape == shape else each.expand(shape) for each in tensors)
 
 
-@rule("view reshape flatten unflatten ravel", Tensor.unflatten)
-def reshape(func: Callable, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
-    x = input
-    values = (*args, *kwargs.values())
-    if not isinstance(x, ShardedSpec) or _has_tensors(values) or any(type(each) is torch.dtype for each in values):
-        return None
-    meta = _meta(x)
-    result = func(meta, *args, **kwargs)
-    if result is meta:
-        return Rewrite(unchanged)
-    layout = _reshaped(x, result) if result.numel() else None
-    if layout is None:
-        return None
-
-    is_view = result._base is meta
-    runs: list[Callable] = []
-    for extent in layout.partition.local_extents:
-        shape = list(layout.shape)
-        shape[layout.shard_dim] = extent
-        runs.append(partial(_viewed_as if is_view else _copied_as, shape))
-    return OnShards(runs, {x: x.placement}, Views(layout) if is_view else layout)
-
-
-def _reshaped(x: ShardedSpec, result: Tensor) -> Layout | None:
-    """A shard's rows lie in stretches of the flat tensor. The new shard dimension is the first that keeps those."""
-    mesh = x.partition.mesh
-    runs = x.partition.runs
-    period = runs[: mesh.shard_count]
-    if period * (len(runs) // len(period)) != runs:
-        period = runs
-    repeats = math.prod(x.shape[: x.shard_dim]) * (len(runs) // len(period))
-    inner = math.prod(x.shape[x.shard_dim + 1 :])
-    for shard_dim, size in enumerate(result.shape):
-        before = math.prod(result.shape[:shard_dim])
-        after = math.prod(result.shape[shard_dim + 1 :])
-        if size > 1 and repeats % before == 0 and not any(run * inner % after for run in period):
-            new_runs = tuple(run * inner // after for run in period) * int(repeats // before)
-            partition = mesh.partition(new_runs) if x.partition.owner is None else mesh.merged(new_runs)
-            return _layout(result, shard_dim, partition)
-    return None
-
-
-def _viewed_as(shape: list[int], shard: Tensor, /, *_: object, **__: object) -> Tensor:
-    return shard.reshape(shape)
-
-
-def _copied_as(shape: list[int], shard: Tensor, /, *_: object, **__: object) -> Tensor:
-    """A short shard may allow a view where the whole does not."""
-    return shard.clone(memory_format=torch.contiguous_format).view(shape)
-
-
-@rule("contiguous")
-def contiguous(_: Callable, input: ShardedSpec, memory_format: torch.memory_format = torch.contiguous_format) -> Plan:
-    if _meta(input).is_contiguous(memory_format=memory_format):
-        return Rewrite(unchanged)
-    return keeping_placement(lambda shard, *_, **__: shard.clone(memory_format=memory_format), input)
+@rewrite("squeeze_", out_of_place=Tensor.squeeze)
+@rewrite("unsqueeze_", out_of_place=Tensor.unsqueeze)
+@rewrite("transpose_", out_of_place=Tensor.transpose)
+@rewrite("t_", out_of_place=Tensor.t)
+@rewrite("swapaxes_", out_of_place=Tensor.swapaxes)
+@rewrite("swapdims_", out_of_place=Tensor.swapdims)
+def view_in_place(
+    _: TorchFunction, input: Tensor, *args: object, out_of_place: TorchFunction, **kwargs: object
+) -> Tensor:
+    """Methods that change a tensor's own shape. Take the view, which the tensor then becomes."""
+    if not isinstance(input, Sharded):
+        return NotImplemented
+    # The view would not be a leaf, or would not require a gradient, and the tensor must keep its gradient.
+    if input.leaf is not None or (input.requires_grad and not torch.is_grad_enabled()):
+        return NotImplemented
+    result = by_rule(out_of_place, input, *args, **kwargs)
+    if result is NotImplemented:
+        return NotImplemented
+    return identity.become_view(input, result)
