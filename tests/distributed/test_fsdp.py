@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from lockstep import UsageError
 from lockstep.distributed import group
 from lockstep.distributed.fsdp import wrapping
-from lockstep.distributed.fsdp.model import AveragedWeights, ShardedModel
+from lockstep.distributed.fsdp.gradients import AveragedWeights
+from lockstep.distributed.fsdp.model import ShardedModel
 from lockstep.sharding import steps
 from lockstep.sharding.mesh import Mesh
 

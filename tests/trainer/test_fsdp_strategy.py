@@ -356,7 +356,7 @@ def more_results(folder):
         with pytest.raises(RuntimeError, match="size of tensor a"):
             fsdp().fit(hook_that(lambda _: torch.ones(2) + torch.ones(3))(), loader())
 
-        alive, most, whole = weakref.WeakSet(), [], tensors.whole
+        alive, most, whole = weakref.WeakSet(), [], tensors.all_gather
 
         def counted(*arguments):
             alive.add((values := whole(*arguments)).untyped_storage())
@@ -365,7 +365,7 @@ def more_results(folder):
 
         with (
             mock.patch("lockstep.trainer.fsdp.strategy.LARGE_CHECKPOINT_BYTES", 0),
-            mock.patch("lockstep.trainer.fsdp.checkpoints.tensors", wraps=tensors, whole=counted),
+            mock.patch("lockstep.trainer.fsdp.checkpoints.tensors", wraps=tensors, all_gather=counted),
         ):
             save_and_resume(folder / "in pieces", fsdp)
         return found | {"numpy": seen[0], "alive": most}

@@ -7,14 +7,17 @@ import torch
 from torch import nn
 
 LARGE_MODEL_BYTES = 2**28
-_MMAP_THRESHOLD = -3  # the numbers of mallopt's settings
-_MMAP_MAX = -4
+
+# The numbers of mallopt's settings
+_MMAP_THRESHOLD = -3  # from this size on, an allocation gets pages of its own
+_MMAP_MAX = -4  # how many allocations may have that
 
 
 def keep_out_of_the_heap(module: nn.Module, device: torch.device) -> None:
-    """In glibc's heap the gathers leave holes that add up to several models. So a large one's tensors stay out of it.
+    """For a large model on the CPU, give each tensor pages of its own, which return to the system when it is freed.
 
-    That costs time, since the system must clear each page again.
+    In glibc's heap the gathers would leave holes that add up to several models. Avoiding it costs time, since the
+    system must clear each page again.
     """
     is_large = sum(parameter.nbytes for parameter in module.parameters()) > LARGE_MODEL_BYTES
     if is_large and device.type == "cpu" and _has_glibc():
@@ -23,7 +26,7 @@ def keep_out_of_the_heap(module: nn.Module, device: torch.device) -> None:
 
 
 def trim_heap() -> None:
-    """Call after freeing the weights that a model was built with."""
+    """Return the heap's free pages. Call after freeing the weights that a model was built with."""
     if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 

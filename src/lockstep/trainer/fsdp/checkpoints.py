@@ -1,46 +1,58 @@
-"""Between fsdp's slices and the ordinary tensors that a checkpoint holds."""
+"""Converts between fsdp's slices and the plain tensors that a checkpoint holds, so that any strategy can load it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
+from lockstep import trees
 from lockstep.distributed.fsdp import tensors
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
-from lockstep.trainer.checkpointing.large_files import Pending, Place, copy_out, map_tensors
+from lockstep.trainer.checkpointing.large_files import Pending, copy_out
+
+Checkpoint = TypeVar("Checkpoint")
 
 _REQUEST = "a tensor of a checkpoint"
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # in an optimizer's state: plain tensors, whatever the parameter is
 
 
+def _is_opaque(node: object) -> bool:
+    """Only built-in containers are searched for tensors. Others, as a config, may raise when they are read."""
+    return not isinstance(node, dict | list | tuple)
+
+
 class Gatherer:
     """Gives the first rank whole tensors, one at a time and in the order that it likes, while the others wait.
 
-    `holder` has the DTensors, in the same places on every rank. `progress` tells the watchdog of each.
+    tree: holds the DTensors, under the same paths on every rank.
+    progress: is called for each tensor, to tell the watchdog.
     """
 
-    def __init__(self, holder: object, group: Group, device: torch.device, progress: Callable[[str], object]) -> None:
+    def __init__(
+        self, tree: object, group: Group, device: torch.device, progress: Callable[[str], object] | None
+    ) -> None:
         self._group = group
         self._device = device
         self._progress = progress
-        self._tensors: dict[str, Tensor] = {}
-        self._places: dict[int, str] = {}
-        self._gathered: list[Tensor] = []
-        map_tensors(holder, self._note)
+        self._tensor_at: dict[str, DTensor] = {}  # by path, which is how the ranks name a tensor to each other
+        self._path_of: dict[int, str] = {}  # by the tensor's id
+        self._gathered: list[Tensor] = []  # passes the result from `_serve` to `whole`
+        trees.map_with_path(DTensor, self._note, tree, _is_opaque)
 
-    def _note(self, tensor: Tensor, place: Place) -> None:
-        if isinstance(tensor, DTensor):
-            self._tensors[str(place)] = tensor
-            self._places[id(tensor)] = str(place)
+    def _note(self, tensor: DTensor, path: trees.KeyPath) -> DTensor:
+        self._tensor_at[str(path)] = tensor
+        self._path_of[id(tensor)] = str(path)
+        return tensor
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """All ranks enter this together. Inside, the first may call `whole`."""
+        """All ranks enter this together. Inside, the first may call `whole`. The others serve it as they leave."""
         self._group.servers[_REQUEST] = self._serve
         try:
             yield
@@ -49,60 +61,64 @@ class Gatherer:
             self._group.servers.pop(_REQUEST, None)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """On this rank's device."""
+        """A DTensor's whole value, on this rank's device. A plain tensor is returned as it is."""
         if not isinstance(tensor, DTensor):
             return tensor
-        self._group.request(_REQUEST, self._places[id(tensor)])
+        self._group.request(_REQUEST, self._path_of[id(tensor)])
         return self._gathered.pop()
 
-    def _serve(self, places: list[str]) -> None:
-        [place] = places
-        if place not in self._tensors:
-            raise UsageError(f"Only some ranks have put {place} into the checkpoint. Under fsdp, do it on every rank.")
-        self._progress("the gathering of a checkpoint")
-        values = tensors.whole(self._tensors[place], self._group, self._device)
+    def _serve(self, paths: list[str]) -> None:
+        [path] = paths
+        if path not in self._tensor_at:
+            raise UsageError(f"Only some ranks have put {path} into the checkpoint. Under fsdp, do it on every rank.")
+        if self._progress is not None:
+            self._progress("the gathering of a checkpoint")
+        values = tensors.all_gather(self._tensor_at[path], self._group, self._device)
         if self._group.rank == 0:
             self._gathered.append(values)
 
-    def ordinary(self, checkpoint: dict[str, Any], pending: Pending | None) -> dict[str, Any]:
-        """A copy without DTensors. With `pending`, it has stand-ins for them. Tied weights are stored once."""
-        known: dict[tuple, Tensor] = {}
+    def with_plain_tensors(self, checkpoint: Checkpoint, pending: Pending | None) -> Checkpoint:
+        """The checkpoint with a whole tensor on the CPU in place of each DTensor. Tied weights are stored once.
+
+        With `pending` it has stand-ins instead, and each tensor is gathered when its turn comes to be written.
+        """
+        replacements: dict[tuple[object, ...], Tensor] = {}
 
         def on_cpu(tensor: Tensor) -> Tensor:
             return self.whole(tensor).cpu().contiguous()
 
-        def replace(tensor: Tensor, _: Place) -> Tensor:
-            if not isinstance(tensor, DTensor):
-                return tensor
+        def replace(tensor: DTensor) -> Tensor:
             local = tensor.to_local()
-            key = local.data_ptr(), local.stride(), tensor.shape, tensor.dtype
-            if key not in known:
-                known[key] = pending.stand_in(tensor, partial(on_cpu, tensor)) if pending else on_cpu(tensor)
-            return known[key]
+            key = (local.data_ptr(), local.stride(), tensor.shape, tensor.dtype)  # the same for tied weights
+            if key in replacements:
+                return replacements[key]
+            if pending is None:
+                replacements[key] = on_cpu(tensor)
+            else:
+                replacements[key] = pending.stand_in(tensor, partial(on_cpu, tensor))
+            return replacements[key]
 
-        return map_tensors(checkpoint, replace)
-
-
-def sliced_bytes(checkpoint: dict[str, Any]) -> int:
-    """Of its DTensors, when they are whole."""
-    found: list[Tensor] = []
-    map_tensors(checkpoint, lambda tensor, _: found.append(tensor))
-    return sum(each.numel() * each.element_size() for each in found if isinstance(each, DTensor))
+        return trees.map_leaves(DTensor, replace, checkpoint, _is_opaque)
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def sliced_bytes(checkpoint: object) -> int:
+    """How large the checkpoint's DTensors are when they are whole."""
+    return sum(each.numel() * each.element_size() for each in trees.leaves(DTensor, checkpoint, _is_opaque))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def sliced_state(optimizer: torch.optim.Optimizer, stored: Mapping[str, Any], group: Group) -> dict[str, Any]:
-    """This rank's part of an optimizer's stored state, in memory of its own."""
-    numbers = [number for each in stored["param_groups"] for number in each["params"]]
-    parameters = dict(zip(numbers, parameters_of(optimizer), strict=False))
+def sliced_state(optimizer: Optimizer, stored: Mapping[str, Any], group: Group) -> dict[str, object]:
+    """This rank's part of an optimizer's stored state dict, in memory of its own."""
+    numbers = [number for param_group in stored["param_groups"] for number in param_group["params"]]
+    parameters = dict(zip(numbers, parameters_of(optimizer), strict=False))  # loading will report a mismatch
 
-    def own_part(tensor: Tensor, place: Place) -> Tensor:
-        is_of_parameter = len(place) >= 3 and place[0] == "state" and place[1] in parameters
-        if is_of_parameter and place[2] not in _COUNTERS:
-            return tensors.sliced_like(tensor, parameters[place[1]], group)
+    def local_part(tensor: Tensor, path: trees.KeyPath) -> Tensor:
+        match path:
+            case ("state", number, name, *_) if number in parameters and name not in _COUNTERS:
+                return tensors.sliced_like(tensor, parameters[number], group)
         return copy_out(tensor)
 
-    return map_tensors(dict(stored), own_part)
+    return trees.map_with_path(Tensor, local_part, dict(stored), _is_opaque)

@@ -4,50 +4,56 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch.distributed.tensor
 
-from lockstep.distributed.fsdp.tensors import SliceError
+from lockstep.distributed.fsdp.dtensor_patches import SliceError
+from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
+from lockstep.patches import patch
 from lockstep.sharding.lines import is_users
-from lockstep.trainer.internals import replace_method
 
-_DTENSOR = os.path.dirname(torch.distributed.tensor.__file__) + os.sep
+_DTENSOR_FOLDER = os.path.dirname(torch.distributed.tensor.__file__) + os.sep
 # Exactly these. Their subclasses tell of other faults, such as a lost rank or a full GPU.
 _REFUSALS = (RuntimeError, NotImplementedError, AssertionError, ValueError, TypeError, SliceError)
 
 
-def shorten(trainer: Any, undo: ExitStack) -> None:
-    """Lightning calls every hook inside the profiler's context, so that is where their errors pass."""
-    profile = trainer.profiler.profile
+def shorten(trainer: pl.Trainer, undo: ExitStack) -> None:
+    """Shorten the errors of this trainer's hooks until `undo` is closed.
+
+    Lightning calls every hook inside the profiler's context, so that is where their errors pass.
+    """
+    profiler = trainer.profiler  # type: ignore[attr-defined]
+    stock_profile = profiler.profile
 
     @contextmanager
-    def watched(action: str) -> Iterator[object]:
+    def profile(action: str) -> Iterator[object]:
         try:
-            with profile(action) as result:
+            with stock_profile(action) as result:
                 yield result
         except _REFUSALS as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [each for each in frames if is_users(each.filename)]
-            if type(error) not in _REFUSALS or not own or not _is_dtensors(error, frames):
+            user_frames = [frame for frame in frames if is_users(frame.filename)]
+            if type(error) not in _REFUSALS or not user_frames or not _comes_from_dtensor(error, frames):
                 raise
-            raise UsageError(_message(own[-1], error)) from error
+            raise UsageError(_message(user_frames[-1], error)) from error
 
-    replace_method(trainer.profiler, "profile", watched, undo)
+    patch(profiler, "profile", profile, undo)
 
 
-def _is_dtensors(error: Exception, frames: traceback.StackSummary) -> bool:
+def _comes_from_dtensor(error: Exception, frames: traceback.StackSummary) -> bool:
     """DTensor has no class for its errors. Those from its Python code have frames there, and others only a text."""
     if type(error) is SliceError or any(words in str(error) for words in ("DTensor", "invalid python storage")):
         return True
-    return any(each.filename.startswith(_DTENSOR) for each in frames)
+    return any(frame.filename.startswith(_DTENSOR_FOLDER) for frame in frames)
 
 
 def _message(frame: traceback.FrameSummary, error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0].partition(". ")[0][:200]
+    first_line = str(error).strip().partition("\n")[0]
+    first_sentence = first_line.partition(". ")[0]
+    cause = first_sentence[:200].rstrip(".!")
     return (
-        f"{frame.filename}:{frame.lineno} cannot use a DTensor: {cause.rstrip('.!')}.\n  {frame.line}\n"
+        f"{frame.filename}:{frame.lineno} cannot use a DTensor: {cause}.\n  {frame.line}\n"
         "Under fsdp, code outside the steps sees each parameter and gradient as a DTensor, of which a rank holds a "
         "slice. On every rank, .full_tensor() gives the ordinary tensor, and .item() a number. Or use ddp."
     )
