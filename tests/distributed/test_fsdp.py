@@ -1,17 +1,20 @@
 """Sliced weights on three real ranks, with plain modules, against one device with the whole batch."""
 
 import copy
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as functional_collectives
 from harness import CPU, assert_same, on
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from lockstep import UsageError
 from lockstep.distributed import group
-from lockstep.distributed.fsdp import wrapping
+from lockstep.distributed.fsdp import dtensor_patches, wrapping
 from lockstep.distributed.fsdp.gradients import AveragedWeights
 from lockstep.distributed.fsdp.model import ShardedModel
 from lockstep.sharding import steps
@@ -21,8 +24,10 @@ from lockstep.sharding.mesh import Mesh
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Linear(4, 7), nn.Linear(7, 4)
-        self.gain, self.spare = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.ones(2))
+        self.first = nn.Linear(4, 7)
+        self.second = nn.Linear(7, 4)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+        self.spare = nn.Parameter(torch.ones(2))
 
     def forward(self, x, recompute=False):
         def inner(x):
@@ -37,7 +42,9 @@ class Net(nn.Module):
         torch.manual_seed(seed)
         self.layers = nn.ModuleList(Layer() for _ in range(4))
         self.layers[1].first.requires_grad_(False)
-        self.rnn, self.start, self.end = nn.GRU(4, 4, batch_first=True), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.rnn = nn.GRU(4, 4, batch_first=True)
+        self.start = nn.Linear(4, 4)
+        self.end = nn.Linear(4, 4)
         self.end.weight = self.start.weight
         self.double()
         self.narrow = nn.Parameter(torch.ones(4))
@@ -74,7 +81,8 @@ def optimizer_for(net):
 
 
 def one_device(case):
-    optimizer = optimizer_for(net := Net())
+    net = Net()
+    optimizer = optimizer_for(net)
     for step in range(3):
         optimizer.zero_grad()
         net(rows(step, CASES[case][0]), CASES[case][2], case).backward()
@@ -90,8 +98,10 @@ def sliced(ranks):
 
 
 def trained(case, ranks):
-    (net, model), (count, shards, path) = sliced(ranks), CASES[case]
-    optimizer, mesh = optimizer_for(net), Mesh(shards, [CPU], ranks)
+    (net, model) = sliced(ranks)
+    (count, shards, path) = CASES[case]
+    optimizer = optimizer_for(net)
+    mesh = Mesh(shards, [CPU], ranks)
     mesh.batch.model.weights = AveragedWeights(model, mesh)
     for step in range(3):
         optimizer.zero_grad()
@@ -141,6 +151,19 @@ def refusal(name, ranks):
     return ""
 
 
+def dtensor_attributes():
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    return dict(vars(DTensor)), dict(handlers), dict(vars(functional_collectives))
+
+
+def test_the_patches_of_dtensor_are_undone():
+    before = dtensor_attributes()
+    with ExitStack() as undo:
+        dtensor_patches.install(group.Group(), undo)
+        assert all(now != earlier for now, earlier in zip(dtensor_attributes(), before, strict=True))
+    assert dtensor_attributes() == before
+
+
 @pytest.fixture(scope="module")
 def results():
     def run(_make_trainer):
@@ -173,7 +196,8 @@ def big(width=512):
 
 def test_the_default_blocks_are_the_repeated_layers():
     layers = [nn.Sequential(big(), nn.GELU(), big()) for _ in range(6)]
-    model = nn.Sequential(nn.Linear(3, 512), nn.Sequential(*layers), head := big())
+    head = big()
+    model = nn.Sequential(nn.Linear(3, 512), nn.Sequential(*layers), head)
     model.other = big()
     model.other.weight = head.weight
     assert wrapping.choose(model, None) == layers

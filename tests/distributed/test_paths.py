@@ -20,7 +20,8 @@ def norms():
 
 
 def normed_loss(self, batch):
-    self.log("loss", loss := self.norms(self(batch[0])).exp().mean(), prog_bar=True)
+    loss = self.norms(self(batch[0])).exp().mean()
+    self.log("loss", loss, prog_bar=True)
     return loss
 
 

@@ -13,7 +13,8 @@ import lockstep
 
 
 def solve_a_batch():
-    a, b = torch.randn(4, 300, 300, dtype=torch.float64), torch.randn(4, 300, 1, dtype=torch.float64)
+    a = torch.randn(4, 300, 300, dtype=torch.float64)
+    b = torch.randn(4, 300, 1, dtype=torch.float64)
     np.testing.assert_allclose(torch.linalg.solve(a, b), np.linalg.solve(a.numpy(), b.numpy()), rtol=1e-6, atol=1e-8)
 
 
@@ -24,7 +25,8 @@ def thread_counts():
 class Solver(pl.LightningModule):
     def __init__(self, threads):
         super().__init__()
-        self.layer, self.threads = torch.nn.Linear(1, 1), threads
+        self.layer = torch.nn.Linear(1, 1)
+        self.threads = threads
 
     def training_step(self, batch):
         solve_a_batch()

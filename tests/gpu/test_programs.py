@@ -145,7 +145,8 @@ def a_generator_step_after_the_critics_fused_one(make):
 @right
 def a_layer_on_a_stream_of_its_own(make):
     def step(self, batch):
-        side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+        side = torch.cuda.Stream()
+        main = torch.cuda.current_stream()
         side.wait_stream(main)
         with torch.cuda.stream(side):
             hidden = self.net[0](batch[0])
@@ -277,7 +278,8 @@ def test_a_deterministic_run_opens_no_communicator_for_each_pair_of_ranks(tmp_pa
 @pytest.fixture
 def moved(monkeypatch):
     """The GPU is always full. Has the size of each storage that goes to the host."""
-    sizes, stock = [], offload._Memory.to
+    sizes = []
+    stock = offload._Memory.to
     monkeypatch.setattr(offload, "SHARE", 0)
     monkeypatch.setattr(
         offload._Memory, "to", lambda self, to: (to == CPU and sizes.append(self.storage.nbytes())) or stock(self, to)

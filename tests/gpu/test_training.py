@@ -29,7 +29,8 @@ def test_dp_with_a_gpu_matches_a_plain_loop(devices):
 def test_dp_across_devices_merges_buffers_metrics_and_lists():
     def run(make_trainer):
         torch.manual_seed(0)
-        model, trainer = Toy(dropout=0.0), make_trainer(shards=4)
+        model = Toy(dropout=0.0)
+        trainer = make_trainer(shards=4)
         trainer.fit(model, Lines(batch_size=10))
         return model.state_dict(), dict(trainer.callback_metrics), trainer.predict(model, Lines(batch_size=5))
 

@@ -42,6 +42,13 @@ def stretch(x, pick):
     return x[(slice(None),) * at + (slice(start, pick.randint(start + 1, x.shape[at]), pick.choice([1, 1, 2])),)]
 
 
+def select(x, pick):
+    if x.ndim <= 1:
+        return x
+    at = dim(x, pick)
+    return x.select(at, pick.randrange(x.shape[at]))
+
+
 def assign(x, pick):
     x[..., pick.randrange(x.shape[-1])] = 0.5
 
@@ -76,7 +83,7 @@ STEPS = [
     lambda x, pick: x.transpose(dim(x, pick), dim(x, pick)),
     lambda x, pick: x.transpose(dim(x, pick), dim(x, pick)),
     lambda x, pick: x.unsqueeze(dim(x, pick)) if x.ndim < 4 else x.squeeze(dim(x, pick)),
-    lambda x, pick: x.select(at := dim(x, pick), pick.randrange(x.shape[at])) if x.ndim > 1 else x,
+    select,
     lambda x, pick: x.flatten(dim(x, pick)),
     lambda x, pick: x.reshape(-1, x.shape[-1]),
     lambda x, pick: x.contiguous(),
@@ -121,7 +128,8 @@ def check(seeds, make_mesh):
             wanted = chain(seed)
         except RuntimeError:  # it wrote to a tensor that the backward pass needs
             continue
-        with one_batch(mesh := make_mesh(seed)):
+        mesh = make_mesh(seed)
+        with one_batch(mesh):
             found = chain(seed, mesh)
         torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-9, msg=lambda text, s=seed: f"seed {s}: {text}")
         compared += 1

@@ -25,7 +25,8 @@ import lockstep
 from lockstep.distributed import group
 from lockstep.trainer.one_program import drift
 
-RIGHT, NAMED = {}, {}
+RIGHT = {}
+NAMED = {}
 
 
 def right(program):
@@ -428,7 +429,8 @@ def hooks_that_wait_for_several_gradients(make):
     def step(self, batch):
         x = batch[0].clone().requires_grad_()
         hidden = self.net[0](x)
-        column, unused = hidden[:, 1], hidden * 2
+        column = hidden[:, 1]
+        unused = hidden * 2
         logits = Normalise.apply(self.net[1:](hidden))
         watched = [x, hidden, column, unused, logits, self.net[2].bias]
         register_multi_grad_hook(watched, lambda all: seen.append([-1 if e is None else e.norm().item() for e in all]))
@@ -539,7 +541,8 @@ def tensors_that_a_later_batch_goes_on_with(make):
 
     def step(self, batch):
         if self.state is None:
-            self.state, self.change = torch.zeros_like(batch[0][:, :3]), torch.zeros_like(batch[0], requires_grad=True)
+            self.state = torch.zeros_like(batch[0][:, :3])
+            self.change = torch.zeros_like(batch[0], requires_grad=True)
         else:
             self.change.data = self.change.data + self.change.grad.sign() / 9
         self.state = self(batch[0] + self.change) + self.state.detach_() / 2
@@ -673,7 +676,8 @@ def test_ranks_whose_whole_code_differs_in_the_last_bits_stay_equal():
 @pytest.mark.parametrize("layout", ["dp1", "dp2", "ddp2"])
 def test_a_layer_in_eval_mode_stays_so_and_a_whole_network_does_not(layout):
     def run(make):
-        frozen, network = nn.BatchNorm1d(3).eval(), nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+        frozen = nn.BatchNorm1d(3).eval()
+        network = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
 
         def step(self, batch):
             return F.cross_entropy(self.network(self.frozen(self(batch[0]))), batch[2])
@@ -688,7 +692,8 @@ def test_batch_norm_by_shard_is_that_of_each_shard_alone():
     def run(make):
         norm = nn.BatchNorm1d(4)
         module = model({"training_step": lambda self, batch, _: self.seen.append(self.norm(batch[0]).detach())}, {})
-        module.norm, module.seen = norm, []
+        module.norm = norm
+        module.seen = []
         make(strategy_options={"sync_batchnorm": False}, max_epochs=1).fit(module, loader(12))
         return module.seen[0], norm.running_mean
 

@@ -13,7 +13,8 @@ from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.steps import cutting_at, layers_of
 
-ROWS, SHAPE = 7, (7, 64, 80)
+ROWS = 7
+SHAPE = (7, 64, 80)
 ORDER = torch.tensor([4, 0, 6, 2, 2, 5, 1, 3])
 SHUFFLE = torch.tensor([4, 0, 6, 2, 5, 1, 3])
 USES = {}

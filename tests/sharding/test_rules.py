@@ -67,7 +67,8 @@ def module_outcome(module, arguments, has_gradients, place=None):
     with one_batch(mesh), torch.set_grad_enabled(has_gradients):
         args, kwargs = tree_map_only(torch.Tensor, given, leaves)
         results = [full_tensor(y) for y in tree_leaves(module(*args, **kwargs)) if isinstance(y, torch.Tensor)]
-        if tracked := [y for y in results if y.requires_grad]:
+        tracked = [y for y in results if y.requires_grad]
+        if tracked:
             sum(map(weighted_sum, tracked)).backward()
     inputs = [x for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
     return results, [x.grad for x in (*inputs, *module.parameters())], module.state_dict()
@@ -98,7 +99,8 @@ def test_every_module_gives_the_values_gradients_and_buffers_of_the_whole(traini
 
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    compared, faults = 0, {}
+    compared = 0
+    faults = {}
     for info in module_db:
         for module, arguments in module_samples(info, training):
             first = next((x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)), torch.zeros(()))
@@ -107,7 +109,8 @@ def test_every_module_gives_the_values_gradients_and_buffers_of_the_whole(traini
             except RuntimeError:
                 continue  # torch itself cannot, in float64 or with these gradients
             for dim, kind in product(range(min(first.ndim, 2)), range(3)):
-                if (length := first.shape[dim]) < 2:
+                length = first.shape[dim]
+                if length < 2:
                     continue
                 place = (dim, length, partitions(length)[kind])
                 compared += 1

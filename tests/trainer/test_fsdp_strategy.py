@@ -42,11 +42,15 @@ class Model(lockstep.Module):
         torch.manual_seed(0)
         norm = nn.BatchNorm1d(8) if case == "whole-batch BatchNorm" else nn.LayerNorm(8)
         self.body = nn.Sequential(nn.Linear(4, 8, bias=False), norm, nn.Tanh())
-        self.rare, self.unused, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
-        self.case, self.scale = case, nn.Parameter(torch.tensor(1.5))
+        self.rare = nn.Linear(8, 8)
+        self.unused = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 3)
+        self.case = case
+        self.scale = nn.Parameter(torch.tensor(1.5))
 
     def forward(self, x):
-        hidden, chosen = self.body(x), x[:, 1] > 1.2
+        hidden = self.body(x)
+        chosen = x[:, 1] > 1.2
         if chosen.any():
             hidden = hidden + chosen[:, None] * self.rare(hidden)
         return self.head(hidden) * self.scale
@@ -70,7 +74,8 @@ class Model(lockstep.Module):
 
     def on_before_optimizer_step(self, optimizer):
         if self.case != "a skipped batch" and self.current_epoch < 4:  # SWA adds an epoch without gradients
-            weight, epoch = self.head.weight, {"on_step": False, "on_epoch": True, "batch_size": 1}
+            weight = self.head.weight
+            epoch = {"on_step": False, "on_epoch": True, "batch_size": 1}
             self.log("norm", weight.grad.norm(), **epoch)
             self.log("reads", weight.norm().item() + float(weight.grad.abs().sum()) + bool(weight.max() > 0.3), **epoch)
 
@@ -94,11 +99,13 @@ CASES = {
 
 
 def lifetime(case, make_trainer, **changes):
-    model, trainer = Model(case), make_trainer(gradient_clip_val=0.5, **CASES[case] | changes)
+    model = Model(case)
+    trainer = make_trainer(gradient_clip_val=0.5, **CASES[case] | changes)
     kept = model.head.weight
     trainer.fit(model, loader(case == "a skipped batch"), loader())
     logged = {key: float(value) for key, value in trainer.callback_metrics.items()}
-    scores, predictions = trainer.test(model, loader(), verbose=False), trainer.predict(model, loader())
+    scores = trainer.test(model, loader(), verbose=False)
+    predictions = trainer.predict(model, loader())
     assert model.head.weight is kept and "forward" not in vars(model.head)
     return model.state_dict(), logged, scores, predictions, getattr(model, "drawn", None)
 
@@ -138,7 +145,9 @@ class Raw(Manual):
 
 
 def manually(make_trainer):
-    (trainer := make_trainer()).fit(model := Manual(), loader())
+    trainer = make_trainer()
+    model = Manual()
+    trainer.fit(model, loader())
     return model.state_dict(), float(trainer.callback_metrics["norm"])
 
 
@@ -154,7 +163,8 @@ def averaged(name, folder, make_trainer):
     saver = pl.callbacks.ModelCheckpoint(folder, f"{name}-{{epoch}}", save_top_k=-1, enable_version_counter=False)
     for start, callbacks in ((None, [saver]), (folder / f"{name}-epoch=2.ckpt", [])):
         trainer = make_trainer(max_epochs=4, callbacks=[AVERAGES[name](), *callbacks], enable_checkpointing=not start)
-        trainer.fit(model := Model("whole-batch BatchNorm"), loader(), loader(), ckpt_path=start, weights_only=False)
+        model = Model("whole-batch BatchNorm")
+        trainer.fit(model, loader(), loader(), ckpt_path=start, weights_only=False)
     return model.state_dict(), float(trainer.callback_metrics["val/loss"])
 
 
@@ -304,7 +314,8 @@ class Mixed(Model):
 
 
 def mixed(make_trainer):
-    make_trainer(precision="32-true").fit(model := Mixed(), loader())
+    model = Mixed()
+    make_trainer(precision="32-true").fit(model, loader())
     return model.state_dict(), model.held
 
 
@@ -342,7 +353,8 @@ class Noisy(Model):
 
 
 def noisy(make_trainer):
-    make_trainer().fit(model := Noisy(), loader())
+    model = Noisy()
+    make_trainer().fit(model, loader())
     return model.state_dict(), model.norm
 
 
@@ -356,10 +368,13 @@ def more_results(folder):
         with pytest.raises(RuntimeError, match="size of tensor a"):
             fsdp().fit(hook_that(lambda _: torch.ones(2) + torch.ones(3))(), loader())
 
-        alive, most, whole = weakref.WeakSet(), [], tensors.all_gather
+        alive = weakref.WeakSet()
+        most = []
+        whole = tensors.all_gather
 
         def counted(*arguments):
-            alive.add((values := whole(*arguments)).untyped_storage())
+            values = whole(*arguments)
+            alive.add(values.untyped_storage())
             most.append(len(alive))
             return values
 
