@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.planning import RULES
+from lockstep.sharding.plan_cache import RULES
 from lockstep.sharding.rules.table import functions, keeping_placement, rule
 
 GROUPS = 4

@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_map_only
 
 from lockstep.distributed.fsdp.tensors import slice_of
 from lockstep.distributed.fsdp.weights import Weight
-from lockstep.distributed.group import ALL_GATHER, Group
+from lockstep.distributed.group import Group
+from lockstep.distributed.tensor_collectives import ALL_GATHER
 from lockstep.messages import UsageError
 
 Result = TypeVar("Result")

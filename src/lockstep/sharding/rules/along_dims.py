@@ -5,7 +5,7 @@ that can combine the shards' results instead, as `sum`, are in reductions.py.
 """
 
 from lockstep.sharding.plans import OnShards, Placement, Plan, ShardedSpec, TensorSpec
-from lockstep.sharding.rules.table import Dims, TorchFunction, dims_of, first_sharded, has_rows_of, row_by_row, rule
+from lockstep.sharding.rules.table import Dims, TensorFunction, dims_of, first_sharded, has_rows_of, row_by_row, rule
 
 
 def along(
@@ -26,7 +26,7 @@ def along(
     """
 
     @rule(names)
-    def plan(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+    def plan(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
         if "axis" in kwargs or "keepdims" in kwargs:  # NumPy's names, which torch accepts too
             return None
         if needs_rows and isinstance(input, ShardedSpec) and input.partition.fewest == 0:
@@ -50,7 +50,7 @@ along("fft_fft fft_ifft fft_rfft fft_irfft", dim_at=2, default=-1, needs_rows=Tr
 along("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2", dim_at=2, default=(-2, -1), needs_rows=True)
 
 
-def along_other_dims(func: TorchFunction, x: object, dim: object, keepdim: object = True) -> OnShards | None:
+def along_other_dims(func: TensorFunction, x: object, dim: object, keepdim: object = True) -> OnShards | None:
     """The plan for a function that works along `dim` of `x`, and without `keepdim` drops it.
 
     None if that includes the shard dimension, or if `x` is not sharded.
@@ -81,13 +81,13 @@ def _placement_outside(x: ShardedSpec, dims: list[int]) -> Placement | None:
 
 
 @rule("flip")
-def flip(func: TorchFunction, input: TensorSpec, dims: Dims) -> Plan:
+def flip(func: TensorFunction, input: TensorSpec, dims: Dims) -> Plan:
     return along_other_dims(func, input, dims)
 
 
 @rule("diff")
 def diff(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     n: int = 1,
     dim: int = -1,
@@ -107,7 +107,7 @@ def diff(
 
 
 @rule("cosine_similarity")
-def cosine_similarity(func: TorchFunction, x1: TensorSpec, x2: TensorSpec, dim: int = 1, eps: float = 1e-8) -> Plan:
+def cosine_similarity(func: TensorFunction, x1: TensorSpec, x2: TensorSpec, dim: int = 1, eps: float = 1e-8) -> Plan:
     x = first_sharded(x1, x2)
     plan = along_other_dims(func, x, dim, keepdim=False)
     if x is None or plan is None or x1.shape != x2.shape:

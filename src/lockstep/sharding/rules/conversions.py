@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
-from lockstep.sharding.rules.table import TorchFunction, broadcasting, first_sharded, keeping_placement, rewrite, rule
+from lockstep.sharding.rules.table import TensorFunction, broadcasting, first_sharded, keeping_placement, rewrite, rule
 from lockstep.sharding.tensor import Sharded, from_local
 
 aten = torch.ops.aten
 
 
 @rule("copy_")
-def copy(func: TorchFunction, input: TensorSpec, other: object, non_blocking: bool = False) -> Plan:
+def copy(func: TensorFunction, input: TensorSpec, other: object, non_blocking: bool = False) -> Plan:
     def blocking_copy(input: Tensor, other: object, non_blocking: bool = False) -> Tensor:
         return func(input, other)
 
@@ -29,7 +29,7 @@ def copy(func: TorchFunction, input: TensorSpec, other: object, non_blocking: bo
 
 @rule("float double half bfloat16 long int short char byte bool", aten._to_copy.default)
 @rule("clone zeros_like ones_like empty_like full_like", aten.clone.default)
-def same_shape(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+def same_shape(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
     if not isinstance(input, ShardedSpec) or first_sharded(*args, *kwargs.values()) is not None:
         return None
     if "requires_grad" in kwargs or "device" in kwargs:
@@ -38,7 +38,7 @@ def same_shape(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: 
 
 
 def _same_shape_with_options(
-    func: TorchFunction, input: Sharded, *args: object, requires_grad: bool = False, **kwargs: object
+    func: TensorFunction, input: Sharded, *args: object, requires_grad: bool = False, **kwargs: object
 ) -> Tensor:
     """With `requires_grad`, the sharded tensor must be the leaf that gets the gradient, and not its shards."""
     shards = [func(shard, *args, **kwargs) for shard in input.local_shards]
@@ -90,7 +90,7 @@ def _wait_for_host_copies(source: Sharded, target: torch.device) -> None:
 
 
 @rule("new new_zeros new_ones new_full new_empty new_tensor new_empty_strided")
-def factory(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+def factory(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
     """The result is replicated, and takes only the dtype and the device of `input`."""
     if not isinstance(input, ShardedSpec) or first_sharded(*args, *kwargs.values()) is not None:
         return None

@@ -15,7 +15,7 @@ from lockstep.sharding import strides
 from lockstep.sharding.communication.collectives import scatter
 from lockstep.sharding.draws import own_draws
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
-from lockstep.sharding.rules.table import TorchFunction, first_sharded, rewrite, rule, unchanged
+from lockstep.sharding.rules.table import TensorFunction, first_sharded, rewrite, rule, unchanged
 from lockstep.sharding.tensor import Context, Sharded, from_local
 
 # Drawing the whole
@@ -65,7 +65,7 @@ def _split_like(x: Sharded, drawn: Tensor, dtype: torch.dtype | None = None) -> 
 @rule("feature_dropout", in_place=False, by_channel=True)
 @rule("feature_dropout_", in_place=True, by_channel=True)
 def dropout(
-    func: TorchFunction, input: ShardedSpec, p: float, train: bool, *, in_place: bool, by_channel: bool
+    func: TensorFunction, input: ShardedSpec, p: float, train: bool, *, in_place: bool, by_channel: bool
 ) -> Plan:
     """Takes the path that torch would take, since each uses the generator in its own way."""
     if not train or p == 0:
@@ -138,7 +138,12 @@ class _Masked(torch.autograd.Function):
 @rewrite("randn_like", kernel="normal_")
 @rewrite("randint_like", kernel=None)
 def draw_like(
-    func: TorchFunction, input: Tensor, *args: object, kernel: str | None, requires_grad: bool = False, **kwargs: object
+    func: TensorFunction,
+    input: Tensor,
+    *args: object,
+    kernel: str | None,
+    requires_grad: bool = False,
+    **kwargs: object,
 ) -> Tensor:
     """`kernel` is the method that draws the same numbers in place, with which a shard can draw its own rows."""
     if not isinstance(input, Sharded) or any(type(each) is Sharded for each in (*args, *kwargs.values())):
@@ -154,13 +159,13 @@ def draw_like(
 
 
 @rule("normal_ uniform_ bernoulli_ random_ exponential_ log_normal_ cauchy_ geometric_")
-def draw_in_place(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+def draw_in_place(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
     if not isinstance(input, ShardedSpec) or first_sharded(*args, *kwargs.values()) is not None:
         return None
     return Rewrite(partial(_draw_in_place, func))
 
 
-def _draw_in_place(func: TorchFunction, input: Sharded, *args: object, **kwargs: object) -> Tensor:
+def _draw_in_place(func: TensorFunction, input: Sharded, *args: object, **kwargs: object) -> Tensor:
     def fill(blank: Tensor) -> Tensor:
         return func(blank, *args, **kwargs)
 

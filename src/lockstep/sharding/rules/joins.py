@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec
-from lockstep.sharding.rules.table import TorchFunction, dims_of, first_sharded, has_rows_of, is_int, row_by_row, rule
+from lockstep.sharding.rules.table import TensorFunction, dims_of, first_sharded, has_rows_of, is_int, row_by_row, rule
 
 
 @rule("cat concat concatenate")
-def cat(func: TorchFunction, tensors: Sequence[TensorSpec], dim: int = 0) -> Plan:
+def cat(func: TensorFunction, tensors: Sequence[TensorSpec], dim: int = 0) -> Plan:
     x = first_sharded(*tensors)
     if x is None:
         return None
@@ -30,7 +30,7 @@ def cat(func: TorchFunction, tensors: Sequence[TensorSpec], dim: int = 0) -> Pla
     return row_by_row(func, x, with_rows)
 
 
-def _cat_rows(func: TorchFunction, tensors: Sequence[TensorSpec], x: ShardedSpec, dim: int) -> Plan:
+def _cat_rows(func: TensorFunction, tensors: Sequence[TensorSpec], x: ShardedSpec, dim: int) -> Plan:
     """The plan in which `dim` is the result's shard dimension. `x` is one of the tensors."""
     mesh = x.partition.mesh
     inputs = {}
@@ -49,7 +49,7 @@ def _cat_rows(func: TorchFunction, tensors: Sequence[TensorSpec], x: ShardedSpec
 
 
 @rule("stack")
-def stack(func: TorchFunction, tensors: Sequence[TensorSpec], dim: int = 0) -> Plan:
+def stack(func: TensorFunction, tensors: Sequence[TensorSpec], dim: int = 0) -> Plan:
     x = first_sharded(*tensors)
     if x is None or type(dim) is not int or not -x.ndim - 1 <= dim <= x.ndim:
         return None
@@ -78,7 +78,7 @@ def _have_several_owners(tensors: Sequence[TensorSpec]) -> bool:
 
 
 @rule("repeat")
-def repeat(func: TorchFunction, input: TensorSpec, *repeats: object) -> Plan:
+def repeat(func: TensorFunction, input: TensorSpec, *repeats: object) -> Plan:
     given: Sequence[object] = repeats
     if len(repeats) == 1 and isinstance(repeats[0], list | tuple):
         given = repeats[0]
@@ -93,7 +93,7 @@ def repeat(func: TorchFunction, input: TensorSpec, *repeats: object) -> Plan:
 
 
 @rule("repeat_interleave")
-def repeat_interleave(func: TorchFunction, input: TensorSpec, repeats: object, dim: int | None = None) -> Plan:
+def repeat_interleave(func: TensorFunction, input: TensorSpec, repeats: object, dim: int | None = None) -> Plan:
     dims = dims_of(input, dim)
     if not isinstance(input, ShardedSpec) or type(repeats) is not int or repeats < 1 or dims is None:
         return None

@@ -19,7 +19,7 @@ from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.plans import Plan, Rewrite, TensorSpec
 from lockstep.sharding.rules.pointwise import pointwise
-from lockstep.sharding.rules.table import TorchFunction, first_sharded, rewrite, row_by_row, rule
+from lockstep.sharding.rules.table import TensorFunction, first_sharded, rewrite, row_by_row, rule
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 # `reduction`, as torch's built-in functions take it
@@ -32,7 +32,7 @@ def elementwise_loss(names: str, *, reduction_at: int) -> None:
     """Register losses of each element alone. `reduction_at` is the position of `reduction`, with the input at 0."""
 
     @rule(names)
-    def plan(func: TorchFunction, *args: object, **kwargs: object) -> Plan:
+    def plan(func: TensorFunction, *args: object, **kwargs: object) -> Plan:
         if len(args) <= reduction_at or type(args[reduction_at]) is not int:
             return None
         if args[reduction_at] == NONE:
@@ -50,7 +50,7 @@ def row_loss(names: str, *, tensor_count: int, reduction_at: int) -> None:
     """Register losses with one value for each row of their first `tensor_count` arguments. The first is a matrix."""
 
     @rule(names)
-    def plan(func: TorchFunction, *args: TensorSpec) -> Plan:
+    def plan(func: TensorFunction, *args: TensorSpec) -> Plan:
         tensors = args[:tensor_count]
         x = first_sharded(*tensors)
         if x is None or x.shard_dim != 0 or x.partition.fewest == 0 or len(args) <= reduction_at:
@@ -70,7 +70,7 @@ row_loss("multi_margin_loss", tensor_count=2, reduction_at=5)
 row_loss("multilabel_margin_loss", tensor_count=2, reduction_at=2)
 
 
-def _reduce_afterwards(func: TorchFunction, reduction_at: int, *args: object, **kwargs: object) -> Tensor:
+def _reduce_afterwards(func: TensorFunction, reduction_at: int, *args: object, **kwargs: object) -> Tensor:
     """Call the loss without a reduction, and then take the mean or the sum of that sharded tensor."""
     losses = by_rule(func, *args[:reduction_at], NONE, *args[reduction_at + 1 :], **kwargs)
     if losses is NotImplemented:
@@ -82,7 +82,7 @@ def _reduce_afterwards(func: TorchFunction, reduction_at: int, *args: object, **
 
 @rule("cross_entropy_loss nll_loss_nd")
 def classification(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     target: TensorSpec,
     weight: TensorSpec | None,
@@ -99,7 +99,7 @@ def classification(
 
 
 def _reduced_classification(
-    func: TorchFunction,
+    func: TensorFunction,
     partition: Partition,
     input: Tensor,
     target: Tensor,
@@ -139,7 +139,7 @@ def _denominator(target: Tensor, weight: Tensor | None, ignore_index: int, dtype
 
 @rewrite("ctc_loss")
 def ctc_loss(
-    func: TorchFunction,
+    func: TensorFunction,
     log_probs: Tensor,
     targets: Tensor,
     input_lengths: Tensor | Sequence[int],

@@ -3,12 +3,11 @@
 They need no plan. A sharded tensor has the whole's shape, strides and dtype, so it answers them itself.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from lockstep.sharding import views
+from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.dispatch import NATIVE, WRAPPER_RULES
 from lockstep.sharding.rules.table import functions
 from lockstep.sharding.tensor import Sharded
@@ -23,7 +22,7 @@ NATIVE.update(functions(_METHODS))
 _DETACHING = (Tensor.detach, torch.detach, torch.ops.aten.detach.default, views.GET_DATA)
 
 
-def base_of(_: Callable[..., object], x: Sharded) -> Sharded | None:
+def base_of(_: TorchFunction, x: Sharded) -> Sharded | None:
     """`x._base`: the tensor that autograd takes `x` for a view of. A `detach` ends the chain of views."""
     base = None
     while x.source is not None and x.source.func not in _DETACHING:
@@ -33,7 +32,7 @@ def base_of(_: Callable[..., object], x: Sharded) -> Sharded | None:
     return base
 
 
-def is_view(func: Callable[..., object], x: Sharded) -> bool:
+def is_view(func: TorchFunction, x: Sharded) -> bool:
     return base_of(func, x) is not None
 
 

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from lockstep.sharding import strides
 from lockstep.sharding.plans import Placement, Plan, TensorSpec
-from lockstep.sharding.rules.table import TorchFunction, broadcasting, existing, rule
+from lockstep.sharding.rules.table import TensorFunction, broadcasting, existing, rule
 
 _UNTAGGED = """fill fill_ zero_ floor_divide hardswish log_sigmoid absolute negative multiply divide subtract
     greater less greater_equal less_equal not_equal arccos arcsin arctan arctan2 arccosh arcsinh arctanh fix isclose
@@ -28,7 +28,7 @@ _ARITHMETIC = (
 
 @rule(_UNTAGGED)
 @rule("__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __neg__ __abs__")
-def pointwise(func: TorchFunction, /, *args: object, **kwargs: object) -> Plan:
+def pointwise(func: TensorFunction, /, *args: object, **kwargs: object) -> Plan:
     values = (*args, *kwargs.values())
     plan = broadcasting(func, *values)
     if plan is None or not isinstance(plan.output, Placement) or plan.output.partition.fewest > 1:
@@ -44,7 +44,7 @@ def pointwise(func: TorchFunction, /, *args: object, **kwargs: object) -> Plan:
 
 
 @rule("where")
-def where(func: TorchFunction, first: TensorSpec, second: object, other: object) -> Plan:
+def where(func: TensorFunction, first: TensorSpec, second: object, other: object) -> Plan:
     """Only with three arguments. `where(mask)` is `nonzero`."""
     return pointwise(func, first, second, other)
 

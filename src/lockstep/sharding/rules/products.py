@@ -13,7 +13,7 @@ from torch import Tensor
 from lockstep.sharding.communication.collectives import for_each_shard, full_tensor
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, Sum, TensorSpec
-from lockstep.sharding.rules.table import TorchFunction, broadcast_placements, first_sharded, rewrite, rule
+from lockstep.sharding.rules.table import TensorFunction, broadcast_placements, first_sharded, rewrite, rule
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 Label = str | int  # of a dimension in einsum: its letter, or its place from the right among those of the ellipsis
@@ -21,7 +21,7 @@ Label = str | int  # of a dimension in einsum: its letter, or its place from the
 
 @rule("matmul __matmul__ mm mv", broadcasts=True)
 @rule("bmm", broadcasts=False)
-def matmul(func: TorchFunction, input: TensorSpec, other: object, *, broadcasts: bool) -> Plan:
+def matmul(func: TensorFunction, input: TensorSpec, other: object, *, broadcasts: bool) -> Plan:
     left = input
     right = other
     x = first_sharded(left, right)
@@ -58,7 +58,7 @@ def matmul(func: TorchFunction, input: TensorSpec, other: object, *, broadcasts:
     return None
 
 
-def _over_batches(func: TorchFunction, x: ShardedSpec, from_end: int, tensors: Sequence[TensorSpec]) -> Plan:
+def _over_batches(func: TensorFunction, x: ShardedSpec, from_end: int, tensors: Sequence[TensorSpec]) -> Plan:
     """The plan for tensors whose dimension `-from_end` is a batch dimension, which is split as `x` is."""
     inputs = broadcast_placements(x, from_end, tensors)
     if inputs is None:
@@ -67,7 +67,7 @@ def _over_batches(func: TorchFunction, x: ShardedSpec, from_end: int, tensors: S
 
 
 @rule("addmm")
-def addmm(func: TorchFunction, input: TensorSpec, mat1: TensorSpec, mat2: TensorSpec, **factors: object) -> Plan:
+def addmm(func: TensorFunction, input: TensorSpec, mat1: TensorSpec, mat2: TensorSpec, **factors: object) -> Plan:
     if not isinstance(mat1, ShardedSpec) or mat1.shard_dim != 0:
         return None
     if _is_unread(input, factors):
@@ -80,7 +80,7 @@ def addmm(func: TorchFunction, input: TensorSpec, mat1: TensorSpec, mat2: Tensor
 
 
 @rule("baddbmm")
-def baddbmm(func: TorchFunction, input: TensorSpec, batch1: TensorSpec, batch2: TensorSpec, **factors: object) -> Plan:
+def baddbmm(func: TensorFunction, input: TensorSpec, batch1: TensorSpec, batch2: TensorSpec, **factors: object) -> Plan:
     x = first_sharded(batch1, batch2)
     if x is None or x.shard_dim != 0 or batch1.shape[0] != batch2.shape[0]:
         return None
@@ -102,13 +102,13 @@ def _is_unread(input: TensorSpec, factors: Mapping[str, object]) -> bool:
     return any(input.strides)  # all are 0 in what `_with_zero_input` passes, which ends the recursion
 
 
-def _with_zero_input(func: TorchFunction, input: Tensor, *args: Tensor, **kwargs: object) -> Tensor:
+def _with_zero_input(func: TensorFunction, input: Tensor, *args: Tensor, **kwargs: object) -> Tensor:
     zero = input.flatten()[:0].sum()  # which gives `input` a gradient of zeros, as torch does
     return by_rule(func, zero.expand(input.shape), *args, **kwargs)
 
 
 @rule("einsum")
-def einsum(func: TorchFunction, equation: str, operands: Sequence[TensorSpec], *, path: object = None) -> Plan:
+def einsum(func: TensorFunction, equation: str, operands: Sequence[TensorSpec], *, path: object = None) -> Plan:
     """Every operand is split along the label that the shard dimension has."""
     input_side, arrow, output_side = equation.replace(" ", "").partition("->")
     terms = input_side.split(",")
@@ -151,7 +151,7 @@ def _labels(term: str, ndim: int) -> list[Label]:
 
 
 @rule("cdist")
-def cdist(func: TorchFunction, x1: TensorSpec, x2: TensorSpec, *options: object) -> Plan:
+def cdist(func: TensorFunction, x1: TensorSpec, x2: TensorSpec, *options: object) -> Plan:
     """Only a batch of matrices is split, and never their rows.
 
     torch picks its formula by the number of rows, and the two differ by more than rounding near zero.
@@ -163,7 +163,7 @@ def cdist(func: TorchFunction, x1: TensorSpec, x2: TensorSpec, *options: object)
 
 @rewrite("_grouped_mm")
 def grouped_mm(
-    func: TorchFunction,
+    func: TensorFunction,
     input: Tensor,
     mat2: Tensor,
     offs: Tensor | None = None,

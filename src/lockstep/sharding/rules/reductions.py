@@ -19,7 +19,7 @@ from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
 from lockstep.sharding.rules.along_dims import along_other_dims
 from lockstep.sharding.rules.pointwise import pointwise
-from lockstep.sharding.rules.table import Dims, TorchFunction, dims_of, rewrite, rule
+from lockstep.sharding.rules.table import Dims, TensorFunction, dims_of, rewrite, rule
 from lockstep.sharding.tensor import Sharded, from_local
 
 Reduce = Callable[[Tensor, list[int], bool], Tensor]  # takes a tensor, `dims` and `keepdim`
@@ -35,7 +35,7 @@ def _reduced_dims(x: TensorSpec | Tensor, dim: Dims) -> list[int] | None:
 @rule("sum", is_mean=False)
 @rule("mean", is_mean=True)
 def sum_or_mean(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     dim: Dims = None,
     keepdim: bool = False,
@@ -71,7 +71,7 @@ def sum_or_mean(
 @rule("amax amin", ties_share_gradient=True)
 @rule("any all logsumexp special_logsumexp", ties_share_gradient=False)
 def two_stage_reduction(
-    func: TorchFunction, input: TensorSpec, dim: Dims = None, keepdim: bool = False, *, ties_share_gradient: bool
+    func: TensorFunction, input: TensorSpec, dim: Dims = None, keepdim: bool = False, *, ties_share_gradient: bool
 ) -> Plan:
     """For a reduction that can be applied to its own results: the maximum is the maximum of the shards' maxima."""
     dims = _reduced_dims(input, dim)
@@ -112,12 +112,12 @@ def _in_two_stages(reduce: Reduce, x: Sharded, dim: Dims, keepdim: bool) -> Tens
 @rule("max", without_dim=torch.amax)
 @rule("min", without_dim=torch.amin)
 def max_or_min(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     dim: TensorSpec | int | None = None,
     keepdim: bool = False,
     *,
-    without_dim: TorchFunction,
+    without_dim: TensorFunction,
 ) -> Plan:
     """These are three functions in one: `max(x, y)`, `max(x)` and `max(x, dim)`."""
     if isinstance(dim, TensorSpec):
@@ -129,7 +129,7 @@ def max_or_min(
 
 @rule("linalg_vector_norm")
 def vector_norm(
-    func: TorchFunction,
+    func: TensorFunction,
     x: TensorSpec,
     ord: object = 2,
     dim: Dims = None,
@@ -156,7 +156,9 @@ def vector_norm(
 
 
 @rewrite("linalg_norm")
-def linalg_norm(_: TorchFunction, input: Tensor, ord: object = None, dim: Dims = None, keepdim: bool = False) -> Tensor:
+def linalg_norm(
+    _: TensorFunction, input: Tensor, ord: object = None, dim: Dims = None, keepdim: bool = False
+) -> Tensor:
     """Along one dimension it is a vector norm. Otherwise it may be a matrix norm."""
     if type(dim) is not int or isinstance(ord, str):
         return NotImplemented
@@ -170,7 +172,7 @@ def linalg_norm(_: TorchFunction, input: Tensor, ord: object = None, dim: Dims =
 @rule("var_mean", is_std=False, with_mean=True)
 @rule("std_mean", is_std=True, with_mean=True)
 def var_or_std(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     dim: Dims = None,
     unbiased: bool | None = None,
@@ -209,7 +211,7 @@ def var_or_std(
 
 
 @rewrite("bincount")
-def bincount(func: TorchFunction, input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+def bincount(func: TensorFunction, input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """Sum the shards' counts, padded to the length of the longest."""
     if not isinstance(input, Sharded) or weights is not None or input.ndim != 1:
         return NotImplemented
@@ -222,7 +224,7 @@ def bincount(func: TorchFunction, input: Tensor, weights: Tensor | None = None, 
 
 @rewrite("", torch.unique, Tensor.unique)
 def unique(
-    _: TorchFunction,
+    _: TensorFunction,
     input: Sharded,
     sorted: bool = True,
     return_inverse: bool = False,

@@ -5,19 +5,19 @@ the whole shape. That also decides whether the result is a view or a copy, which
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.plans import Layout, OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec, Views
-from lockstep.sharding.rules.table import TorchFunction, keeping_placement, rewrite, rule, unchanged
+from lockstep.sharding.rules.table import TensorFunction, keeping_placement, rewrite, rule, unchanged
 from lockstep.sharding.rules.views import has_tensors, layout_of, meta_like
 
 
 @rule("view reshape flatten unflatten ravel", Tensor.unflatten)
-def reshape(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+def reshape(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
     values = (*args, *kwargs.values())
     if not isinstance(input, ShardedSpec) or has_tensors(values):
         return None
@@ -68,9 +68,9 @@ def _reshaped_layout(x: ShardedSpec, result: Tensor) -> Layout | None:
     return None
 
 
-def _for_each_local_shape(reshape_shard: TorchFunction, layout: Layout) -> list[Callable[..., object]]:
+def _for_each_local_shape(reshape_shard: TensorFunction, layout: Layout) -> list[TorchFunction]:
     """`reshape_shard` for each local shard, with that shard's new shape as its first argument."""
-    calls: list[Callable[..., object]] = []
+    calls: list[TorchFunction] = []
     for extent in layout.partition.local_extents:
         shape = list(layout.shape)
         shape[layout.shard_dim] = extent
@@ -88,18 +88,18 @@ def _copied_as(shape: list[int], shard: Tensor, /, *_: object, **__: object) -> 
 
 
 @rewrite("view_as")
-def view_as(_: TorchFunction, input: Tensor, other: Tensor) -> Tensor:
+def view_as(_: TensorFunction, input: Tensor, other: Tensor) -> Tensor:
     return input.view(other.shape)
 
 
 @rewrite("reshape_as")
-def reshape_as(_: TorchFunction, input: Tensor, other: Tensor) -> Tensor:
+def reshape_as(_: TensorFunction, input: Tensor, other: Tensor) -> Tensor:
     return input.reshape(other.shape)
 
 
 @rule("contiguous")
 def contiguous(
-    _: TorchFunction, input: ShardedSpec, memory_format: torch.memory_format = torch.contiguous_format
+    _: TensorFunction, input: ShardedSpec, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Plan:
     """The shards are copied exactly if the whole would be."""
     if meta_like(input).is_contiguous(memory_format=memory_format):

@@ -5,7 +5,7 @@ That of a sharded tensor is a `ShardedSpec`, which also has a `shard_dim` and a 
 None to have the call run on the whole batch, which is always right. See Note [Rules and plans] in plans.py.
 
     @rule("pixel_shuffle")
-    def pixel_shuffle(func: TorchFunction, input: TensorSpec, upscale_factor: int) -> Plan:
+    def pixel_shuffle(func: TensorFunction, input: TensorSpec, upscale_factor: int) -> Plan:
         if not isinstance(input, ShardedSpec) or input.shard_dim >= input.ndim - 3:
             return None  # the function mixes the last three dimensions
         if input.partition.fewest == 0:
@@ -19,8 +19,10 @@ Keep in mind:
 - At least one tensor is sharded, but it may be any of them, along any dimension.
 - A shard may have one row or none. `partition.fewest` is the number of rows of the shortest.
 - All ranks must choose the same plan, and it is cached. So decide by the arguments alone, and never by a local shard.
+- Write no backward pass. Autograd records the work on the shards, and sums the gradients of the other tensors.
 - Return None for arguments that torch would refuse. The whole call then raises torch's own error.
 
+If no plan below fits, as when the function moves the shard dimension, return an `OnShards` of your own.
 Where the work takes several calls or depends on values, use `@rewrite`, which gets the real tensors.
 """
 
@@ -32,14 +34,15 @@ from typing import TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
-from lockstep.sharding.planning import RULES, accepts
+from lockstep.sharding.calls import TorchFunction
+from lockstep.sharding.plan_cache import RULES, accepts
 from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec
 
-TorchFunction = Callable[..., Tensor]  # a rule that calls one with another kind of result spells that out
+TensorFunction = Callable[..., Tensor]  # a torch function whose result a rule may take for a tensor
 Dims = int | Sequence[int] | None
 
 RuleT = TypeVar("RuleT", bound=Callable[..., Plan])
-RewriteT = TypeVar("RewriteT", bound=Callable[..., object])
+RewriteT = TypeVar("RewriteT", bound=TorchFunction)
 
 _BUILT_IN_MODULES = ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")
 _NAMESPACES = (*(getattr(torch._C, name) for name in _BUILT_IN_MODULES), Tensor, torch)
@@ -48,7 +51,7 @@ _NAMESPACES = (*(getattr(torch._C, name) for name in _BUILT_IN_MODULES), Tensor,
 # Registering
 
 
-def rule(names: str = "", *more: Callable[..., object], **constants: object) -> Callable[[RuleT], RuleT]:
+def rule(names: str = "", *more: TorchFunction, **constants: object) -> Callable[[RuleT], RuleT]:
     """Register the decorated function as a rule. It replaces any earlier rule for the same functions.
 
     names: built-in functions and methods, separated by spaces. "sum" means both `torch.sum` and `Tensor.sum`. Those of
@@ -70,7 +73,7 @@ def rule(names: str = "", *more: Callable[..., object], **constants: object) -> 
     return register
 
 
-def rewrite(names: str = "", *more: Callable[..., object], **constants: object) -> Callable[[RewriteT], RewriteT]:
+def rewrite(names: str = "", *more: TorchFunction, **constants: object) -> Callable[[RewriteT], RewriteT]:
     """Register the decorated function as the `Rewrite` of every call that fits its signature. Arguments as for `rule`.
 
     It runs at each call, with the function that was called and then the real arguments, and returns the result. It may
@@ -79,7 +82,7 @@ def rewrite(names: str = "", *more: Callable[..., object], **constants: object) 
 
     def register(function: RewriteT) -> RewriteT:
         @rule(names, *more)
-        def plan(func: TorchFunction, /, *args: object, **kwargs: object) -> Plan:
+        def plan(func: TensorFunction, /, *args: object, **kwargs: object) -> Plan:
             if not accepts(function, func, *args, **constants, **kwargs):
                 return None
             return Rewrite(partial(function, func, **constants))
@@ -89,7 +92,7 @@ def rewrite(names: str = "", *more: Callable[..., object], **constants: object) 
     return register
 
 
-def functions(names: str) -> list[Callable[..., object]]:
+def functions(names: str) -> list[TorchFunction]:
     """torch's built-in functions and methods of these names.
 
     Its Python functions, as most of `torch.nn.functional`, need no rule, since they end up calling these.
@@ -105,7 +108,7 @@ def existing(names: Iterable[str]) -> str:
     return " ".join(name for name in names if _built_ins_named(name))
 
 
-def _built_ins_named(name: str) -> list[Callable[..., object]]:
+def _built_ins_named(name: str) -> list[TorchFunction]:
     is_operator = name.startswith("__")  # some of those are written in Python, as `__rsub__` is
     found = []
     for namespace in _NAMESPACES:
@@ -151,17 +154,17 @@ def size_from_end(x: TensorSpec | Tensor, from_end: int) -> int:
 # Common plans
 
 
-def keeping_placement(func: Callable[..., object], x: ShardedSpec) -> OnShards:
+def keeping_placement(func: TorchFunction, x: ShardedSpec) -> OnShards:
     """Each shard gets its rows of `x` and all of the other tensors. The result is split as `x` is."""
     return OnShards(func, {x: x.placement}, x.placement)
 
 
-def row_by_row(func: Callable[..., object], x: ShardedSpec, tensors: Iterable[TensorSpec]) -> OnShards:
+def row_by_row(func: TorchFunction, x: ShardedSpec, tensors: Iterable[TensorSpec]) -> OnShards:
     """Each shard gets its rows of all these tensors, which are split as `x` is. So is the result."""
     return OnShards(func, dict.fromkeys(tensors, x.placement), x.placement)
 
 
-def broadcasting(func: Callable[..., object], *values: object) -> OnShards | None:
+def broadcasting(func: TorchFunction, *values: object) -> OnShards | None:
     """The plan for a function whose tensors broadcast against each other in the shard dimension, as those of `add`."""
     sharded = [each for each in values if isinstance(each, ShardedSpec)]
     if not sharded:

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding import identity, strides
+from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.plans import Layout, OnShards, Plan, Rewrite, ShardedSpec, TensorSpec, Views
 from lockstep.sharding.rules.indexing import rows
-from lockstep.sharding.rules.table import TorchFunction, dims_of, rewrite, rule
+from lockstep.sharding.rules.table import TensorFunction, dims_of, rewrite, rule
 from lockstep.sharding.tensor import Sharded
 
 aten = torch.ops.aten
@@ -118,7 +119,7 @@ def _row_ranges(x: ShardedSpec, layouts: list[Layout], starts: list[int], is_sin
         results = [shard.narrow(dim, span.start, span.length) for span in spans]
         return results[0] if is_single else results
 
-    calls: list[Callable[..., object]] = [partial(narrowed, spans) for spans in spans_by_shard]
+    calls: list[TorchFunction] = [partial(narrowed, spans) for spans in spans_by_shard]
     return OnShards(calls, {x: x.placement}, Views(new_layouts[0] if is_single else new_layouts))
 
 
@@ -137,7 +138,7 @@ def _partition_of_range(partition: Partition, start: int, stop: int) -> tuple[Pa
 
 
 @rule("select")
-def select(func: TorchFunction, input: TensorSpec, dim: int, index: object) -> Plan:
+def select(func: TensorFunction, input: TensorSpec, dim: int, index: object) -> Plan:
     if not isinstance(input, ShardedSpec) or dims_of(input, dim) != [input.shard_dim]:
         return view(func, input, dim, index)
     if type(index) is not int:
@@ -152,7 +153,7 @@ def unbind(func: ViewFunction, input: ShardedSpec, dim: int = 0) -> Plan:
     return Rewrite(lambda x, *_, **__: rows.unbind(x))
 
 
-def _view_with(func: TorchFunction, x: TensorSpec, *args: object) -> Plan:
+def _view_with(func: TensorFunction, x: TensorSpec, *args: object) -> Plan:
     """The plan of a view that the shards make with `args`, in place of the call's own arguments."""
     plan = view(func, x, *args)
     if plan is None:
@@ -161,7 +162,7 @@ def _view_with(func: TorchFunction, x: TensorSpec, *args: object) -> Plan:
 
 
 @rule("squeeze")
-def squeeze(func: TorchFunction, input: ShardedSpec, dim: object = None, *more: int) -> Plan:
+def squeeze(func: TensorFunction, input: ShardedSpec, dim: object = None, *more: int) -> Plan:
     """The shards are told which dimensions to drop, since a shard of one row must keep its shard dimension."""
     if more:
         dim = [dim, *more]
@@ -174,7 +175,7 @@ def squeeze(func: TorchFunction, input: ShardedSpec, dim: object = None, *more: 
 
 
 @rule("expand broadcast_to")
-def expand(_: TorchFunction, input: TensorSpec, *size: object) -> Plan:
+def expand(_: TensorFunction, input: TensorSpec, *size: object) -> Plan:
     """The shards get -1 for the shard dimension, which keeps their own lengths."""
     sizes = list(size)
     if len(size) == 1 and isinstance(size[0], list | tuple):
@@ -189,7 +190,7 @@ def expand(_: TorchFunction, input: TensorSpec, *size: object) -> Plan:
 
 
 @rewrite("expand_as")
-def expand_as(_: TorchFunction, input: Tensor, other: Tensor) -> Tensor:
+def expand_as(_: TensorFunction, input: Tensor, other: Tensor) -> Tensor:
     return input.expand(other.shape)
 
 
@@ -206,7 +207,7 @@ def broadcast_tensors(_: ViewFunction, tensors: Sequence[Tensor]) -> tuple[Tenso
 @rewrite("swapaxes_", out_of_place=Tensor.swapaxes)
 @rewrite("swapdims_", out_of_place=Tensor.swapdims)
 def view_in_place(
-    _: TorchFunction, input: Tensor, *args: object, out_of_place: TorchFunction, **kwargs: object
+    _: TensorFunction, input: Tensor, *args: object, out_of_place: TensorFunction, **kwargs: object
 ) -> Tensor:
     """Methods that change a tensor's own shape. Take the view, which the tensor then becomes."""
     if not isinstance(input, Sharded):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,7 @@ from lockstep import trees
 from lockstep.distributed.fsdp import tensors
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
-from lockstep.trainer.checkpointing.large_files import Pending, copy_out
-
-Checkpoint = TypeVar("Checkpoint")
+from lockstep.trainer.checkpointing.large_files import Checkpoint, Pending, copy_out
 
 _REQUEST = "a tensor of a checkpoint"
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # in an optimizer's state: plain tensors, whatever the parameter is
@@ -101,7 +99,7 @@ class Gatherer:
         return trees.map_leaves(DTensor, replace, checkpoint, _is_opaque)
 
 
-def sliced_bytes(checkpoint: object) -> int:
+def sliced_bytes(checkpoint: Checkpoint) -> int:
     """How large the checkpoint's DTensors are when they are whole."""
     return sum(each.numel() * each.element_size() for each in trees.leaves(DTensor, checkpoint, _is_opaque))
 

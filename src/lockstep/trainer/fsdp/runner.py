@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lockstep.distributed.fsdp.gradients import AveragedWeights
 from lockstep.distributed.fsdp.model import ShardedModel
+from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
 from lockstep.trainer.fsdp import dtensor_errors
 from lockstep.trainer.step.cut import CutRunner
+from lockstep.trainer.step.finite_check import BatchPlace
+from lockstep.trainer.step.runner import RunSettings
 
 Result = TypeVar("Result")
 
@@ -23,8 +26,8 @@ class FSDPRunner(CutRunner):
     values that are not finite, which waits in any case: `_probe` adds a NaN, and `_report` then finds the real cause.
     """
 
-    def __init__(self, trainer: pl.Trainer, *arguments: Any) -> None:
-        super().__init__(trainer, *arguments)
+    def __init__(self, trainer: pl.Trainer, settings: RunSettings, watchdog: Watchdog, skip_nonfinite: bool) -> None:
+        super().__init__(trainer, settings, watchdog, skip_nonfinite)
         self._model: ShardedModel = trainer.strategy.sharded  # type: ignore[attr-defined]
         self.mesh.batch.model.weights = AveragedWeights(self._model, self.mesh)
         dtensor_errors.shorten(trainer, self.undo)
@@ -54,6 +57,6 @@ class FSDPRunner(CutRunner):
         of_changes = torch.where(has_changes, torch.nan, 0).to(values.dtype)
         return torch.cat([of_loss, self._sum_of_probes(torch.cat([of_slices, of_changes]))])
 
-    def _report(self, loss: float, step: int, place: tuple[int, int], samples: list[int]) -> None:
+    def _report(self, loss: float, step: int, place: BatchPlace, samples: list[int]) -> None:
         self._model.refuse_changes()
         super()._report(loss, step, place, samples)

@@ -13,11 +13,11 @@ from lockstep.distributed import one_rank
 from lockstep.distributed.fsdp import absent, tensors, wrapping
 from lockstep.distributed.fsdp.model import ShardedModel
 from lockstep.distributed.fsdp.wrapping import LayerKind
-from lockstep.lightning_api import is_overridden, pl
+from lockstep.lightning_api import callbacks_of, is_overridden, pl
 from lockstep.messages import UsageError
 from lockstep.trainer.checkpointing import partial_checkpoints
 from lockstep.trainer.checkpointing.checkpoint_io import AtomicCheckpointIO
-from lockstep.trainer.checkpointing.large_files import Pending
+from lockstep.trainer.checkpointing.large_files import Checkpoint, Pending
 from lockstep.trainer.fsdp.checkpoints import Gatherer, parameters_of, sliced_bytes, sliced_state
 from lockstep.trainer.fsdp.runner import FSDPRunner
 from lockstep.trainer.step.cut import CutRunner
@@ -97,7 +97,7 @@ class FSDPStrategy(DDPStrategy):
             return (
                 "equal bits across layouts, which deterministic=true with pinned shards asks for. Drop one, or use ddp"
             )
-        if any(isinstance(callback, pl.callbacks.ModelPruning) for callback in trainer.callbacks):
+        if any(isinstance(callback, pl.callbacks.ModelPruning) for callback in callbacks_of(trainer)):
             return "the callback ModelPruning, which needs the whole weights. Use ddp"
         return None
 
@@ -138,7 +138,7 @@ class FSDPStrategy(DDPStrategy):
 
     # Checkpoints hold whole, plain tensors, as under the other strategies
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
         if self.group.size == 1:
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
@@ -156,9 +156,7 @@ class FSDPStrategy(DDPStrategy):
                 checkpoint = partial_checkpoints.with_record(module, checkpoint, state, gatherer.whole)
                 self._write(checkpoint, gatherer, filepath, storage_options)
 
-    def _write(
-        self, checkpoint: dict[str, object], gatherer: Gatherer, path: str | Path, storage_options: object
-    ) -> None:
+    def _write(self, checkpoint: Checkpoint, gatherer: Gatherer, path: str | Path, storage_options: object) -> None:
         """A small checkpoint is gathered at once, so that a thread can write it. Other plugins need that too."""
         plugin = self._local_file_plugin(path)
         if plugin is not None and storage_options is None and sliced_bytes(checkpoint) > LARGE_CHECKPOINT_BYTES:
@@ -175,7 +173,7 @@ class FSDPStrategy(DDPStrategy):
             return plugin
         return None
 
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Checkpoint:
         plugin = self._local_file_plugin(checkpoint_path)
         if plugin is None or self.group.size == 1:
             return super().load_checkpoint(checkpoint_path, weights_only)

@@ -16,7 +16,7 @@ from torch import Tensor
 from lockstep.sharding.communication.collectives import full_tensor, local_shards_of
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.planning import spec_of
+from lockstep.sharding.plan_cache import spec_of
 from lockstep.sharding.plans import Placement
 from lockstep.sharding.rules.indexing import rows
 from lockstep.sharding.rules.indexing.keys import ALL, Key, is_basic, is_mask, is_positions, without_ellipsis

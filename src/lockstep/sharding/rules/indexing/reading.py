@@ -26,7 +26,7 @@ from lockstep.sharding.rules.indexing.keys import (
 )
 from lockstep.sharding.rules.indexing.local_index import localize
 from lockstep.sharding.rules.table import (
-    TorchFunction,
+    TensorFunction,
     dims_of,
     first_sharded,
     has_rows_of,
@@ -39,7 +39,7 @@ from lockstep.sharding.tensor import Sharded, from_local
 
 
 @rule("__getitem__")
-def getitem(func: TorchFunction, x: TensorSpec, index: Index) -> Plan:
+def getitem(func: TensorFunction, x: TensorSpec, index: Index) -> Plan:
     keys = as_tuple(index)
     if not all(map(is_basic, keys)):
         return Rewrite(_get_by_tensors)
@@ -117,14 +117,14 @@ def _masked(input: Tensor, mask: Tensor) -> Tensor:
 
 
 @rule("masked_select")
-def masked_select(_: TorchFunction, input: TensorSpec, mask: TensorSpec) -> Plan:
+def masked_select(_: TensorFunction, input: TensorSpec, mask: TensorSpec) -> Plan:
     if input.shape != mask.shape or mask.dtype != torch.bool:
         return None
     return Rewrite(_masked)
 
 
 @rule("index_select")
-def index_select(func: TorchFunction, input: TensorSpec, dim: int, index: TensorSpec) -> Plan:
+def index_select(func: TensorFunction, input: TensorSpec, dim: int, index: TensorSpec) -> Plan:
     dims = dims_of(input, dim)
     if dims is None or index.ndim != 1:
         return None
@@ -149,7 +149,7 @@ def _select_rows(input: Sharded, dim: int, index: Tensor) -> Tensor:
 
 @rule("gather scatter scatter_ scatter_add scatter_add_")
 def gather_or_scatter(
-    func: TorchFunction, input: TensorSpec, dim: int, index: TensorSpec, *args: object, **kwargs: object
+    func: TensorFunction, input: TensorSpec, dim: int, index: TensorSpec, *args: object, **kwargs: object
 ) -> Plan:
     """Along any dimension but the shard dimension, each row reads and writes only itself."""
     tensors = [each for each in (input, index, *args, *kwargs.values()) if isinstance(each, TensorSpec)]

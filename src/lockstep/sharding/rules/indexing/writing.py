@@ -13,12 +13,12 @@ from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.rules.indexing import rows
 from lockstep.sharding.rules.indexing.keys import Index, Key, is_basic, is_mask, keys_of
 from lockstep.sharding.rules.indexing.local_index import broadcast_shards, localize
-from lockstep.sharding.rules.table import TorchFunction, dims_of, rewrite
+from lockstep.sharding.rules.table import TensorFunction, dims_of, rewrite
 from lockstep.sharding.tensor import LocalShards, Sharded
 
 
 @rewrite("__setitem__")
-def setitem(_: TorchFunction, x: Tensor, index: Index, value: object) -> object:
+def setitem(_: TensorFunction, x: Tensor, index: Index, value: object) -> object:
     """Returns None, as `__setitem__` does, or NotImplemented. Its helpers return whether they have written."""
     keys = keys_of(index)
     if len(keys) == 1 and isinstance(value, Sharded) and _take_over_rows(x, keys[0], value):
@@ -111,14 +111,16 @@ def _take_over_rows(x: Tensor, positions: Key, value: Sharded) -> bool:
 
 
 @rewrite("index_copy_")
-def index_copy_(func: TorchFunction, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def index_copy_(func: TensorFunction, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if dim == 0 and isinstance(source, Sharded) and _take_over_rows(input, index, source):
         return input
     return write_rows(func, input, dim, index, source)
 
 
 @rewrite("index_add_")
-def write_rows(func: TorchFunction, input: Tensor, dim: int, index: Tensor, source: Tensor, **options: float) -> Tensor:
+def write_rows(
+    func: TensorFunction, input: Tensor, dim: int, index: Tensor, source: Tensor, **options: float
+) -> Tensor:
     """Along the shard dimension. Each shard gets the rows of `source` that go to its own rows of `input`.
 
     options: the `alpha` of `index_add_`.
@@ -141,7 +143,7 @@ def write_rows(func: TorchFunction, input: Tensor, dim: int, index: Tensor, sour
 @rewrite("index_copy", in_place=Tensor.index_copy_)
 @rewrite("index_add", in_place=Tensor.index_add_)
 def write_rows_to_copy(
-    _: TorchFunction, input: Tensor, *args: object, in_place: TorchFunction, **kwargs: object
+    _: TensorFunction, input: Tensor, *args: object, in_place: TensorFunction, **kwargs: object
 ) -> Tensor:
     if not isinstance(input, Sharded):
         return NotImplemented

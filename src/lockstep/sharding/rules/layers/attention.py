@@ -24,7 +24,7 @@ from lockstep.sharding.draws.own_draws import WORDS
 from lockstep.sharding.mesh import Mesh, Partition
 from lockstep.sharding.plans import Plan, Rewrite, TensorSpec
 from lockstep.sharding.rules.pointwise import pointwise
-from lockstep.sharding.rules.table import TorchFunction, first_sharded, rule
+from lockstep.sharding.rules.table import TensorFunction, first_sharded, rule
 from lockstep.sharding.tensor import Sharded, from_local
 
 FLASH_OFFSETS_PER_HEAD = 32
@@ -52,7 +52,7 @@ class _Options(NamedTuple):
 
 @rule("scaled_dot_product_attention")
 def attention(
-    func: TorchFunction,
+    func: TensorFunction,
     query: TensorSpec,
     key: TensorSpec,
     value: TensorSpec,

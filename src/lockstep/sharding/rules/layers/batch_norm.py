@@ -15,13 +15,13 @@ from lockstep.sharding.lines import user_line
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
 from lockstep.sharding.rules.layers import batch_norm_kernels as kernels
 from lockstep.sharding.rules.layers.batch_norm_kernels import Settings
-from lockstep.sharding.rules.table import TorchFunction, first_sharded, keeping_placement, rule
+from lockstep.sharding.rules.table import TensorFunction, first_sharded, keeping_placement, rule
 from lockstep.sharding.tensor import Context, LocalShards, Sharded, from_local
 
 
 @rule("batch_norm")
 def batch_norm(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     weight: TensorSpec | None,
     bias: TensorSpec | None,
@@ -64,7 +64,7 @@ def _eval_by_formula(
 
 
 def _training(
-    func: TorchFunction,
+    func: TensorFunction,
     x: Sharded,
     weight: Tensor | None,
     bias: Tensor | None,

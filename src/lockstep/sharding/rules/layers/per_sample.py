@@ -11,12 +11,13 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
+from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.plans import Plan, Rewrite, ShardedSpec, TensorSpec
-from lockstep.sharding.rules.table import TorchFunction, first_sharded, keeping_placement, row_by_row, rule
+from lockstep.sharding.rules.table import TensorFunction, first_sharded, keeping_placement, row_by_row, rule
 
 
 def per_sample(
-    names: str, *more: Callable[..., object], inner_dims: int | Callable[..., int], needs_rows: bool = False
+    names: str, *more: TorchFunction, inner_dims: int | Callable[..., int], needs_rows: bool = False
 ) -> None:
     """Register functions that mix only the last dimensions of their first argument. Other tensors are their weights.
 
@@ -27,7 +28,7 @@ def per_sample(
     """
 
     @rule(names, *more)
-    def plan(func: TorchFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
+    def plan(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
         if not isinstance(input, ShardedSpec):
             return None
         if needs_rows and input.partition.fewest == 0:
@@ -70,7 +71,7 @@ for _n in (1, 2, 3):  # these mix the channels and `_n` dimensions of space
 
 
 @rule("linear")
-def linear(func: TorchFunction, input: TensorSpec, weight: TensorSpec, bias: TensorSpec | None = None) -> Plan:
+def linear(func: TensorFunction, input: TensorSpec, weight: TensorSpec, bias: TensorSpec | None = None) -> Plan:
     if not isinstance(input, ShardedSpec) or input.shard_dim == input.ndim - 1:
         return None
     if bias is not None and bias.ndim >= weight.ndim:  # it broadcasts, and may have a row for each sample
@@ -79,7 +80,7 @@ def linear(func: TorchFunction, input: TensorSpec, weight: TensorSpec, bias: Ten
 
 
 @rule("", functional.embedding)
-def embedding(func: TorchFunction, input: TensorSpec, weight: TensorSpec, **options: object) -> Plan:
+def embedding(func: TensorFunction, input: TensorSpec, weight: TensorSpec, **options: object) -> Plan:
     if not isinstance(input, ShardedSpec):
         return None
     # `max_norm` changes the weights, and `scale_grad_by_freq` counts over the batch.
@@ -89,7 +90,7 @@ def embedding(func: TorchFunction, input: TensorSpec, weight: TensorSpec, **opti
 
 
 @rule("one_hot")
-def one_hot(func: TorchFunction, input: ShardedSpec, num_classes: int = -1) -> Plan:
+def one_hot(func: TensorFunction, input: ShardedSpec, num_classes: int = -1) -> Plan:
     def with_classes_of_whole_batch(input: Tensor, num_classes: int = -1) -> Tensor:
         return func(input, max(int(input.max()), 0) + 1)
 
@@ -99,14 +100,14 @@ def one_hot(func: TorchFunction, input: ShardedSpec, num_classes: int = -1) -> P
 
 
 @rule("bucketize")
-def bucketize(func: TorchFunction, input: object, boundaries: TensorSpec, **options: object) -> Plan:
+def bucketize(func: TensorFunction, input: object, boundaries: TensorSpec, **options: object) -> Plan:
     if not isinstance(input, ShardedSpec):
         return None
     return keeping_placement(func, input)
 
 
 @rule("grid_sampler")
-def grid_sample(func: TorchFunction, input: TensorSpec, grid: TensorSpec, *options: object) -> Plan:
+def grid_sample(func: TensorFunction, input: TensorSpec, grid: TensorSpec, *options: object) -> Plan:
     x = first_sharded(input, grid)
     if x is None or x.shard_dim != 0 or input.shape[0] != grid.shape[0]:
         return None
@@ -114,7 +115,7 @@ def grid_sample(func: TorchFunction, input: TensorSpec, grid: TensorSpec, *optio
 
 
 @rule("affine_grid_generator")
-def affine_grid(func: TorchFunction, theta: ShardedSpec, size: Sequence[int], align_corners: bool) -> Plan:
+def affine_grid(func: TensorFunction, theta: ShardedSpec, size: Sequence[int], align_corners: bool) -> Plan:
     if theta.shard_dim != 0 or size[0] != theta.shape[0] or theta.partition.fewest == 0:
         return None
 
@@ -126,7 +127,7 @@ def affine_grid(func: TorchFunction, theta: ShardedSpec, size: Sequence[int], al
 
 @rule("instance_norm")
 def instance_norm(
-    func: TorchFunction,
+    func: TensorFunction,
     input: TensorSpec,
     weight: TensorSpec | None,
     bias: TensorSpec | None,
@@ -143,7 +144,7 @@ def instance_norm(
 
 
 def _with_copied_statistics(
-    func: TorchFunction,
+    func: TensorFunction,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,

@@ -17,7 +17,7 @@ from lockstep.sharding.communication.collectives import for_each_shard, full_ten
 from lockstep.sharding.draws import rnn_dropout
 from lockstep.sharding.draws.rnn_dropout import Call, State
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.rules.table import rewrite
+from lockstep.sharding.rules.table import TensorFunction, rewrite
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 TupleFunction = Callable[..., tuple[Tensor, ...]]
@@ -77,7 +77,7 @@ def rnn(func: TupleFunction, input: Tensor, *args: object) -> tuple[Tensor, ...]
 
 
 @rewrite("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-def cell(func: Callable[..., State], input: Tensor, state: State, *weights: Tensor | None) -> State:
+def cell(func: TensorFunction, input: Tensor, state: State, *weights: Tensor | None) -> State:
     tensors = [input, state] if isinstance(state, Tensor) else [input, *state]
     x = next((each for each in tensors if isinstance(each, Sharded)), None)
     if x is None or x.shard_dim != 0 or any(len(each) != len(x) for each in tensors) or x.partition.fewest == 0:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding.communication.collectives import for_each_shard, full_tensor
-from lockstep.sharding.rules.table import TorchFunction, rewrite
+from lockstep.sharding.rules.table import TensorFunction, rewrite
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
 
 
@@ -13,7 +13,7 @@ def add_torchvision() -> None:
         rewrite("", torch.ops.torchvision.roi_align)(_roi_align)
 
 
-def _roi_align(func: TorchFunction, input: Tensor, rois: Tensor, *args: object, **kwargs: object) -> Tensor:
+def _roi_align(func: TensorFunction, input: Tensor, rois: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Each shard pools the regions of its own pictures. A row of `rois` is a picture's number and then a box."""
     if not isinstance(input, Sharded) or input.shard_dim != 0 or not input.partition.in_order or len(rois) < 2:
         return NotImplemented
