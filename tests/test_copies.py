@@ -177,7 +177,7 @@ def test_a_tables_copies_share_a_split_whatever_their_ids(thrice, options):
 
 def test_a_table_that_was_drawn_by_row_keeps_its_split(thrice, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Table, "_copies", lambda self, cells, kinds, rows: np.arange(len(rows)))
+        patch.setattr(Table, "_copy_groups", lambda self, cells, kinds, rows: np.arange(len(rows)))
         state = ready(Table(thrice, "sales")).state_dict()
     del state["split"]
     state["reading"]["version"] = 2
