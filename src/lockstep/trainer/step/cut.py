@@ -16,12 +16,12 @@ from lockstep.distributed.gpus import check_round_trip, unlike_gpus
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
-from lockstep.sharding import batch_state, lifetime, patches, steps
+from lockstep.sharding import batch_state, interceptors, lifetime, splitting, steps
 from lockstep.sharding.backward.accumulation import Unsummed
 from lockstep.sharding.batch_state import ModelState
 from lockstep.sharding.communication import operands, transport
 from lockstep.sharding.compile import compiling
-from lockstep.sharding.costs import Costs
+from lockstep.sharding.costs.monitor import Costs
 from lockstep.sharding.lines import call_step
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.replicas.weights import Weights
@@ -58,7 +58,7 @@ class CutRunner(Runner):
         self.mesh: Mesh = mesh
         self._weights = Weights(mesh, self.module.parameters())
         self._accumulation = self._weights.reducer.accumulation
-        self._layers = steps.layers_of(self.module)
+        self._layers = splitting.layers_of(self.module)
         self._batch_counts: Counter[str | None] = Counter()  # by stage
         mesh.batch.model = ModelState(self.module, self._weights, per_shard_norms=self._per_shard_norms())
         self.undo.callback(self._detach_from_mesh)
@@ -87,7 +87,7 @@ class CutRunner(Runner):
         self._unlike_gpus = unlike_gpus(self.group, self.device)
         self._costs = Costs(mesh)
         self._dynamo = compiling.Dynamo(mesh, self.undo)
-        patches.install(self.undo)
+        interceptors.install(self.undo)
         add_torchvision()
 
     def _per_shard_norms(self) -> set[int]:
@@ -120,7 +120,7 @@ class CutRunner(Runner):
             self._effects.as_on_one_device(),
             self.group.paths.followed(),
             steps.stepping(self.mesh),
-            steps.cutting_at(self._layers),
+            splitting.cutting_at(self._layers),
         ):
             yield
 
@@ -148,7 +148,7 @@ class CutRunner(Runner):
         self.group.paths.begin_batch((stage, self._loader, skips_all_reduce), is_checked)
 
     def _cut(self, data: object) -> object:
-        data = steps.split_batch(self.mesh, data)
+        data = splitting.split_batch(self.mesh, data)
         self._costs.begin_batch(data)
         return data
 
