@@ -33,7 +33,6 @@ LogMetadata = connectors.logger_connector.result._Metadata
 sized_len = pl.utilities.data.sized_len
 call_callbacks = pl.trainer.call._call_callback_hooks
 call_module = pl.trainer.call._call_lightning_module_hook
-replace_method = patch  # MOVED
 
 
 def note_untested_release() -> None:

@@ -1,7 +1,6 @@
 """`dp` and `ddp`. They differ only in which devices a process holds. All else is in `ShardedStrategy`."""
 
 from contextlib import suppress
-from typing import Any
 
 import torch
 
@@ -38,7 +37,6 @@ class DDPStrategy(ShardedStrategy):
     """A process for each device. A script is run again for each, as under Lightning; a notebook is forked."""
 
     strategy_name = "lockstep_ddp"
-    trainer: Any  # MOVED: for fsdp/strategy.py, until it uses `callbacks_of`
 
     def _init_unpickled_state(self) -> None:
         super()._init_unpickled_state()

@@ -1,6 +1,5 @@
 """Writes and reads a checkpoint without holding all its tensors in memory. The file is an ordinary one of torch's."""
 
-import copy
 import mmap
 import pickle
 import zipfile
@@ -14,7 +13,6 @@ from torch import Tensor, UntypedStorage
 from lockstep import trees
 
 Checkpoint = dict[str, Any]  # as Lightning has it. Any hook may add entries.
-Place = tuple[object, ...]  # the keys and indices that lead to a value
 _READ_ONCE = ("state_dict", "optimizer_states")  # the entries that a run copies from, and does not keep
 
 
@@ -75,16 +73,3 @@ def copy_out(tensor: Tensor) -> Tensor:
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(copied, tensor.requires_grad)
     return copied.requires_grad_(tensor.requires_grad)
-
-
-def map_tensors(value: Any, function: Callable[[Tensor, Place], Any], place: Place = ()) -> Any:  # MOVED
-    """A copy with the function applied to each tensor. A state dict keeps its `_metadata`, which loading needs."""
-    if isinstance(value, Tensor):
-        return function(value, place)
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(item, function, (*place, at)) for at, item in enumerate(value))
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        for key, item in value.items():
-            value[key] = map_tensors(item, function, (*place, key))
-    return value
