@@ -32,10 +32,11 @@ test-slow: setup ## Run the slow tests
 test-gpu: setup ## Run the GPU tests, on simulated GPUs if there are no real ones
 	PYTHONPATH=tests $(BIN)/python -m simulated_gpu --unless-real -m pytest -n $(WORKERS) --dist loadgroup -m gpu tests/gpu $(ARGS)
 
-lint: setup ## Check style, the direction of imports, and types
+lint: setup ## Check style, the layers, and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tools/check_names.py
 	$(BIN)/mypy
 
 format: setup ## Fix what ruff can

@@ -13,9 +13,10 @@ from pathlib import Path
 from fine_tune import BACKBONE, SIZE, cut_out
 from timing import run
 
-from lockstep.config.options import Request
+from lockstep.config import settings
+from lockstep.config.request import Request
 from lockstep.launch.topology import WorkerSpec
-from lockstep.run import training
+from lockstep.run import scripts, train_command
 from lockstep.tables import table
 
 LAYOUTS = {
@@ -35,7 +36,8 @@ def fine_tune(spec: WorkerSpec, folder: Path, overrides: list[str]) -> dict[str,
     """Train on the cells in `folder`, and return the run's metrics."""
     options = ["experiment=image_classifier", f"data.root={folder}", f"model.backbone=timm/{BACKBONE}"]
     options += [f"data.size={SIZE}", "trainer.max_epochs=1", "output_dir=run", *overrides]
-    training.train(Request("train", options).compose(), spec)
+    config = Request("train", options).compose()
+    train_command.train(config, settings.resolve(config), scripts.Stages(), spec)
     if spec.rank != 0:
         return {}
     return json.loads(Path("run/metrics.json").read_text())

@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from lockstep.config.options import Request
-from lockstep.run import training
+from lockstep.config import settings
+from lockstep.config.request import Request
+from lockstep.run import scripts, train_command
 from lockstep.tables import table
 
 BACKBONE, SIZE, EPOCHS, SEEDS, CELLS_OF_A_KIND = "resnet18.a1_in1k", 64, 4, (0, 1), 2
@@ -41,7 +42,8 @@ def ours(spec, folder, seed):
     start = time.perf_counter()
     options = ["experiment=image_classifier", f"data.root={folder}", f"model.backbone=timm/{BACKBONE}"]
     options += [f"data.size={SIZE}", f"trainer.max_epochs={EPOCHS}", f"seed={seed}", "output_dir=run"]
-    training.train(Request("train", options).compose(), spec)
+    config = Request("train", options).compose()
+    train_command.train(config, settings.resolve(config), scripts.Stages(), spec)
     accuracy = json.loads(Path("run/metrics.json").read_text())["test/accuracy"]
     return {"accuracy": accuracy, "seconds": time.perf_counter() - start}
 

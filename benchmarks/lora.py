@@ -20,8 +20,8 @@ from timing import GPUS, ends, in_turns, mark, now, run, typical
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.config import build, settings
-from lockstep.config.options import Request
-from lockstep.run import training
+from lockstep.config.request import Request
+from lockstep.run import scripts, train_command
 from lockstep.tables import table
 from lockstep_examples.hugging_face.chat import IGNORED
 
@@ -42,7 +42,8 @@ def clock():
 
 def ours(spec, overrides):
     own = ["+callbacks.clock={_target_:__main__.clock}", "callbacks.answers.rows=0", "output_dir=run"]
-    training.train(Request("train", [*overrides, *own]).compose(), spec)
+    config = Request("train", [*overrides, *own]).compose()
+    train_command.train(config, settings.resolve(config), scripts.Stages(), spec)
     result = {"step": typical()}
     if spec.rank == 0:
         result["loss"] = json.loads(Path("run/metrics.json").read_text())["test/loss"]

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import lockstep
-from lockstep.config.options import Request
+from lockstep.config.request import Request
 from lockstep.tables import table
 from lockstep_examples.data.scenes import Scenes
 from lockstep_examples.models.faster_rcnn import FasterRCNN

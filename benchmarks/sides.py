@@ -18,9 +18,10 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import lockstep
-from lockstep.config.options import Request
+from lockstep.config import settings
+from lockstep.config.request import Request
 from lockstep.distributed import group
-from lockstep.run import training
+from lockstep.run import scripts, train_command
 from lockstep_examples.data.mnist import FILES, MNIST
 from lockstep_examples.data.scenes import Scenes
 from lockstep_examples.detection.average_precision import AveragePrecision
@@ -38,8 +39,8 @@ def experiment(spec, quality, *overrides, clock="epoch_clock"):
     config = Request("train", [*overrides, "output_dir=run"]).compose()
     with open_dict(config):
         config.callbacks = {"clock": {"_target_": f"timing.{clock}"}} | OmegaConf.to_container(config.callbacks)
-    training.train(config, spec)
-    group.current.all_gather_object("rank 0 has written the results")
+    train_command.train(config, settings.resolve(config), scripts.Stages(), spec)
+    group.current.barrier("rank 0 has written the results")
     history = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
     values = [float(row[quality]) for row in history if row[quality]]
     return {"seconds": typical(), "quality": mean(values) if quality.startswith("train") else values[-1]}

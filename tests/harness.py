@@ -33,7 +33,9 @@ GPUS = (torch.device("cuda", 0), torch.device("cuda", 1))
 VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}  # other jobs see no GPU
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["lockstep.run.training", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"])
+SERVER.set_forkserver_preload(
+    ["lockstep.run.train_command", "lockstep.run.evaluation", "cloudpickle", "pandas", "pytest"]
+)
 
 
 def _pickled(function):

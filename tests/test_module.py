@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.callbacks.schedules import CheckSchedules
-from lockstep.config import build, options, settings
+from lockstep.config import build, command_line, settings
 
 BATCHES, EPOCHS, PEAK = 5, 4, 0.1
 HUGGING_FACE = ("+scheduler._target_=transformers.get_cosine_schedule_with_warmup", "+scheduler._partial_=true")
@@ -49,7 +49,7 @@ def fit(monkeypatch):
     def run(kind, *overrides):
         monkeypatch.setattr(lockstep, "_subject", kind, raising=False)
         given = ["model._target_=lockstep._subject", "scheduler=none", f"optimizer.lr={PEAK}", *overrides]
-        model = build.model(settings.resolve(options.parse("train", given).compose()), {})
+        model = build.model(settings.resolve(command_line.parse("train", given).compose()), {})
         stock_trainer(max_epochs=EPOCHS, callbacks=[CheckSchedules()]).fit(model)
         return model
 

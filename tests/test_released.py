@@ -11,7 +11,7 @@ import torch
 from harness import ROOT, assert_same, checkpoint, evaluate, metrics, train
 
 import lockstep
-from lockstep.run import resuming
+from lockstep.run import same_settings
 from lockstep.run_folder import migration
 
 RELEASED = ROOT / "tests" / "data" / "released"
@@ -92,18 +92,18 @@ def test_a_key_that_the_run_lacks_may_have_its_default_and_no_other_value(sectio
     monkeypatch.syspath_prepend(RELEASED)
     before = checkpoint(RELEASED / "own")["lockstep"]["config"]
     before[section].pop(key, None)
-    resuming.check_unchanged("run", before, before | {section: before[section] | {key: default}}, 2)
+    same_settings.check("run", before, before | {section: before[section] | {key: default}}, 2)
     with pytest.raises(lockstep.UsageError, match=f"{section}.{key}"):
-        resuming.check_unchanged("run", before, before | {section: before[section] | {key: other}}, 2)
+        same_settings.check("run", before, before | {section: before[section] | {key: other}}, 2)
 
 
 @pytest.mark.parametrize("shards", [None, "auto", 4])
 def test_a_run_with_pinned_shards_resumes_unpinned_and_with_other_checks(shards):
     before = checkpoint(RELEASED / "cars")["lockstep"]["config"]
     now = before | {"data": before["data"] | {"shards": shards}, "strict": True, "rehearse": False}
-    resuming.check_unchanged("run", before, now, 4)
+    same_settings.check("run", before, now, 4)
     with pytest.raises(lockstep.UsageError, match=r"data\.shards"):
-        resuming.check_unchanged("run", before, before | {"data": before["data"] | {"shards": 2}}, 4)
+        same_settings.check("run", before, before | {"data": before["data"] | {"shards": 2}}, 4)
 
 
 @pytest.mark.slow

@@ -90,6 +90,12 @@ class Module(Pretrained):
         """Return what exports this model, if its `forward` takes or gives more than tensors."""
         raise NotImplementedError
 
+    # For `logger=wandb`
+
+    def wandb_media(self, outputs: Any) -> Mapping[str, object]:
+        """Return W&B's media for the first rows that `evaluation_step` gave, by name. With none, it gets a table."""
+        return {}
+
     # Optimizers and schedulers
 
     def configure_optimizers(self) -> "OptimizerLRScheduler":

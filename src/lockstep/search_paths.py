@@ -6,6 +6,16 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
+__all__ = [
+    "SHIPPED",
+    "code_folders",
+    "config_folders",
+    "distrust",
+    "make_code_importable",
+    "project",
+    "run_folder_around",
+]
+
 _PACKAGE = Path(__file__).resolve().parent
 
 # The files that stand at the top of the repository. A wheel carries them inside the package.
@@ -15,9 +25,11 @@ _foreign: set[Path] = set()  # folders that came with a checkpoint
 
 
 def run_folder_around(path: Path) -> Path | None:
-    """The folder of a run that `path` is, or lies in."""
-    marked = (each for each in (path, *path.parents) if os.path.isfile(each / "run.json"))
-    return next((each for each in marked if os.path.isfile(each / "config.yaml")), None)
+    """Return the folder of the run that `path` is, or lies in."""
+    for folder in (path, *path.parents):
+        if os.path.isfile(folder / "run.json") and os.path.isfile(folder / "config.yaml"):
+            return folder
+    return None
 
 
 def distrust(checkpoint: str | Path | None = None, beside: bool = False) -> None:
@@ -25,16 +37,20 @@ def distrust(checkpoint: str | Path | None = None, beside: bool = False) -> None
 
     That shows in its files, or in `checkpoint` lying in its checkpoints/, or with `beside` directly in it.
     """
-    here, holders = Path.cwd(), []
+    here = Path.cwd()
+    holders = []
     if checkpoint:
         holder = Path(checkpoint).expanduser().absolute().parent
-        holders = [holder, holder.parent] if holder.name == "checkpoints" else [holder] if beside else []
+        if holder.name == "checkpoints":
+            holders = [holder, holder.parent]
+        elif beside:
+            holders = [holder]
     if run_folder_around(here) or here in map(Path.resolve, holders):
         _foreign.add(here)
 
 
 def project() -> Path:
-    """The folder of the `train.py` that was started, or else the current one."""
+    """Return the folder of the `train.py` that was started, or else the current one."""
     script = Path(sys.argv[0]).resolve()
     return script.parent if script.suffix == ".py" and (script.parent / "configs").is_dir() else Path.cwd()
 

@@ -6,6 +6,8 @@ from functools import cache
 
 from lockstep.messages import UsageError
 
+__all__ = ["DEFAULT", "UNIFIED", "VARIABLE", "chosen", "of", "refuse_mixing"]
+
 VARIABLE = "LOCKSTEP_LIGHTNING"
 DEFAULT = "pytorch_lightning"
 UNIFIED = "lightning.pytorch"

@@ -21,6 +21,8 @@ from copy import copy
 from functools import cached_property
 from typing import Any, TypeVar
 
+__all__ = ["KeyPath", "holds_fields", "leaves", "map_leaves", "map_with_path"]
+
 Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
 KeyPath = tuple[Hashable, ...]  # the keys, indices and field names that lead to a leaf

@@ -5,7 +5,7 @@ import pytorch_lightning as pl
 from harness import train
 
 import lockstep
-from lockstep.config import build, objects, options, settings
+from lockstep.config import build, command_line, objects, settings
 from lockstep.launch import topology
 
 
@@ -27,7 +27,7 @@ def data(monkeypatch):
     def make(kind, *overrides):
         monkeypatch.setattr(lockstep, "_subject", kind, raising=False)
         given = ["data._target_=lockstep._subject", "data.batch_size=3", *overrides]
-        return build.data(settings.resolve(options.parse("train", given).compose()))
+        return build.data(settings.resolve(command_line.parse("train", given).compose()))
 
     return make
 
@@ -40,7 +40,8 @@ def test_an_option_that_the_data_module_does_not_take_is_refused(option, data):
 
 def test_the_chosen_logger_is_the_trainers_and_the_history_is_kept_too(tmp_path):
     for choice in ("tensorboard", "[csv,tensorboard]"):
-        config = settings.resolve(options.parse("train", [f"logger={choice}", f"output_dir={tmp_path}"]).compose())
+        config = settings.resolve(command_line.parse("train", [f"logger={choice}", f"output_dir={tmp_path}"]).compose())
+        config = settings.in_asked_folder(config)
         trainer = build.trainer(config, topology.plan(config), [], build.loggers(config), None)
         assert [type(each).__name__ for each in (trainer.logger, *trainer.loggers[1:])] == [
             "TensorBoardLogger",

@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 from subjects import TOY, layout
 
 from lockstep import UsageError
-from lockstep.config import options, settings
-from lockstep.config.space import Space
+from lockstep.config import command_line, settings
+from lockstep.run.sweeps.space import Space
 from lockstep.run_folder.folder import write_metrics
 
 optuna = pytest.importorskip("optuna")
@@ -27,7 +27,7 @@ def search(folder, count, *given):
     from lockstep.run.sweeps.search import Search
 
     given = ["-m", *TOY, "hparams_search=optuna", f"hparams_search.n_trials={count}", *given]
-    request = options.parse("train", [*given, f"output_dir={folder}", "resume=true"])
+    request = command_line.parse("train", [*given, f"output_dir={folder}", "resume=true"])
     head = request.compose()
     return Search(Space(request, head), OmegaConf.to_container(head.hparams_search), [settings.resolve(head)], folder)
 
@@ -35,7 +35,7 @@ def search(folder, count, *given):
 def finish(plan, jobs=None):
     """Gives each trial a score without training, and returns the study's points."""
     for job in jobs or plan.jobs():
-        write_metrics(job.path, {"val/rmse": job.config.optimizer.lr})
+        write_metrics(job.path, {"val/rmse": job.composed.optimizer.lr})
         plan.record(job, 0)
     return [trial.params for trial in study(plan.path).trials if trial.value is not None]
 
@@ -82,7 +82,7 @@ def test_a_trial_gets_a_choices_secret_and_the_study_does_not(tmp_path):
     plan = search(tmp_path, 1, "+data.url='https://plum@a','https://plum@b'")
     (job,) = plan.jobs()
     finish(plan, [job])
-    assert job.config.data.url.startswith("https://plum@")
+    assert job.composed.data.url.startswith("https://plum@")
     assert "plum" not in (tmp_path / "study.log").read_text()
 
 

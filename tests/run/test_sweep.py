@@ -10,13 +10,13 @@ from PIL import Image
 from subjects import TOY, layout
 
 from lockstep import UsageError
-from lockstep.config import options, settings
-from lockstep.config.options import Request
-from lockstep.config.space import Space
+from lockstep.config import command_line, settings
+from lockstep.config.request import Request
 from lockstep.launch import topology
-from lockstep.run.sweeps import runners
-from lockstep.run.sweeps.trials import print_closing
-from lockstep.run_folder import summary
+from lockstep.run.sweeps import summary
+from lockstep.run.sweeps.conducting import print_closing
+from lockstep.run.sweeps.slots import share_machine
+from lockstep.run.sweeps.space import Space
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_trials_side_by_side_overlap_and_the_printed_command_repeats_the_best(tm
     (tmp_path / "configs" / "hparams_search" / "grid.yaml").write_text(
         "# @package _global_\nseed: 3\nhydra:\n  sweeper:\n    params:\n      optimizer.lr: 0.1,0.001\n"
     )
-    sweep = ("-m", *TOY, "hparams_search=grid", "parallel_trials=2", "hydra.sweep.dir=sweep")
+    sweep = ("-m", *TOY, "hparams_search=grid", "parallel_trials=2", "output_dir=sweep")
     job = train(*sweep, cwd=tmp_path, FAULT="sleep0.3 train 1 0").succeeds()
     assert job.output.index("Trial 2 of 2") < job.output.index("has ended")
     folders = sorted((tmp_path / "sweep").glob("optimizer.lr-*"))
@@ -122,7 +122,7 @@ def test_trials_side_by_side_overlap_and_the_printed_command_repeats_the_best(tm
 def test_the_best_settings_command_names_its_program_and_no_fold(program, tmp_path, monkeypatch, capsys):
     given = ["-m", "experiment=regression", "data.folds=2", "data.fold=0,1", "optimizer.lr=0.1,0.2"]
     monkeypatch.setattr(sys, "argv", [*program, *given])
-    request = options.parse("train", given)
+    request = command_line.parse("train", given)
     best = summary.Trial("", {"optimizer.lr": "0.2", "data.fold": "0"}, "finished", {"val/rmse": 1}, "val/rmse", "min")
     print_closing(tmp_path, Space(request, request.compose()), [best])
     start = "python train.py" if program == ["train.py"] else "lockstep train"
@@ -133,13 +133,13 @@ def test_trials_side_by_side_share_only_the_cores_that_the_sweep_may_use(monkeyp
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     config = settings.resolve(Request("train", ["trainer.gpus=0"]).compose())
-    assert [slot.threads for slot in runners.slots([config], 2)] == [4, 4]
+    assert [slot.threads for slot in share_machine([config], 2)] == [4, 4]
 
 
 @pytest.mark.parametrize(("gpus", "count", "shares"), [(2, None, [[0, 1], [2, 3]]), (1, 3, [[0], [1], [2]])])
 def test_trials_side_by_side_get_separate_gpus(gpus, count, shares, monkeypatch):
     monkeypatch.setattr(topology, "_count_gpus", lambda: 5)
     config = settings.resolve(Request("train", [f"trainer.gpus={gpus}"]).compose())
-    assert [slot.gpus for slot in runners.slots([config], count)] == shares
+    assert [slot.gpus for slot in share_machine([config], count)] == shares
     with pytest.raises(UsageError, match="5 are visible"):
-        runners.slots([config], 6)
+        share_machine([config], 6)

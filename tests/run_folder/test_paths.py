@@ -7,7 +7,7 @@ import yaml
 from harness import ROOT, assert_same_run, checkpoint, evaluate, metrics, train
 from subjects import TOY
 
-from lockstep.config import options, settings
+from lockstep.config import command_line, settings
 from lockstep.run_folder import folder
 
 RELEASED = ROOT / "tests" / "data" / "released"
@@ -82,7 +82,7 @@ def test_a_released_config_is_read_without_its_folder_and_a_name_that_equals_it_
 
 def test_only_values_that_are_made_from_the_folder_are_stored_as_such():
     given = ["experiment=language_model", "output_dir=once", "callbacks.sample.prompt=once"]
-    sample = settings.stored_form(options.parse("train", given).compose())["callbacks"]["sample"]
+    sample = settings.stored_form(settings.resolve(command_line.parse("train", given).compose()))["callbacks"]["sample"]
     assert (sample["dirpath"], sample["prompt"]) == ("${output_dir}", "once")
 
 

@@ -7,7 +7,7 @@ from harness import Job, checkpoint, evaluate, train
 from subjects import TOY
 
 import lockstep
-from lockstep.run import resuming
+from lockstep.run import same_settings
 from lockstep.run_folder.secrets import redacted, redacted_overrides, refuse_redacted
 
 
@@ -106,9 +106,9 @@ def test_no_code_gets_the_mark_in_place_of_a_value(tmp_path):
 
 def test_a_run_that_stored_the_mark_for_a_plain_setting_resumes():
     now = {"model": {"pool_token": "cls"}, "data": {"shards": None}}
-    resuming.check_unchanged("run", now | {"model": {"pool_token": "REDACTED"}}, now, 1)
+    same_settings.check("run", now | {"model": {"pool_token": "REDACTED"}}, now, 1)
     with pytest.raises(lockstep.UsageError, match="pool_token"):
-        resuming.check_unchanged("run", now | {"model": {"pool_token": "mean"}}, now, 1)
+        same_settings.check("run", now | {"model": {"pool_token": "mean"}}, now, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,76 +1,86 @@
-"""From a resolved config to the data, the model and the Trainer."""
+"""From a resolved config to the data, the model, the callbacks, the loggers and the Trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
 
 import hydra
-import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from lockstep.callbacks.schedules import CheckSchedules
-from lockstep.config import fit, starting_weights
-from lockstep.config.objects import instantiate, locate, parameters, respelled
-from lockstep.config.options import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
-from lockstep.config.settings import Config
-from lockstep.datamodule import DataModule
-from lockstep.distributed import group
-from lockstep.launch.topology import WorkerSpec
+import lockstep
+from lockstep import DataModule, Module, UsageError, ranks
+from lockstep.config import compatibility, optimizers, starting_weights
+from lockstep.config.objects import arguments_of, instantiate, locate, respelled
+from lockstep.config.settings import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
+from lockstep.evaluating import Data
+from lockstep.launch import WorkerSpec
 from lockstep.lightning_api import LightningEnvironment, pl
-from lockstep.loggers.history import History
-from lockstep.messages import UsageError
-from lockstep.module import Module
-from lockstep.trainer.fsdp import one_copy
-from lockstep.trainer.strategies import DDPStrategy, DPStrategy
+from lockstep.loggers import History
+from lockstep.run_folder.plain import Config
+from lockstep.trainer.shard_count import Shards
 
 
-def data(config: Config, state: dict | None = None, split_record: dict | None = None) -> Any:
-    """None if the model brings its own loaders. `state` and `split_record` are a checkpoint's."""
+def data(config: Config, state: Config | None = None, split_record: Config | None = None) -> Data:
+    """Return the data module, or None if the model brings its own loaders. It has read no file yet.
+
+    `state` and `split_record` are a checkpoint's: what the data module had fitted, and how it had split the data.
+    """
     own = {key: value for key, value in config["data"].items() if key not in SHARED_DATA_KEYS}
     shared = {key: config["data"].get(key) for key in SHARED_DATA_KEYS}
-    shared = {key: value for key, value in shared.items() if value is not None or key not in OPTIONAL_DATA_KEYS}
-    built, taken = None, {}
-    if "_target_" in own:
-        built, taken = instantiate("data", own, shared), parameters(locate("data", own["_target_"]))[0]
-        fit.check_kinds(_model_class(config), built)
     for key in OPTIONAL_DATA_KEYS:
-        if key not in taken and shared.get(key, False) is not False:
-            owner = "the model has its own loaders" if built is None else f"{type(built).__name__} has no such argument"
-            raise UsageError(
-                f"data.{key} would be ignored, since {owner}. "
-                "Leave it out, or use a lockstep.DataModule that passes on its **kwargs."
-            )
-    if state and built is not None:
+        if shared[key] is None:
+            del shared[key]
+    if "_target_" not in own:
+        _refuse_ignored(shared, [], "the model has its own loaders")
+        return None
+
+    built = instantiate("data", own, shared)
+    compatibility.check_kinds(_model_class(config), built)
+    accepted = arguments_of(locate("data", own["_target_"])).named
+    _refuse_ignored(shared, list(accepted), f"{type(built).__name__} has no such argument")
+    if state:
         built.load_state_dict(state)
     if split_record and isinstance(built, DataModule):
         built.split_record = split_record
     return built
 
 
-def load(data: Any, spec: WorkerSpec) -> dict[str, Any]:
-    """Download once per node, one node after another in case they share a disk. Returns the model's arguments."""
+def _refuse_ignored(shared: Config, accepted: list[str], reason: str) -> None:
+    for key in OPTIONAL_DATA_KEYS:
+        is_asked_for = key in shared and shared[key] is not False
+        if is_asked_for and key not in accepted:
+            raise UsageError(
+                f"data.{key} would be ignored, since {reason}. "
+                "Leave it out, or use a lockstep.DataModule that passes on its **kwargs."
+            )
+
+
+def load(data: Data, spec: WorkerSpec) -> Config:
+    """Download and read the data, and return the model's arguments that come from it. All ranks call this together."""
     if not isinstance(data, DataModule):
-        return {}
-    for first_node in (True, False):
-        if spec.local_rank == 0 and (spec.tasks.node == 0) == first_node:
+        return {}  # the Trainer sets it up
+    # Each node downloads once. The first goes before the others, in case they share a disk.
+    for is_turn_of_first_node in (True, False):
+        if spec.local_rank == 0 and (spec.tasks.node == 0) == is_turn_of_first_node:
             data.prepare_data()
-        group.current.all_gather_object("the download of the data")
+        ranks.barrier("the download of the data")
     data.setup("fit")
-    return group.current.broadcast("the model's arguments", data.model_args())  # the data is rank 0's, if it differs
+    return ranks.broadcast("the model's arguments", data.model_args())  # the data is rank 0's, if it differs
 
 
-def model(config: Config, from_data: Mapping[str, Any], spec: WorkerSpec | None = None) -> pl.LightningModule:
-    """With the `spec` of an fsdp run, all ranks call this together, and only the first gets real weights."""
-    fit.check_arguments(_model_class(config), config, from_data)
+def model(config: Config, from_data: Config, spec: WorkerSpec | None = None) -> pl.LightningModule:
+    """Return a new model, with the config's optimizer and scheduler. `from_data` is what `load` returned.
+
+    With the `spec` of an fsdp run, all ranks call this together, and only the first gets real weights.
+    """
+    compatibility.check_arguments(_model_class(config), config, from_data)
     make = partial(_construct, config, from_data)
     if spec is not None and spec.strategy == "fsdp" and spec.size > 1:
-        built = one_copy.build(make, group.current, len(spec.devices))
+        built = ranks.build_one_copy(make, len(spec.devices))
     else:
         built = make()
     if isinstance(built, Module) and "optimizer" in config:
-        _set_optimizers(built, config)
-        _set_scheduler(built, config)
+        optimizers.configure(built, config)
     elif "parts" in (config.get("optimizer") or {}):
         raise UsageError(f"optimizer.parts would be ignored, since {type(built).__name__} is no lockstep.Module.")
     if config.get("compile"):
@@ -78,7 +88,7 @@ def model(config: Config, from_data: Mapping[str, Any], spec: WorkerSpec | None 
     return built
 
 
-def _construct(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModule:
+def _construct(config: Config, from_data: Config) -> pl.LightningModule:
     pl.seed_everything(config["seed"], verbose=False)
     built = instantiate("model", config["model"], from_data)
     if not isinstance(built, pl.LightningModule):
@@ -86,112 +96,75 @@ def _construct(config: Config, from_data: Mapping[str, Any]) -> pl.LightningModu
     return built
 
 
-def _model_class(config: Config) -> Any:
+def _model_class(config: Config) -> Callable[..., object]:
     if "_target_" not in (config.get("model") or {}):
         raise UsageError("The config names no model. Choose one with model=NAME or model._target_=my.Model.")
     return locate("model", config["model"]["_target_"])
 
 
-def _set_optimizers(module: Module, config: Config) -> None:
-    shared = {key: value for key, value in config["optimizer"].items() if key != "parts"}
-    module.make_optimizer = _optimizer("optimizer", shared)
-    for name, own in (config["optimizer"].get("parts") or {}).items():
-        if not isinstance(own, dict):
-            raise UsageError(f"optimizer.parts.{name} holds settings. Write optimizer.parts.{name}.lr=VALUE.")
-        settings = {"_partial_": True} | own if "_target_" in own else shared | own
-        module.make_optimizer_for[name] = _optimizer(f"optimizer.parts.{name}", settings)
-
-
-def _optimizer(key: str, settings: Config) -> Any:
-    make = instantiate(key, settings)
-    try:
-        make([nn.Parameter(torch.zeros(1, 1))])
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise UsageError(f"The settings of {key} are not valid: {error}") from error
-    return make
-
-
-def _set_scheduler(module: Module, config: Config) -> None:
-    module.plateau_monitor = config["monitor"]["key"]
-    settings = dict(config.get("scheduler") or {})
-    if "_target_" not in settings:
-        return
-    if "interval" not in parameters(locate("scheduler", settings["_target_"]))[0]:  # else it is the class's own
-        module.scheduler_interval = settings.pop("interval", None)
-        if module.scheduler_interval not in (None, "step", "epoch"):
-            raise UsageError(f"scheduler.interval={module.scheduler_interval} is not valid. It must be step or epoch.")
-    module.make_scheduler = instantiate("scheduler", settings)
-
-
 def _compile(module: nn.Module) -> None:
-    """In place and layer by layer, so that the keys of the state dict stay as they are."""
+    """Compile in place and layer by layer, so that the keys of the state dict stay as they are."""
     for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict) and not isinstance(child, MetricCollection):
+        if isinstance(child, Metric | MetricCollection):
+            continue
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):  # these are never called themselves
             _compile(child)
-        elif not isinstance(child, Metric | MetricCollection):
+        else:
             child.compile()
 
 
-def load_starting_weights(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any]) -> None:
-    """From `ckpt_path`, if given, and else the model's own pretrained ones."""
+def load_starting_weights(module: pl.LightningModule, config: Config, from_data: Config) -> None:
+    """Load those of `ckpt_path`, if it is given, and else the model's own pretrained ones."""
     if config["ckpt_path"]:
         starting_weights.load(module, config, from_data)
     elif isinstance(module, Module):
         module.load_pretrained()
 
 
-def instantiate_all(config: Config, key: str) -> list[Any]:
-    """The callbacks or the loggers. An experiment may set options of one that is not chosen."""
-    chosen = {name: entry for name, entry in (config.get(key) or {}).items() if entry and "_target_" in entry}
-    return [instantiate(f"{key}.{name}", entry) for name, entry in chosen.items()]
+def callbacks(config: Config) -> list[pl.Callback]:
+    return [instantiate(key, section) for key, section in _chosen(config, "callbacks").items()]
 
 
-def loggers(config: Config) -> list[Any]:
-    """Every run has a metrics.csv. It comes last, so that `trainer.logger` is the logger that the user chose."""
-    chosen = sorted(instantiate_all(config, "logger"), key=lambda one: isinstance(one, History))
-    return chosen if any(isinstance(one, History) for one in chosen) else [*chosen, History(config["output_dir"])]
+def loggers(config: Config) -> list[pl.loggers.Logger]:
+    """Every run has a metrics.csv. Its logger comes last, so that `trainer.logger` is the one that the user chose."""
+    chosen = [instantiate(key, section) for key, section in _chosen(config, "logger").items()]
+    histories = [logger for logger in chosen if isinstance(logger, History)]
+    others = [logger for logger in chosen if not isinstance(logger, History)]
+    return others + (histories or [History(config["output_dir"])])
 
 
-def _strategy_class(config: Config, spec: WorkerSpec) -> Any:
-    if spec.strategy == "fsdp":
-        from lockstep.trainer.fsdp.strategy import FSDPStrategy  # which takes a second to import
-
-        return partial(FSDPStrategy, blocks=(config.get("fsdp") or {}).get("blocks"))
-    return DDPStrategy if spec.has_ranks else DPStrategy
+def _chosen(config: Config, group: str) -> dict[str, Config]:
+    """Return the group's sections that have a `_target_`. An experiment may set options of one that is not chosen."""
+    sections = config.get(group) or {}
+    return {f"{group}.{name}": section for name, section in sections.items() if section and "_target_" in section}
 
 
 def trainer(
-    config: Config, spec: WorkerSpec, callbacks: list[Any], loggers: list[Any], shards: int | Literal["auto"] | None
+    config: Config,
+    spec: WorkerSpec,
+    callbacks: Sequence[pl.Callback],
+    loggers: Sequence[pl.loggers.Logger],
+    shards: Shards,
 ) -> pl.Trainer:
-    strategy = _strategy_class(config, spec)(
-        shards,
-        config["timeout"],
-        config.get("nonfinite", "stop"),
-        config["seed"],
-        parallel_devices=list(spec.devices),
-        cluster_environment=LightningEnvironment(),
-        sync_batchnorm=config["trainer"].get("sync_batchnorm", True),
-        strict=config.get("strict", False),
-        rehearse=config.get("rehearse", True),
-    )
-    options = {key: value for key, value in config["trainer"].items() if key not in ("gpus", "devices", "accelerator")}
-    options = hydra.utils.instantiate(respelled(options), _convert_="all")
-    kind = spec.devices[0].type
-    if options["precision"] == "16-mixed":  # on a CPU, Lightning would quietly use bfloat16
-        options["plugins"] = [pl.plugins.MixedPrecision(options.pop("precision"), kind), *options.get("plugins", ())]
-    defaults = {
+    """Return a Trainer with the options under `trainer`, and Lockstep's strategy for the devices of `spec`."""
+    accelerator = spec.devices[0].type
+    given = {key: value for key, value in config["trainer"].items() if key not in ("gpus", "devices", "accelerator")}
+    options = {
         "default_root_dir": config["output_dir"],
-        "enable_checkpointing": any(isinstance(one, pl.callbacks.Checkpoint) for one in callbacks),
-        "enable_progress_bar": any(isinstance(one, pl.callbacks.ProgressBar) for one in callbacks),
+        "enable_checkpointing": any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks),
+        "enable_progress_bar": any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
         "enable_autolog_hparams": False,  # the loggers get the whole config
+        **hydra.utils.instantiate(respelled(given), _convert_="all"),
     }
-    if "optimizer" in config:
-        callbacks = [*callbacks, CheckSchedules()]
-    if options.get("enable_progress_bar") is False:
-        callbacks = [one for one in callbacks if not isinstance(one, pl.callbacks.ProgressBar)]
+    if options["precision"] == "16-mixed":  # on a CPU, Lightning would quietly use bfloat16
+        precision = pl.plugins.MixedPrecision(options.pop("precision"), accelerator)
+        options["plugins"] = [precision, *options.get("plugins", ())]
+    if options["enable_progress_bar"] is False:
+        callbacks = [each for each in callbacks if not isinstance(each, pl.callbacks.ProgressBar)]
+    strategy = _strategy(config, spec, shards)
     try:
         built = pl.Trainer(
-            accelerator=kind, strategy=strategy, callbacks=callbacks, logger=loggers, **defaults | options
+            accelerator=accelerator, strategy=strategy, callbacks=list(callbacks), logger=list(loggers), **options
         )
     except (TypeError, ValueError) as error:
         raise UsageError(f"The trainer's settings are not valid: {error}") from error
@@ -200,3 +173,24 @@ def trainer(
         profiler.dirpath = profiler.dirpath or f"{config['output_dir']}/profile"
         profiler.filename = profiler.filename or "profile"
     return built
+
+
+def _strategy(config: Config, spec: WorkerSpec, shards: Shards) -> pl.strategies.Strategy:
+    make: Callable[..., pl.strategies.Strategy]
+    if spec.strategy == "fsdp":
+        make = partial(lockstep.FSDPStrategy, blocks=(config.get("fsdp") or {}).get("blocks"))
+    elif spec.has_ranks:
+        make = lockstep.DDPStrategy
+    else:
+        make = lockstep.DPStrategy
+    return make(
+        shards=shards,
+        timeout=config["timeout"],
+        nonfinite=config.get("nonfinite", "stop"),
+        seed=config["seed"],
+        parallel_devices=list(spec.devices),
+        cluster_environment=LightningEnvironment(),
+        sync_batchnorm=config["trainer"].get("sync_batchnorm", True),
+        strict=config.get("strict", False),
+        rehearse=config.get("rehearse", True),
+    )

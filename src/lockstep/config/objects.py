@@ -1,83 +1,114 @@
 """From a config's `_target_` to an object, with short errors."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.errors import InstantiationException
 
-from lockstep import spelling
-from lockstep.config.settings import Config
-from lockstep.datamodule import DataModule
-from lockstep.messages import UsageError
-from lockstep.module import Module
+from lockstep import DataModule, Module, UsageError, spelling, trees
+from lockstep.run_folder.plain import Config
 
 
-def instantiate(key: str, config: Config, optional: Mapping[str, Any] = {}) -> Any:
-    """Hydra's, with short errors for a wrong name or argument. `optional` ones go only to a class that has them."""
+class Arguments(NamedTuple):
+    """The keyword arguments that a class or a function accepts."""
+
+    named: dict[str, inspect.Parameter]
+    takes_others: bool
+
+
+def instantiate(key: str, config: Config, optional: Mapping[str, object] = {}) -> Any:
+    """Build the section `key` as Hydra does, with short errors for a wrong name or argument.
+
+    Each of the `optional` arguments is passed only if the class has it and the config leaves it open.
+    """
     config = respelled(config)
-    name = config["_target_"]
-    arguments = {each: value for each, value in config.items() if not (each.startswith("_") and each.endswith("_"))}
-    known, open_ended = parameters(locate(key, name))
-    for each, value in arguments.items():
-        if each not in known and not open_ended:
-            raise UsageError(f"{key}.{each} is not an argument of {name}, which takes: {', '.join(known) or 'none'}.")
-        kind = known[each].annotation if each in known else None
-        if kind in (int, float) and not isinstance(value, int | kind):
-            expected = "a whole number" if kind is int else "a number"
-            raise UsageError(f"{key}.{each}={value} is not valid. It must be {expected}.")
-    extra = {each: value for each, value in optional.items() if each in known and config.get(each) is None}
+    accepted = arguments_of(locate(key, config["_target_"]))
+    _check_arguments(key, config, accepted)
     try:
-        # The extras come from the user's files, so they bypass Hydra, which would read "${...}" in them.
         make = hydra.utils.instantiate({**config, "_partial_": True}, _convert_="all")
     except InstantiationException as error:
         raise UsageError(f"Cannot build {key}: {' '.join(str(error).split())}") from error
     if config.get("_partial_"):
         return make
-    built = make(**extra)
+    # These may come from the user's files, so they bypass Hydra, which would read "${...}" in them.
+    built = make(**left_open(config, accepted, optional))
     spelling.refuse_mixing(built)
     return built
 
 
-def respelled(config: Any) -> Any:
-    """A copy in which every `_target_` inside Lightning has the spelling that this process uses."""
-    if isinstance(config, list):
-        return [respelled(item) for item in config]
-    if not isinstance(config, dict):
-        return config
-    copy = {key: respelled(value) for key, value in config.items()}
-    for name in (spelling.DEFAULT, spelling.UNIFIED):
-        if str(copy.get("_target_")).startswith(f"{name}."):
-            copy["_target_"] = spelling.chosen() + copy["_target_"].removeprefix(name)
-    return copy
+def left_open(config: Config, accepted: Arguments, optional: Mapping[str, object]) -> dict[str, object]:
+    """Return those of the `optional` arguments that the class has and the config does not set."""
+    return {name: value for name, value in optional.items() if name in accepted.named and config.get(name) is None}
 
 
-def locate(key: str, name: str) -> Any:
+def _check_arguments(key: str, config: Config, accepted: Arguments) -> None:
+    for name, value in config.items():
+        if name.startswith("_") and name.endswith("_"):  # Hydra's own, such as `_target_`
+            continue
+        if name in accepted.named:
+            _check_number(f"{key}.{name}", value, accepted.named[name].annotation)
+        elif not accepted.takes_others:
+            names = ", ".join(accepted.named) or "none"
+            raise UsageError(f"{key}.{name} is not an argument of {config['_target_']}, which takes: {names}.")
+
+
+def _check_number(key: str, value: object, annotation: object) -> None:
+    if annotation is int and not isinstance(value, int):
+        raise UsageError(f"{key}={value} is not valid. It must be a whole number.")
+    if annotation is float and not isinstance(value, int | float):
+        raise UsageError(f"{key}={value} is not valid. It must be a number.")
+
+
+def respelled(config: Config) -> Config:
+    """Return the config with every `_target_` inside Lightning in the spelling that this process uses."""
+
+    def respell(text: str, path: trees.KeyPath) -> str:
+        for name in (spelling.DEFAULT, spelling.UNIFIED):
+            if path[-1] == "_target_" and text.startswith(f"{name}."):
+                return spelling.chosen() + text.removeprefix(name)
+        return text
+
+    return trees.map_with_path(str, respell, config)
+
+
+def locate(key: str, target: str) -> Callable[..., object]:
+    """Import the class or function that the section `key` names."""
     try:
-        return hydra.utils._locate(name)  # `get_object` would also log the error
+        return hydra.utils._locate(target)  # `get_object` would also log the error
     except (ImportError, ValueError) as error:
         cause = error.__cause__
-        misspelled = isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}.")
-        if cause and not misspelled and not isinstance(cause, AttributeError):
+        is_misspelled = isinstance(cause, ModuleNotFoundError) and f"{target}.".startswith(f"{cause.name}.")
+        if cause and not is_misspelled and not isinstance(cause, AttributeError):
             raise cause from None  # a bug in the user's file
         raise UsageError(
-            f"{key}._target_={name} cannot be found. Check the spelling, and that it is importable."
+            f"{key}._target_={target} cannot be found. Check the spelling, and that it is importable."
         ) from error
 
 
-def parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named arguments, through every `**kwargs` to the base classes, and whether any others are taken too."""
-    known: dict[str, inspect.Parameter] = {}
-    chain = (
-        [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
-        if isinstance(target, type)
-        else [target]
-    )
-    for function in chain:
-        own = inspect.signature(function).parameters.values()
-        known = {p.name: p for p in own if p.name != "self" and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | known
-        if not any(p.kind is p.VAR_KEYWORD for p in own):
-            # A plain LightningModule may keep its `**kwargs` as hyperparameters.
-            return known, function is not chain[0] and not issubclass(target, DataModule | Module)
-    return known, bool(chain)
+def arguments_of(target: Callable[..., object]) -> Arguments:
+    """Return what `target` accepts. A class's `**kwargs` is taken to go to its base class, and so on upwards."""
+    if not isinstance(target, type):
+        return _own_arguments(target)
+    constructors = [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
+    named: dict[str, inspect.Parameter] = {}
+    for constructor in constructors:
+        own = _own_arguments(constructor)
+        named = own.named | named
+        if not own.takes_others:
+            # A plain LightningModule with `**kwargs` may keep them as hyperparameters, and not pass them on.
+            may_keep_kwargs = constructor is not constructors[0] and not issubclass(target, DataModule | Module)
+            return Arguments(named, may_keep_kwargs)
+    return Arguments(named, takes_others=bool(constructors))
+
+
+def _own_arguments(function: Callable[..., object]) -> Arguments:
+    named = {}
+    takes_others = False
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            takes_others = True
+        elif parameter.kind is not parameter.VAR_POSITIONAL and name != "self":
+            named[name] = parameter
+    return Arguments(named, takes_others)

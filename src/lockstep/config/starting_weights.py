@@ -1,82 +1,90 @@
 """Fine-tuning from `ckpt_path`: which of a checkpoint's weights the new model takes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from lockstep import UsageError, checkpoints, notice
 from lockstep.config.objects import instantiate
-from lockstep.config.settings import Config
 from lockstep.lightning_api import pl
-from lockstep.messages import UsageError, notice
 from lockstep.run_folder import checkpoint_format
-from lockstep.trainer.checkpointing import partial_checkpoints
-from lockstep.trainer.checkpointing.partial_checkpoints import full_state, given_state
+from lockstep.run_folder.plain import Config
 
 State = dict[str, Tensor]
+MOST_LISTED = 6  # names in a notice
 
 
-def load(module: pl.LightningModule, config: Config, from_data: Mapping[str, Any]) -> None:
-    """Tensors are matched by name and shape, and classes by name. What has no match starts afresh."""
+def load(model: pl.LightningModule, config: Config, from_data: Config) -> None:
+    """Load the tensors that match by name and shape, with classes matched by name. The others start afresh."""
     path = config["ckpt_path"]
     checkpoint = checkpoint_format.read_weights(path)
-    omitted = _load_omitted(module, checkpoint, path)
-    partial_checkpoints.note_base(module)
+    pretrained = checkpoints.load_base_to_fine_tune(model, checkpoint, path)
+    checkpoints.note_base(model)
     if config["trainer"]["precision"] == "64-true":
-        module.double()  # first, or the weights are rounded
-    own = {key: value for key, value in full_state(module).items() if key not in omitted}
-    given = {key: value for key, value in given_state(checkpoint).items() if isinstance(value, Tensor)}
-    old, new = checkpoint_format.stored_classes(checkpoint), config["model"].get("classes") or from_data.get("classes")
-    if old and isinstance(new, list | tuple) and old != list(new):
-        for key, axis in _class_axes(own, config, from_data, new).items():
+        model.double()  # first, or the weights are rounded
+    own = {key: value for key, value in checkpoints.full_state(model).items() if key not in pretrained}
+    given = {key: value for key, value in checkpoints.given_state(checkpoint).items() if isinstance(value, Tensor)}
+
+    old_classes = checkpoint_format.stored_classes(checkpoint)
+    new_classes = config["model"].get("classes") or from_data.get("classes")
+    if old_classes and isinstance(new_classes, list | tuple) and old_classes != list(new_classes):
+        for key, dim in _class_dims(own, config, from_data, new_classes).items():
             if key in given:
-                given[key] = by_class_name(own[key], given[key], axis, new, old)
-        added = [str(name) for name in new if name not in old]
-        others = f" These start afresh: {', '.join(added[:6])}{', …' if added[6:] else ''}." if added else ""
-        notice(f"{len(new) - len(added)} of {len(new)} classes are in {path} under the same name.{others}")
+                given[key] = by_class_name(own[key], given[key], dim, new_classes, old_classes)
+        _tell_of_classes(new_classes, old_classes, path)
+
     fitting = {key: given[key] for key in own if key in given and given[key].shape == own[key].shape}
     # A part of the model may be new, or a part of the checkpoint unused. If most of both is, it is another model.
     if not fitting or 2 * len(fitting) < min(len(own), len(given)):
         raise UsageError(
-            f"Only {len(fitting)} of the {len(given)} tensors in {path} fit {type(module).__name__}, which has "
+            f"Only {len(fitting)} of the {len(given)} tensors in {path} fit {type(model).__name__}, which has "
             f"{len(own)}. Choose the experiment and the model options that it was trained with."
         )
-    module.load_state_dict(fitting, strict=False)
+    model.load_state_dict(fitting, strict=False)
+    message = f"Starting from {len(fitting)} tensors of {path}."
     fresh = [key for key in own if key not in fitting]
-    others = f" {len(fresh)} that do not fit start afresh: {', '.join(fresh[:6])}." if fresh else ""
-    notice(f"Starting from {len(fitting)} tensors of {path}.{others}")
+    if fresh:
+        message += f" {len(fresh)} that do not fit start afresh: {', '.join(fresh[:MOST_LISTED])}."
+    notice(message)
 
 
-def _load_omitted(module: pl.LightningModule, checkpoint: dict[str, Any], path: str) -> set[str]:
-    """The pretrained weights that a partial checkpoint was trained on, as far as the new model has them."""
-    record = partial_checkpoints.record_in(checkpoint)
-    own = full_state(module)
-    record["omitted"] = [name for name in record["omitted"] if name in own]
-    partial_checkpoints.load_base(module, checkpoint, path)
-    partial_checkpoints.check_base(module, record, path)
-    return set(record["omitted"])
+def _tell_of_classes(new: Sequence[str], old: Sequence[str], path: str) -> None:
+    added = [str(name) for name in new if name not in old]
+    message = f"{len(new) - len(added)} of {len(new)} classes are in {path} under the same name."
+    if added:
+        more = ", …" if len(added) > MOST_LISTED else ""
+        message += f" These start afresh: {', '.join(added[:MOST_LISTED])}{more}."
+    notice(message)
 
 
-def _class_axes(own: State, config: Config, from_data: Mapping[str, Any], classes: Sequence[Any]) -> dict[str, int]:
-    """The tensors that grow when the model is built with one more class, each with the axis that grows."""
+def _class_dims(own: State, config: Config, from_data: Config, classes: Sequence[str]) -> dict[str, int]:
+    """Return the tensors that grow when the model is built with one more class, each with the dim that grows."""
+    options = {key: value for key, value in config["model"].items() if key != "classes"}
     with pl.utilities.seed.isolate_rng(include_cuda=False):
-        options = {key: value for key, value in config["model"].items() if key != "classes"}
-        larger = full_state(instantiate("model", options, {**from_data, "classes": [*classes, "one more"]}))
-    return {
-        key: axis
-        for key in own.keys() & larger.keys()
-        for axis, size in enumerate(own[key].shape)
-        if larger[key].shape[axis] != size
-    }
+        larger_model = instantiate("model", options, {**from_data, "classes": [*classes, "one more"]})
+        larger = checkpoints.full_state(larger_model)
+    dims = {}
+    for key in own.keys() & larger.keys():
+        for dim, size in enumerate(own[key].shape):
+            if larger[key].shape[dim] != size:
+                dims[key] = dim
+    return dims
 
 
-def by_class_name(fresh: Tensor, trained: Tensor, axis: int, new: Sequence[Any], old: Sequence[Any]) -> Tensor:
-    """`fresh`, with `trained`'s rows for classes of the same name. A class may have several rows, as for a box."""
-    result, rows = fresh.clone(), fresh.shape[axis] // len(new)
-    shape = [rows * len(old) if at == axis else size for at, size in enumerate(fresh.shape)]
-    if rows * len(new) == fresh.shape[axis] and list(trained.shape) == shape:
-        places = {name: at for at, name in enumerate(old)}
-        for at, name in enumerate(new):
-            if name in places:
-                result.narrow(axis, at * rows, rows).copy_(trained.narrow(axis, places[name] * rows, rows))
+def by_class_name(fresh: Tensor, trained: Tensor, dim: int, new: Sequence[str], old: Sequence[str]) -> Tensor:
+    """Return a copy of `fresh` that has `trained`'s rows along `dim` for the classes of the same name.
+
+    `new` and `old` name the classes of the two. A class may have several rows, as for the four sides of a box.
+    If the shapes do not go with these classes, nothing is taken.
+    """
+    result = fresh.clone()
+    rows, remainder = divmod(fresh.shape[dim], len(new))
+    expected_shape = list(fresh.shape)
+    expected_shape[dim] = rows * len(old)
+    if remainder or list(trained.shape) != expected_shape:
+        return result
+    old_index = {name: index for index, name in enumerate(old)}
+    for index, name in enumerate(new):
+        if name in old_index:
+            result.narrow(dim, index * rows, rows).copy_(trained.narrow(dim, old_index[name] * rows, rows))
     return result

@@ -70,10 +70,13 @@ class History(pl.loggers.Logger):
     def resume(self, count: int) -> None:
         """Keep the `count` rows that were logged before the checkpoint. The later ones will be logged again."""
         self.rows = read(self.path, count) if count else []
+        self._header_written = False  # so the next row writes the file anew
         for row in self.rows:
             self._add_columns(row)
         if len(self.rows) < count:
-            notice(f"Warning: {self.path} has lost {count - len(self.rows)} of the {count} rows logged so far.")
+            notice(
+                f"Warning: {self.path} has lost {count - len(self.rows)} of the {count} rows logged so far.", once=True
+            )
 
 
 def read(path: Path, count: int | None = None) -> list[Row]:

@@ -1,1 +1,1 @@
-"""The commands, each a list of stages."""
+"""The commands, and the stages that train.py and eval.py are made of."""

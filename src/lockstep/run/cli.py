@@ -1,4 +1,4 @@
-"""The commands. Nothing heavy is imported until the options are known to be good."""
+"""The commands. They import nothing heavy until the options are known to be good."""
 
 import os
 import sys
@@ -6,12 +6,23 @@ from collections.abc import Callable
 from functools import wraps
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING, ParamSpec
 
 from omegaconf import DictConfig
 
-from lockstep import search_paths
-from lockstep.config import hydra_settings, options, probe, settings
-from lockstep.messages import UsageError
+from lockstep import UsageError, search_paths
+from lockstep.config import command_line, hydra_settings, lightning_spelling, settings, validation
+from lockstep.config.request import Request
+from lockstep.run import scripts
+from lockstep.run_folder.plain import Config
+
+if TYPE_CHECKING:
+    from lockstep.run.evaluation import Evaluation
+    from lockstep.run.training import Training
+
+__all__ = ["evaluate", "main", "train"]
+
+Options = ParamSpec("Options")
 
 USAGE = """usage: lockstep COMMAND [options]
 
@@ -28,15 +39,17 @@ RERUN_HELP = """The options are those of `lockstep train`, and `lockstep rerun R
 trust=[PACKAGE] names further packages whose code the run's config may call."""
 
 
-def _command(run: Callable[[list[str]], int]) -> Callable[..., int]:
+def _command(run: Callable[Options, int]) -> Callable[Options, int]:
+    """Make a command end with a short message and an exit status on bad input."""
+
     @wraps(run)
-    def guarded(arguments: list[str] | None = None) -> int:
+    def guarded(*args: Options.args, **kwargs: Options.kwargs) -> int:
         try:
-            return run(sys.argv[1:] if arguments is None else arguments)
+            return run(*args, **kwargs)
         except UsageError as error:
             print(f"Error: {error}", file=sys.stderr)
-            if "TORCHELASTIC_RUN_ID" in os.environ:
-                from lockstep.distributed.rendezvous import announce_refusal
+            if "TORCHELASTIC_RUN_ID" in os.environ:  # or the other nodes would wait for this one
+                from lockstep.launch import announce_refusal
 
                 announce_refusal(error)
             return 2
@@ -48,86 +61,128 @@ def _command(run: Callable[[list[str]], int]) -> Callable[..., int]:
     return guarded
 
 
-def _prepare(config: DictConfig) -> settings.Config:
-    """Check the config of a single run, and set the environment that it asks for."""
-    if hydra_settings.is_sweep(config):
-        raise UsageError("Only training can sweep. Leave out hparams_search and hydra.mode.")
-    resolved = settings.resolve(config)
-    settings.check(resolved)
-    hydra_settings.set_environment(config)
-    return resolved
+@_command
+def train(arguments: list[str] | None = None, *, stages: "Callable[[Training], None] | None" = None) -> int:
+    """Run train.py's command line with these stages, or else the usual ones, and return the exit status."""
+    request = command_line.parse("train", sys.argv[1:] if arguments is None else arguments)
+    return _train(request, request.compose(), scripts.named(stages))
 
 
 @_command
-def train(arguments: list[str]) -> int:
-    return _train(options.parse("train", arguments))
+def evaluate(arguments: list[str] | None = None, *, stages: "Callable[[Evaluation], None] | None" = None) -> int:
+    """Run eval.py's command line with these stages, or else the usual ones, and return the exit status."""
+    request = command_line.parse("eval", sys.argv[1:] if arguments is None else arguments)
+    return _evaluate(request, scripts.named(stages))
 
 
-def _train(request: options.Request) -> int:
-    config = request.compose(check=False)
-    if hydra_settings.is_sweep(config):
+def main() -> int:
+    """Run the `lockstep` command, and return the exit status."""
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name in _COMMANDS:
+        return _COMMANDS[name](sys.argv[2:])
+    if name == "--version":
+        print(f"lockstep {version('lockstep-lightning')}")
+        return 0
+    if name in ("-h", "--help"):
+        print(USAGE)
+        return 0
+    if name:
+        print(f"Error: there is no command {name!r}.\n", file=sys.stderr)
+    print(USAGE, file=sys.stderr)
+    return 2
+
+
+def _resolve_single_run(composed: DictConfig) -> Config:
+    if hydra_settings.is_sweep(composed):
+        raise UsageError("Only training can sweep. Leave out hparams_search and hydra.mode.")
+    resolved = settings.resolve(composed)
+    validation.check(resolved)
+    return resolved
+
+
+def _train(
+    request: Request, composed: DictConfig, stages: scripts.Stages, resolved: Config | None = None
+) -> int:
+    if hydra_settings.is_sweep(composed):
         from lockstep.run.sweeps.command import sweep
 
-        return sweep(request, config)
-    probe.choose_for_configs([_prepare(config)])
-    from lockstep.run import training, workers
+        return sweep(request, composed, stages)
+    resolved = resolved or _resolve_single_run(composed)
+    lightning_spelling.choose_for_configs([resolved])
+    from lockstep.run import train_command
 
-    return workers.run(training.train, config)
+    return train_command.start(composed, resolved, stages)
+
+
+def _evaluate(request: Request, stages: scripts.Stages) -> int:
+    composed = request.compose()
+    resolved = _resolve_single_run(composed)
+    search_paths.make_code_importable(resolved["trust"])
+    lightning_spelling.choose_for_checkpoint(resolved["ckpt_path"], resolved["trust"])
+    from lockstep.run import evaluation
+
+    return evaluation.start(composed, resolved, request, stages)
+
+
+# The commands of `lockstep`. Its train and eval run the stages of the project's scripts, if those have any.
+
+
+@_command
+def train_project(arguments: list[str]) -> int:
+    request = command_line.parse("train", arguments)
+    return _train(request, request.compose(), scripts.of_project("train.py"))
+
+
+@_command
+def evaluate_project(arguments: list[str]) -> int:
+    request = command_line.parse("eval", arguments)
+    return _evaluate(request, scripts.of_project("eval.py"))
 
 
 @_command
 def rerun(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
-        if {"-h", "--help"} & set(arguments):
-            print(options.SUMMARIES["rerun"], RERUN_HELP, sep="\n\n")
+        if "-h" in arguments or "--help" in arguments:
+            print(command_line.SUMMARIES["rerun"], RERUN_HELP, sep="\n\n")
             return 0
         raise UsageError("Name the run's folder first: lockstep rerun RUN [KEY=VALUE ...].")
-    from lockstep.run import rerun
+    from lockstep.run.rerun import StoredRun, take_trust
 
-    run = Path(arguments[0]).expanduser()
-    request, flags = options.read("rerun", arguments[1:])
-    stored, trusted = rerun.read(run), rerun.take_trust(request)
-    rerun.register(run, stored, request.overrides)
-    options.answer(request, flags)
-    config = settings.resolve(request.compose())
-    rerun.check(stored, config, request.overrides, trusted)
-    rerun.say_what_differs(run, config)
-    return _train(request)
+    request, flags = command_line.read("rerun", arguments[1:])
+    run = StoredRun(Path(arguments[0]).expanduser())
+    trusted = take_trust(request)
+    run.register_config(request.overrides)
+    command_line.answer(request, flags)
+    composed = request.compose()
+    resolved = settings.resolve(composed)
+    validation.check(resolved)
+    run.check_trusted(resolved, request.overrides, trusted)
+    stages = run.stages()
+    run.say_what_differs(resolved)
+    return _train(request, composed, stages, resolved)
 
 
 @_command
 def compare(arguments: list[str]) -> int:
-    from lockstep.run.compare import compare as run_compare
+    from lockstep.run.compare import compare as compare_runs
 
-    return run_compare(arguments)
-
-
-@_command
-def evaluate(arguments: list[str]) -> int:
-    request = options.parse("eval", arguments)
-    config = request.compose(check=False)
-    own = _prepare(config)
-    search_paths.make_code_importable(own["trust"])
-    probe.choose_for_checkpoint(own["ckpt_path"], own["trust"])
-    from lockstep.run import evaluation, workers
-
-    return workers.run(lambda config, spec: evaluation.evaluate(config, spec, request), config)
+    return compare_runs(arguments)
 
 
 @_command
 def verify(arguments: list[str]) -> int:
-    config = options.parse("verify", arguments).compose(check=False)
-    probe.choose_for_configs([_prepare(config)])
+    resolved = _resolve_single_run(command_line.parse("verify", arguments).compose())
+    lightning_spelling.choose_for_configs([resolved])
     from lockstep.run.verifying import verify_experiment
 
-    return verify_experiment(config)
+    return verify_experiment(settings.in_asked_folder(resolved))
 
 
 @_command
 def export(arguments: list[str]) -> int:
-    from lockstep.run.export.command import export as run_export
+    from lockstep.run.export.command import export as export_model
 
-    return run_export(arguments)
+    return export_model(arguments)
 
 
 @_command
@@ -137,18 +192,12 @@ def new(arguments: list[str]) -> int:
     return scaffold.new(arguments)
 
 
-def main() -> int:
-    commands = {command.__name__: command for command in (train, rerun, compare, verify, export, new)}
-    commands["eval"] = evaluate
-    name = sys.argv[1] if len(sys.argv) > 1 else ""
-    if name in commands:
-        return commands[name](sys.argv[2:])
-    if name == "--version":
-        print(f"lockstep {version('lockstep-lightning')}")
-        return 0
-    asked = name in ("-h", "--help")
-    print(
-        USAGE if asked or not name else f"Error: there is no command {name!r}.\n\n{USAGE}",
-        file=sys.stdout if asked else sys.stderr,
-    )
-    return 0 if asked else 2
+_COMMANDS = {
+    "train": train_project,
+    "eval": evaluate_project,
+    "rerun": rerun,
+    "compare": compare,
+    "verify": verify,
+    "export": export,
+    "new": new,
+}

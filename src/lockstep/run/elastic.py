@@ -9,9 +9,9 @@ import os
 import sys
 from pathlib import Path
 
-from lockstep.distributed import group
+from lockstep import ranks
 from lockstep.files import write_atomically
-from lockstep.launch.topology import WorkerSpec
+from lockstep.launch import WorkerSpec
 
 
 def remember(folder: str, spec: WorkerSpec) -> None:
@@ -22,12 +22,15 @@ def remember(folder: str, spec: WorkerSpec) -> None:
 
 
 def earlier_folder(spec: WorkerSpec) -> str | None:
-    """The folder that this command had before a restart, on any node. All ranks call this together."""
+    """Return the folder that this command had before a restart, on any node. All ranks call this together."""
     if spec.tasks.starter != "torchrun":
         return None
     note = _note()
-    own = os.fsdecode(note.read_bytes()) if note and note.is_file() else None
-    return next(filter(None, group.current.all_gather_object("the check for a restart", own)), None)
+    own = None
+    if note and note.is_file():
+        own = os.fsdecode(note.read_bytes())
+    folders = ranks.all_gather_object("the check for a restart", own)
+    return next((folder for folder in folders if folder), None)
 
 
 def _note() -> Path | None:

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+
+from lockstep import trees
+
+__all__ = ["Exporter", "FolderExporter", "Inputs", "largest_gap"]
 
 Inputs = tuple[Tensor, ...]
 TOLERANCE = 1e-4  # of an output's largest value
@@ -27,8 +30,8 @@ class Exporter:
         parameters = inspect.signature(module.forward).parameters.values()
         self.arguments = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
-    def inputs_in(self, batch: Any) -> Sequence[Any]:
-        """What `forward` needs of a batch: a dict's fields by name, or else the first few, as the labels come last."""
+    def inputs_in(self, batch: Any) -> Sequence[object]:
+        """Return what `forward` needs of a batch: a dict's fields by name, or else the first few, before the labels."""
         needed = [each.name for each in self.arguments if each.default is each.empty or each is self.arguments[0]]
         if isinstance(batch, Mapping):
             return [batch.get(name) for name in needed]
@@ -36,15 +39,14 @@ class Exporter:
         return (parts + [None] * len(needed))[: len(needed)]
 
     def axes(self, example: Inputs) -> dict[str, dict[int, str]]:
-        """Each input's name, and the names of its sizes that may vary."""
+        """Return each input's name, and the names of its sizes that may vary."""
         names = [each.name for each in self.arguments[: len(example)]]
         return {name: {0: "batch", **self.free_axes.get(name, {})} for name in names}
 
-    def outputs(self, inputs: Inputs, run: Callable[..., Any] | None = None) -> dict[str, Tensor]:
-        """What the model, or `run`, gives: by a dict's keys or a named tuple's fields, and else by position."""
+    def outputs(self, inputs: Inputs, run: Callable[..., object] | None = None) -> dict[str, Tensor]:
+        """Return what the model, or `run`, gives: by a dict's keys or a named tuple's fields, or else by position."""
         result = (run or self.module)(*inputs)
-        tensors: list[Tensor] = []
-        apply_to_collection(result, Tensor, tensors.append)
+        tensors = trees.leaves(Tensor, result)
         names = list(result) if isinstance(result, Mapping) else getattr(result, "_fields", ())
         if len(names) != len(tensors) or set(names) & set(self.axes(inputs)):
             names = ["output"] if len(tensors) == 1 else [f"output_{at}" for at in range(len(tensors))]
@@ -56,13 +58,19 @@ class Exporter:
 
     def to_onnx(self, example: Inputs) -> bytes:
         axes = self.axes(example)
-        names: dict[str, Any] = {"input_names": list(axes), "output_names": list(self.outputs(example))}
-        exported = torch.onnx.export(self.to_program(example), dynamic_shapes=[*axes.values()], verbose=False, **names)
+        output_names = list(self.outputs(example))
+        exported = torch.onnx.export(
+            self.to_program(example),
+            input_names=list(axes),
+            output_names=output_names,
+            dynamic_shapes=list(axes.values()),
+            verbose=False,
+        )
         assert exported is not None
         return exported.model_proto.SerializeToString()
 
     def difference(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-        """How far a file's outputs are from the model's."""
+        """Return how far a file's outputs are from the model's."""
         return largest_gap(found, expected)
 
 
@@ -71,7 +79,7 @@ class FolderExporter(ABC):
 
     @abstractmethod
     def outputs(self) -> dict[str, Tensor]:
-        """What the model gives for some made-up inputs."""
+        """Return what the model gives for some made-up inputs."""
 
     @abstractmethod
     def write(self, folder: Path, merge: bool) -> None:
@@ -83,14 +91,17 @@ class FolderExporter(ABC):
 
 
 def largest_gap(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-    """The largest gap between two sets of outputs, as a share of the expected output's largest value."""
+    """Return the largest gap between two sets of outputs, as a share of the expected output's largest value."""
     gaps = []
     for own, wanted in zip(found.values(), expected.values(), strict=True):
         if own.shape != wanted.shape:
             return torch.inf
         if not wanted.is_floating_point():
             gaps.append(0.0 if torch.equal(own, wanted) else torch.inf)
-        elif (differing := own != wanted).any():  # so that a -inf in both, as in masked logits, is no gap
+            continue
+        differing = own != wanted  # so that a -inf in both, as in masked logits, is no gap
+        if differing.any():
             scale = wanted.nan_to_num(0, 0, 0).abs().max()
-            gaps.append(float(((own - wanted)[differing].abs() / scale).nan_to_num(torch.inf, torch.inf).max()))
+            shares = (own - wanted)[differing].abs() / scale
+            gaps.append(float(shares.nan_to_num(torch.inf, torch.inf).max()))
     return max(gaps, default=0.0)

@@ -4,39 +4,27 @@ import ctypes
 import multiprocessing
 import os
 from collections.abc import Callable
-from typing import Any
 
-from omegaconf import DictConfig
-
-from lockstep.config import settings
-from lockstep.distributed import group, one_rank
-from lockstep.launch import launcher, topology
-from lockstep.launch.topology import WorkerSpec
-from lockstep.messages import UsageError
+from lockstep import UsageError, launch, ranks
+from lockstep.launch import WorkerSpec
+from lockstep.run_folder.plain import Config
 
 LONGEST_PATH = 4096
-_claimed: Any = ctypes.create_string_buffer(LONGEST_PATH)  # `run` puts it in memory that outlasts the workers
+# The folder that the workers have claimed. `run` puts it in memory that they share, and that outlasts them.
+_claimed = ctypes.create_string_buffer(LONGEST_PATH)
 
 
-def restart_in(folder: str) -> None:
-    """For a worker to call once the folder is this run's. Until then a restart must not resume what is there."""
-    _claimed.value = os.fsencode(folder)
+def run(work: Callable[[WorkerSpec], None], resolved: Config) -> int:
+    """Call `work` in each worker, and return the run's exit status.
 
-
-def run(work: Callable[[DictConfig, WorkerSpec], None], config: DictConfig) -> int:
-    """Calls `work` in each worker, and returns the run's exit status."""
+    What torchrun decides is first written into `resolved`: the number of nodes, and whether the run may be restarted.
+    """
     global _claimed
     _claimed = multiprocessing.RawArray(ctypes.c_char, LONGEST_PATH)
 
-    def in_worker(spec: WorkerSpec) -> None:
-        if _claimed.value:
-            config.output_dir, config.resume = os.fsdecode(_claimed.value), True
-        with one_rank.shown(group.current):  # the data and the model are built before the Trainer runs
-            work(config, spec)
-
-    resolved = settings.resolve(config)
-    spec, restarts = topology.plan(resolved), resolved.get("restarts", 0)
-    config.trainer.num_nodes = spec.tasks.nodes
+    spec = launch.plan(resolved)
+    resolved["trainer"]["num_nodes"] = spec.tasks.nodes
+    restarts = resolved.get("restarts", 0)
     if restarts and spec.tasks.nodes * spec.tasks.per_node > 1:
         raise UsageError(
             f"restarts={restarts} is for the workers of one command, and {spec.tasks.starter} started several tasks. "
@@ -45,5 +33,20 @@ def run(work: Callable[[DictConfig, WorkerSpec], None], config: DictConfig) -> i
     if spec.tasks.elastic and "resume" in resolved:
         if not resolved["output_dir"]:
             raise UsageError("torchrun may restart this run, which must then find its folder. Add output_dir=DIR.")
-        config.resume = True
-    return launcher.launch(in_worker, spec, resolved["timeout"], restarts)
+        resolved["resume"] = True
+
+    def in_worker(spec: WorkerSpec) -> None:
+        with ranks.shown_as_one():  # the data and the model are built before the Trainer runs
+            work(spec)
+
+    return launch.launch(in_worker, spec, resolved["timeout"], restarts)
+
+
+def restart_in(folder: str) -> None:
+    """For a worker to call once the folder is this run's. Until then a restart must not resume what is there."""
+    _claimed.value = os.fsencode(folder)
+
+
+def folder_before_restart() -> str | None:
+    """Return the folder that the workers had, if they were lost and have been started again."""
+    return os.fsdecode(_claimed.value) or None

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import TypedDict
 
-from lockstep import checkpoints
+from lockstep import UsageError, checkpoints
 from lockstep.checkpoints import Checkpoint
-from lockstep.messages import UsageError
 from lockstep.run_folder import migration, paths
-from lockstep.run_folder.plain import Config, Json
+from lockstep.run_folder.plain import Config
 
 FORMAT = 1
 
@@ -18,7 +17,7 @@ class Record(TypedDict):
     format: int
     config: Config  # in its stored form: without secrets, and not tied to a folder
     fit: int  # which of the run's fits wrote it, counted from 1
-    remembered: dict[str, Json]  # what `Training.remember` has been given
+    remembered: dict[str, str]  # the values of `Training.remember`, as JSON
     shards: int
     history_rows: int  # how many rows metrics.csv had
     data_class: str  # the checkpoint's key for the state of the config's data module

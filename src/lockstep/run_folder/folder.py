@@ -5,27 +5,30 @@ import itertools
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from lockstep import UsageError
 from lockstep.files import parsing, write_atomically, writing
-from lockstep.messages import UsageError
 from lockstep.run_folder import migration
+from lockstep.run_folder.plain import Config
 
 RUN_FILES = (
     "config.yaml", "metrics.json", "metrics.csv", "checkpoints/best.ckpt", "checkpoints/last.ckpt",
     "checkpoints/previous.ckpt", "predictions.csv", "predictions.json", "summary.csv", "trials.csv",
 )  # fmt: skip
+DATA_FAILED = ".data-failed"  # marks a sweep's trial that could not load its data
 
 
 def safe_name(text: str) -> str:
-    """Usable as a file name, and as a value on Hydra's command line."""
-    return "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "-" for c in text).strip(".-")[:80] or "run"
+    """Return a name that serves as a file's, and as a value on Hydra's command line."""
+    name = re.sub(r"[^A-Za-z0-9._-]", "-", text).strip(".-")
+    return name[:80] or "run"
 
 
 def _holds_a_run(folder: Path) -> bool:
@@ -33,6 +36,7 @@ def _holds_a_run(folder: Path) -> bool:
 
 
 def new(name: str) -> Path:
+    """Make a folder under outputs/NAME/ that is named after the time."""
     parent = Path("outputs") / safe_name(name)
     while _holds_a_run(parent):  # after output_dir=outputs/NAME
         parent = parent.with_name(f"{parent.name}-runs")
@@ -49,8 +53,13 @@ def new(name: str) -> Path:
 
 @contextmanager
 def claim(output_dir: str | None, name: str, resume: bool, can_resume: bool = True) -> Iterator[Path]:
+    """Yield `output_dir`, or a new folder for `name`, and keep other runs out of it meanwhile.
+
+    A folder that holds a run is refused without `resume`. `can_resume` says whether the command has that option.
+    """
     folder = Path(output_dir) if output_dir else new(name)
-    made, lock = not output_dir or not folder.exists(), folder / ".lock"
+    is_new = not output_dir or not folder.exists()
+    lock = folder / ".lock"
     if folder.is_file():
         raise UsageError(f"output_dir={folder} is a file. Name a folder.")
     with writing(folder):
@@ -71,14 +80,14 @@ def claim(output_dir: str | None, name: str, resume: bool, can_resume: bool = Tr
             raise UsageError(f"{folder} already holds a run. {ways} another output_dir.")
         yield folder
     finally:
-        if made and os.listdir(folder) == [lock.name]:  # the run was refused before it began
+        if is_new and os.listdir(folder) == [lock.name]:  # the run was refused before it began
             with suppress(OSError):
                 lock.unlink()
                 folder.rmdir()
         os.close(descriptor)
 
 
-def write_config(folder: Path, config: dict[str, Any]) -> None:
+def write_config(folder: Path, config: Config) -> None:
     write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 
@@ -94,7 +103,7 @@ def read_metrics(folder: Path) -> dict[str, float]:
         return {key: math.nan if value is None else value for key, value in values.items()}
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> Config:
     with parsing(folder / "config.yaml"):
         config = dict(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
     migration.upgrade_config(config)

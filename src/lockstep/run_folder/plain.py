@@ -1,11 +1,9 @@
 """Configs as plain dicts and lists, which pickle, compare and load with `weights_only=True`."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 Config: TypeAlias = dict[str, Any]  # a whole config or a section. Its values are whatever the YAML files hold.
-Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
-Value = TypeVar("Value")
 
 
 def flatten(config: object, prefix: str = "") -> Config:

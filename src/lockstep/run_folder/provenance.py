@@ -7,44 +7,46 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 
 from lockstep.files import parsing, write_atomically
 from lockstep.run_folder import snapshot, sources
+from lockstep.run_folder.plain import Config
 from lockstep.run_folder.secrets import redacted_overrides
 
+if TYPE_CHECKING:
+    from lockstep.launch import WorkerSpec
 
-class Layout(Protocol):
-    """Where a run works. As text, it names the strategy and the devices."""
-
-    @property
-    def devices(self) -> Sequence[torch.device]: ...
+# How many words of `sys.argv` come before the options, by the `lockstep` command. For a script it is one.
+_WORDS_BEFORE_OPTIONS = {"train": 2, "eval": 2, "rerun": 3}
 
 
 def resume_command(folder: str | Path) -> str:
+    """Return the command that was typed, changed so that it resumes the run in `folder`."""
     kept = [each for each in _typed() if each.partition("=")[0] not in ("resume", "output_dir")]
     return command([*kept, f"output_dir={folder}", "resume=true"])
 
 
 def command(arguments: list[str]) -> str:
-    """This program with these arguments, ready for a shell."""
+    """Return this program with these arguments, ready for a shell."""
     program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
     subcommand = sys.argv[1 : len(sys.argv) - len(_typed())]
     return shlex.join([*program, *subcommand, *redacted_overrides(arguments)])
 
 
 def _typed() -> list[str]:
-    """The arguments after `python train.py`, `lockstep train` or `lockstep rerun RUN`."""
-    return sys.argv[{"train": 2, "eval": 2, "rerun": 3}.get("".join(sys.argv[1:2]), 1) :]
+    """Return the arguments after `python train.py`, `lockstep train` or `lockstep rerun RUN`."""
+    second_word = sys.argv[1] if len(sys.argv) > 1 else ""
+    return sys.argv[_WORDS_BEFORE_OPTIONS.get(second_word, 1) :]
 
 
-def record(folder: Path, spec: Layout, for_rerun: Mapping[str, Any] = {}) -> None:
-    """run.json has an entry for each start, since a run may resume with other code or on other hardware."""
+def record(folder: Path, spec: "WorkerSpec", for_rerun: Mapping[str, object] = {}) -> None:
+    """Add an entry to run.json. It has one for each start, since a run may resume with other code or hardware."""
     earlier = starts(folder)
     head = snapshot.head()
     start = {
@@ -91,13 +93,16 @@ def packages() -> dict[str, str]:
     return dict(sorted((each["Name"], each["Version"]) for each in found if each["Name"]))
 
 
-def starts(folder: Path) -> list[dict[str, Any]]:
+def starts(folder: Path) -> list[Config]:
+    """Return the entries of run.json, the earliest first."""
     path = folder / "run.json"
+    if not path.is_file():
+        return []
     with parsing(path):
-        return [dict(start) for start in json.loads(path.read_text())] if path.is_file() else []
+        return [dict(start) for start in json.loads(path.read_text())]
 
 
-def _write(folder: Path, entries: list[dict[str, Any]]) -> None:
+def _write(folder: Path, entries: list[Config]) -> None:
     write_atomically(folder / "run.json", json.dumps(entries, indent=2) + "\n")
 
 

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
-from lockstep.messages import UsageError
+from lockstep import UsageError
+from lockstep.run_folder.plain import Config, is_under
+
+Value = TypeVar("Value")
 
 REDACTED = "REDACTED"
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", would blank out ordinary text
@@ -30,30 +33,36 @@ _UNQUOTED = re.compile(_NAME + r"(?=(?P<value>(Bearer |Basic )?[^\s'\"&{\[][^\s'
 _NO_SECRET = re.compile(r"(null|none|true|false|\?\?\?|#.*|\$\{.*|<.*>|)$", re.I)
 
 
-def redacted(value: Any) -> Any:
-    """A copy of a config, a command or a text. A secret that is found in one place is taken out of all of them."""
+def redacted(value: Value) -> Value:
+    """Return a copy of a config, a command or a text. A secret that is found in one place is taken out of all."""
     secrets = _of_environment() | {text for text in _named_secrets(value) if len(text) >= SHORTEST_SECRET}
 
-    def clean(item: Any, name: str) -> Any:
+    def clean(item: object, name: str) -> object:
         if isinstance(item, dict):
             return {key: inner if key == "_target_" else clean(inner, str(key)) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return (list if isinstance(item, list) else tuple)(clean(inner, name) for inner in item)
+        if isinstance(item, list):
+            return [clean(inner, name) for inner in item]
+        if isinstance(item, tuple):
+            return tuple(clean(inner, name) for inner in item)
         if _is_secret(name, item) or str(item) in secrets:
             return REDACTED
         return _blanked(item, secrets) if isinstance(item, str) else item
 
-    return clean(value, "")
+    return cast(Value, clean(value, ""))
 
 
 def redacted_overrides(overrides: list[str]) -> list[str]:
-    """Each is KEY=VALUE from a command line, where the value may hold spaces and quotes."""
+    """The same for KEY=VALUE pairs from a command line, where a value may hold spaces and quotes."""
     parts = [each.partition("=") for each in overrides]
-    values = redacted([{key.rpartition(".")[2].lstrip("+"): value} for key, _, value in parts])
-    return ["".join((key, equals, *value.values())) for (key, equals, _), value in zip(parts, values, strict=True)]
+    by_name = [{key.rpartition(".")[2].lstrip("+"): value} for key, _, value in parts]
+    cleaned = []
+    for (key, equals, _), entry in zip(parts, redacted(by_name), strict=True):
+        [value] = entry.values()
+        cleaned.append(key + equals + value)
+    return cleaned
 
 
-def refuse_redacted(flat: dict[str, Any], given: Collection[str]) -> None:
+def refuse_redacted(flat: Config, given: Collection[str]) -> None:
     """No code may get the mark in place of a value: it would build another model, or read other data.
 
     `given` are the keys whose values the user has just given. There the word may be their own text, unless it stands
@@ -62,7 +71,7 @@ def refuse_redacted(flat: dict[str, Any], given: Collection[str]) -> None:
     for key, value in flat.items():
         if REDACTED not in str(value):
             continue
-        is_given = any(f"{key}.".startswith(f"{each}.") for each in given)
+        is_given = any(is_under(key, each) for each in given)
         with_secret = {key.rpartition(".")[2]: str(value).replace(REDACTED, "s3cret")}
         if not is_given or value == REDACTED or redacted(with_secret) != with_secret:
             raise UsageError(
@@ -76,7 +85,7 @@ def _of_environment() -> set[str]:
     return {text for name, text in os.environ.items() if _SECRET_VARIABLE.search(name) and len(text) >= SHORTEST_SECRET}
 
 
-def _named_secrets(item: Any, name: str = "") -> Iterator[str]:
+def _named_secrets(item: object, name: str = "") -> Iterator[str]:
     if isinstance(item, dict):
         for key, inner in item.items():
             yield from _named_secrets(inner, str(key))
@@ -87,9 +96,10 @@ def _named_secrets(item: Any, name: str = "") -> Iterator[str]:
         yield str(item)
 
 
-def _is_secret(name: str, value: Any) -> bool:
+def _is_secret(name: str, value: object) -> bool:
     """Most names that end in "key", such as `monitor.key`, hold no secret, so there the value decides."""
-    if not (isinstance(value, str) or (type(value) is int and "pass" in name.lower())) or _NO_SECRET.match(str(value)):
+    is_numeric_password = type(value) is int and "pass" in name.lower()
+    if not (isinstance(value, str) or is_numeric_password) or _NO_SECRET.match(str(value)):
         return False
     if name.lower().endswith("key") and _RANDOM_TEXT.search(str(value)):
         return True
@@ -99,6 +109,7 @@ def _is_secret(name: str, value: Any) -> bool:
 
 
 def _blanked(text: str, secrets: set[str]) -> str:
+    """Return the text without the known secrets, and without those in its URLs and NAME=VALUE pairs."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     text = _LOGIN_IN_URL.sub(rf"\g<scheme>{REDACTED}@", text)

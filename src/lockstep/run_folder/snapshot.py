@@ -10,8 +10,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lockstep import search_paths
-from lockstep.messages import notice
+from lockstep import notice, search_paths
 
 REFS = "refs/lockstep"
 # With a fixed author and date, the same code gives the same commit, as for all trials of a sweep.

@@ -9,8 +9,7 @@ from pkgutil import resolve_name
 
 import torch
 
-from lockstep import search_paths, spelling
-from lockstep.messages import UsageError
+from lockstep import UsageError, search_paths, spelling
 from lockstep.run_folder.plain import is_under
 
 # The packages whose layers and data modules any checkpoint may name.

@@ -5,6 +5,8 @@ from typing import Literal
 
 from lockstep.messages import UsageError
 
+__all__ = ["Shards", "for_evaluation", "for_resumed_run", "pinned"]
+
 Shards = int | Literal["auto"] | None
 
 

@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from lockstep import extras, search_paths
-from lockstep.config import options, probe, settings
-from lockstep.messages import UsageError
+from lockstep import UsageError, extras, search_paths
+from lockstep.config import command_line, lightning_spelling, settings, validation
+from lockstep.config.overrides import key_of
 
 HELP = """Write a model as a file or a folder that runs without Lockstep, and check that against the model.
 
@@ -26,7 +26,7 @@ def export(arguments: list[str]) -> int:
         "lockstep export", None, HELP, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    given = {options.key_of(each): each for each in parser.parse_args(arguments).overrides}
+    given = {key_of(each): each for each in parser.parse_args(arguments).overrides}
     for key in given:
         if key.split(".")[0] not in KEYS:
             raise UsageError(f"lockstep export has no option {key}. It takes {', '.join(KEYS)}.")
@@ -37,18 +37,19 @@ def export(arguments: list[str]) -> int:
     if description is not None and output.suffix.lower() == ".onnx":
         extras.require("export", "onnx", "onnxscript", "onnxruntime", purpose="Export to ONNX")
 
-    request = options.parse("eval", list(given.values()))
-    own = settings.resolve(request.compose())
+    request = command_line.parse("eval", list(given.values()))
+    own = settings.in_asked_folder(settings.resolve(request.compose()))
+    validation.check(own)
     search_paths.make_code_importable(own["trust"])
-    probe.choose_for_checkpoint(own["ckpt_path"], own["trust"])
-    from lockstep.run.export import to_file
+    lightning_spelling.choose_for_checkpoint(own["ckpt_path"], own["trust"])
+    from lockstep.run.export import from_checkpoint
 
-    to_file.export(own, request, output, description, merge == "true")
+    from_checkpoint.export(own, request, output, description, merge == "true")
     return 0
 
 
 def _paths(given: str) -> tuple[Path, Path | None]:
-    """The output, and the description that goes beside it if it is a file. Neither may exist."""
+    """Return the output, and the description that goes beside it if it is a file. Neither may exist."""
     output = Path(given).expanduser()
     extension = re.search(r"\.[a-z]\w*$", given.lower())  # my-model, smol-1.5 and model.v2/ have none
     if not given or (extension and extension[0] not in (".onnx", ".pt2")):

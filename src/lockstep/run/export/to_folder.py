@@ -3,7 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lockstep.messages import UsageError
+from lockstep import UsageError
 from lockstep.run.exporter import TOLERANCE, FolderExporter, largest_gap
 
 

@@ -9,7 +9,7 @@ import sys
 import unicodedata
 from pathlib import Path
 
-from lockstep.messages import UsageError
+from lockstep import UsageError
 from lockstep.run.scaffold.example import example_files, example_names
 from lockstep.run.scaffold.requirements import TOOLS
 from lockstep.run.scaffold.tooling import tooling_files

@@ -7,7 +7,7 @@ from typing import TypedDict
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import url2pathname
 
-from lockstep.messages import UsageError, notice
+from lockstep import UsageError, notice
 from lockstep.run.scaffold.sources import Files, filled, shipped
 
 DISTRIBUTION = "lockstep-lightning"

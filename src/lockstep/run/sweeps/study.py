@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
@@ -15,7 +14,7 @@ NAME = "lockstep"
 
 
 def storage(path: str | Path) -> optuna.storages.JournalStorage:
-    """A journal file, which unlike SQLite can be shared by the nodes of a cluster."""
+    """Open a journal file, which unlike SQLite can be shared by the nodes of a cluster."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with writing(Path(path)):
         return optuna.storages.JournalStorage(_Journal(Path(path).resolve()))
@@ -26,7 +25,7 @@ class _Journal(JournalFileBackend):
         super().__init__(str(path), _MendingLock(path))
         self.path = path
 
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+    def append_logs(self, logs: list[dict[str, object]]) -> None:
         with writing(self.path):
             super().append_logs(logs)
 
@@ -41,20 +40,23 @@ class _MendingLock(JournalFileSymlinkLock):
     def acquire(self) -> bool:
         super().acquire()
         with suppress(OSError), self.path.open("r+b") as file:  # the write that follows reports any failure
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 1))
             if file.read() not in (b"", b"\n"):
                 file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
         return True
 
 
 def drop_joined_lines(path: Path) -> None:
-    """Optuna cannot read past a line that was written onto half of another."""
+    """Remove each line that was written onto half of another, since Optuna cannot read past one."""
 
     def is_whole(line: bytes) -> bool:
         with suppress(ValueError):
             return bool(json.loads(line))
         return False
 
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    if not path.exists():
+        return
+    lines = path.read_bytes().split(b"\n")[:-1]
     if not all(map(is_whole, lines)):
         write_atomically(path, b"".join(line + b"\n" for line in filter(is_whole, lines)))
