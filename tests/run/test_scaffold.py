@@ -222,7 +222,9 @@ class TestTheTemplatesFollowTheRepository:
     def test_make_runs_the_same_commands_but_for_the_check_of_imports(self, target, texts, tmp_path):
         command = ["make", "--dry-run", "--always-make", "--no-print-directory", target]
         ours, theirs = (subprocess.check_output(command, cwd=each, text=True) for each in (ROOT, tmp_path / "acorn"))
-        assert theirs.splitlines() == [line for line in ours.splitlines() if "lint-imports" not in line]
+        assert theirs.splitlines() == [
+            line for line in ours.splitlines() if not re.search("lint-imports|check_names", line)
+        ]
 
     def test_the_requirements_have_every_tool_and_the_extras(self, texts):
         _, development = texts("requirements-dev.txt")

@@ -100,9 +100,7 @@ def _resolve_single_run(composed: DictConfig) -> Config:
     return resolved
 
 
-def _train(
-    request: Request, composed: DictConfig, stages: scripts.Stages, resolved: Config | None = None
-) -> int:
+def _train(request: Request, composed: DictConfig, stages: scripts.Stages, resolved: Config | None = None) -> int:
     if hydra_settings.is_sweep(composed):
         from lockstep.run.sweeps.command import sweep
 

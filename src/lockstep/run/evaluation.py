@@ -120,8 +120,6 @@ class Evaluation(base.Run):
             self.show_results()
 
 
-
-
 def usual_stages(run: Evaluation) -> None:
     """The stages of the shipped eval.py, for a command that is given none."""
     data = run.load_data()

@@ -1,6 +1,5 @@
 """What happens around the stages of train.py, in each worker: the folder, resuming, and the closing words."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -8,14 +7,13 @@ from omegaconf import DictConfig
 from lockstep import launch, notice
 from lockstep.config import settings
 from lockstep.launch import WorkerSpec
-from lockstep.run import elastic, opening, resuming, scripts, workers
+from lockstep.run import elastic, opening, resuming, workers
 from lockstep.run.base import Run
 from lockstep.run.scripts import Stages
 from lockstep.run.training import Training
 from lockstep.run_folder import folder, provenance
 from lockstep.run_folder.plain import Config
 from lockstep.run_folder.record import RunRecord
-
 
 
 def usual_stages(run: Training) -> None:

@@ -1,15 +1,12 @@
 """`train.py -m`: checks every trial's config, before torch is imported and before the first trial runs."""
 
-from typing import TYPE_CHECKING
-
 from omegaconf import DictConfig
 
 from lockstep import extras
 from lockstep.config import lightning_spelling, settings, validation
 from lockstep.config.request import Request
-from lockstep.run.sweeps.space import Space
-
 from lockstep.run.scripts import Stages
+from lockstep.run.sweeps.space import Space
 
 
 def sweep(request: Request, head: DictConfig, stages: Stages) -> int:

@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lockstep import UsageError, launch, notice
 from lockstep.config.settings import SHARED_DATA_KEYS
+from lockstep.run.scripts import Stages
 from lockstep.run.sweeps import summary
 from lockstep.run.sweeps.grid import Grid
 from lockstep.run.sweeps.jobs import StoppedError
@@ -15,7 +16,6 @@ from lockstep.run.sweeps.plugin import PluginLauncher
 from lockstep.run.sweeps.slots import share_machine
 from lockstep.run.sweeps.space import Space
 from lockstep.run.sweeps.summary import Trial
-from lockstep.run.scripts import Stages
 from lockstep.run_folder import folder, provenance
 from lockstep.run_folder.plain import Config
 
@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 _HYDRAS_OWN_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 
 
-def conduct(
-    space: Space, head: DictConfig, composed: list[DictConfig], configs: list[Config], stages: Stages
-) -> int:
+def conduct(space: Space, head: DictConfig, composed: list[DictConfig], configs: list[Config], stages: Stages) -> int:
     """Run the trials, and return the exit status.
 
     `composed` and `configs` are those of all trials of a grid, or of a search's extremes, before and after resolving.

@@ -12,9 +12,9 @@ from lockstep.config import settings
 from lockstep.config.overrides import key_of, value_of
 from lockstep.files import writing
 from lockstep.run import train_command
+from lockstep.run.scripts import Stages
 from lockstep.run.sweeps.slots import Slot
 from lockstep.run.sweeps.summary import Trial
-from lockstep.run.scripts import Stages
 from lockstep.run_folder import folder
 from lockstep.run_folder.secrets import redacted_overrides
 

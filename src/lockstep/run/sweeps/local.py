@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from lockstep import UsageError, launch, notice
 from lockstep.launch import STOP_SIGNALS
+from lockstep.run.scripts import Stages
 from lockstep.run.sweeps.jobs import Job, StoppedError
 from lockstep.run.sweeps.slots import Slot
-from lockstep.run.scripts import Stages
 
 POLL_SECONDS = 0.05
 

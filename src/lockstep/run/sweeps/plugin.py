@@ -18,9 +18,9 @@ from lockstep import UsageError, launch, notice
 from lockstep.config import config_files, settings
 from lockstep.config.overrides import key_of, quoted
 from lockstep.files import write_atomically, writing
+from lockstep.run.scripts import Stages
 from lockstep.run.sweeps.jobs import LOG, Job, StoppedError
 from lockstep.run.sweeps.slots import Slot, share_machine
-from lockstep.run.scripts import Stages
 from lockstep.run_folder.plain import Config
 
 STATUS = ".status"  # in a trial's folder
