@@ -39,9 +39,9 @@ class Timed(lockstep.callbacks.Checkpoints):
         super().__init__(folder, None)
         self.best_score, self.rounds = 0.0, []  # with a score, best.ckpt is not written too
 
-    def keep(self, trainer):
+    def save_last(self, trainer):
         start = time.perf_counter()
-        super().keep(trainer)
+        super().save_last(trainer)
         paused = time.perf_counter()
         plain = Path(self.last_model_path).with_name("plain.pt")  # which waits for the write
         written = time.perf_counter()

@@ -30,7 +30,7 @@ def work(rank, size, port, results):
 
     def step():
         group.all_gather_object("a batch's outline", bytes(REPORT_BYTES))
-        group.all_gather_object("the backward pass")
+        group.barrier("the backward pass")
         group.all_gather_object("whether to stop or save", False)
 
     step()
@@ -45,7 +45,7 @@ def work(rank, size, port, results):
     )
     if rank == 0:
         results.put([f"{max(column):.1f}" for column in zip(*costs, strict=True)])
-    group.all_gather_object("the end")
+    group.barrier("the end")
 
 
 def measure(size):

@@ -226,7 +226,7 @@ def unconnected(spec, batch):
     for _ in range(SYNTHETIC_STEPS):
         net.zero_grad()
         cross_entropy(net(x), y).backward()
-        group.current.all_gather_object("a step")
+        group.current.barrier("a step")
         mark()
     return {"seconds": typical()}
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 
-from lockstep.distributed import group, processes
+from lockstep.distributed import children, group
 from lockstep.launch import launcher
 from lockstep.launch.topology import WorkerSpec
 
@@ -36,7 +36,7 @@ def mark(*_):
     if referee is not None and group.current.rank == 0:
         referee.send(None)
         referee.recv()
-    group.current.all_gather_object("a turn")
+    group.current.barrier("a turn")
     starts.append(now())
 
 
@@ -70,7 +70,7 @@ def in_turns(sides):
 
 def _take_turns(side, pipe):
     global referee
-    processes.die_with_parent()
+    children.die_with_parent()
     referee = pipe
     pipe.recv()
     pipe.send(side())
@@ -102,7 +102,7 @@ def run(side, *arguments, strategy="single", devices=1, threads=None, gpu=True, 
             result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             if spec.rank == 0:
                 Path("result").write_bytes(pickle.dumps(result))
-            group.current.all_gather_object("the end")
+            group.current.barrier("the end")
 
         if launcher.launch(work, WorkerSpec(strategy, tuple(kinds)), timeout=None):
             raise SystemExit(Path(scratch, "log").read_text())

@@ -20,7 +20,7 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
-from lockstep.sharding import steps
+from lockstep.sharding import splitting, steps
 from lockstep.sharding.communication import transport
 from lockstep.sharding.mesh import Mesh
 
@@ -171,10 +171,10 @@ def check(make):
     mesh = Mesh(2, [torch.device("cpu")])
     mesh.batch.rows = ROWS
     with ExitStack() as undo, steps.stepping(mesh):
-        undo.enter_context(steps.cutting_at(steps.layers_of(net)))
+        undo.enter_context(splitting.splitting_at(splitting.layers_of(net)))
         undo.callback(setattr, transport, "all_gather", collect)
         transport.all_gather = counting
-        found = results(net, loss, [steps.split(mesh, each) for each in batch])
+        found = results(net, loss, [splitting.split(mesh, each) for each in batch])
     try:
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)  # some models go through float32
     except AssertionError:

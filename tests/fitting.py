@@ -4,7 +4,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from lockstep.trainer.loops.common import ResumableCheckpoint
+from lockstep.trainer.loops.stopping import ResumableCheckpoint
 
 
 class Recorder(pl.LightningModule):
@@ -58,7 +58,7 @@ class EveryBoundary(ResumableCheckpoint):
     def due(self):
         return True
 
-    def keep(self, trainer):
+    def save_last(self, trainer):
         self.paths.append(self.folder / f"{len(self.paths)}.ckpt")
         trainer.save_checkpoint(self.paths[-1])
 

@@ -16,11 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from lockstep import trees
-from lockstep.sharding import interceptors, steps
+from lockstep.sharding import interceptors, splitting, steps
 from lockstep.sharding.draws import rnn_dropout
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.replicas.weights import Weights
-from lockstep.sharding.rules.layers import add_torchvision
+from lockstep.sharding.rules.layers.vision import add_torchvision
 from lockstep.sharding.tensor import Sharded, from_local
 
 GPU = torch.device("cuda", 0)
@@ -57,7 +57,7 @@ class Peers:
         elif len(message) in self._sent:
             message.copy_(self._sent[len(message)])
 
-    def start_sum(self, tensor):
+    def all_reduce_async(self, tensor):
         return lambda: None
 
 
@@ -154,6 +154,6 @@ def under_lockstep(program, ranks):
         interceptors.install(undo)
         add_torchvision()
         undo.enter_context(rnn_dropout.in_layers())
-        undo.enter_context(steps.cutting_at(steps.layers_of(net)))
+        undo.enter_context(splitting.splitting_at(splitting.layers_of(net)))
         undo.callback(weights.close)
         return measured(net, step)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.messages import UsageError, notice
 
 if TYPE_CHECKING:
-    from lockstep.batches.loaders.indexed import TensorRows
+    from lockstep.batches.loaders.tensor_rows import TensorRows
     from lockstep.batches.noise import randn_like
     from lockstep.callbacks.rows import Rows
     from lockstep.datamodule import DataModule
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DataModule": "datamodule",
     "Module": "module",
-    "TensorRows": "batches.loaders.indexed",
+    "TensorRows": "batches.loaders.tensor_rows",
     "Rows": "callbacks.rows",
     "gather_rows": "sharding.local_map.declarations",
     "mean_over": "sharding.local_map.declarations",

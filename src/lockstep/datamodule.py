@@ -74,7 +74,7 @@ class DataModule(pl.LightningDataModule):
         self.scored_rows: dict[str, list[int]] = {}
         self.split_record: dict[str, Any] = {}  # a `SplitRecord`, which a checkpoint keeps
         self._split_state = SplitState()
-        self._rows_were_split = False  # whether the splits were drawn, and so depend on the fold
+        self.rows_were_split = False  # whether the splits were drawn, and so depend on the fold
         self.use_fold(folds, fold)
 
     # Methods to override
@@ -136,7 +136,7 @@ class DataModule(pl.LightningDataModule):
         if self._split_state.is_other_data:
             return [torch.arange(size)] * count
         if "parts" in self.split_record:
-            self._rows_were_split = True
+            self.rows_were_split = True
             return [torch.from_numpy(rows) for rows in splits.from_text(self.split_record["parts"], count)]
         return self.draw_split(size, *fractions)
 
@@ -148,7 +148,7 @@ class DataModule(pl.LightningDataModule):
         """
         if groups is None:
             groups = np.arange(size)
-        self._rows_were_split = True
+        self.rows_were_split = True
         parts = splits.draw(groups, fractions, self.split_seed, self._folds, self._fold)
         return [torch.from_numpy(rows) for rows in parts]
 
@@ -221,7 +221,7 @@ class DataModule(pl.LightningDataModule):
 
     def _check_folds(self) -> None:
         assert self._folds is not None
-        if not (self._rows_were_split and "val" in self.splits):
+        if not (self.rows_were_split and "val" in self.splits):
             raise UsageError(
                 f"{type(self).__name__} does not draw its validation samples with `split`, so all folds would be the "
                 "same. Leave data.folds out, or give it data without a validation split of its own."

@@ -14,7 +14,7 @@ from lockstep.distributed import group, one_rank
 from lockstep.trainer import checks
 from lockstep.trainer.fsdp import one_copy
 
-__all__ = ["all_gather_object", "barrier", "broadcast", "broadcast_weights", "build_one_copy", "shown_as_one"]
+__all__ = ["all_gather_object", "as_one_rank", "barrier", "broadcast", "broadcast_weights", "build_one_copy"]
 
 Value = TypeVar("Value")
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,7 +39,7 @@ def broadcast_weights(model: nn.Module) -> None:
     named = [*model.named_parameters(), *model.named_buffers()]
     tensors = {name: tensor for name, tensor in named if not nn.parameter.is_lazy(tensor)}
     checks.check_same_layers(tensors, group.current)
-    group.current.share(list(tensors.values()))
+    group.current.broadcast_tensors(list(tensors.values()))
 
 
 def build_one_copy(make: Callable[[], Model], ranks_on_node: int) -> Model:
@@ -47,6 +47,6 @@ def build_one_copy(make: Callable[[], Model], ranks_on_node: int) -> Model:
     return one_copy.build(make, group.current, ranks_on_node)
 
 
-def shown_as_one() -> AbstractContextManager[None]:
+def as_one_rank() -> AbstractContextManager[None]:
     """In here the user's code finds one rank, as it does while a Trainer runs. See Note [One program]."""
-    return one_rank.shown(group.current)
+    return one_rank.as_one_rank(group.current)

@@ -181,11 +181,12 @@ def _length_of(item: object) -> int | None:
     if isinstance(item, list | tuple):
         return len(item)
     shape = getattr(item, "shape", ())
-    return shape[0] if shape else None
+    return shape[0] if isinstance(shape, tuple) and shape else None  # a sample of the user's may have any `shape`
 
 
 def _kind_of(item: object) -> tuple[int, object] | type:
     """What all samples of one field have in common. Their sizes may differ, as those of pictures do."""
-    if hasattr(item, "shape"):
-        return len(item.shape), getattr(item, "dtype", None)
+    shape = getattr(item, "shape", None)
+    if isinstance(shape, tuple):
+        return len(shape), getattr(item, "dtype", None)
     return type(item)

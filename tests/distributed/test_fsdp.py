@@ -17,7 +17,7 @@ from lockstep.distributed import group
 from lockstep.distributed.fsdp import dtensor_patches, wrapping
 from lockstep.distributed.fsdp.gradients import AveragedWeights
 from lockstep.distributed.fsdp.model import ShardedModel
-from lockstep.sharding import steps
+from lockstep.sharding import splitting, steps
 from lockstep.sharding.mesh import Mesh
 
 
@@ -106,7 +106,7 @@ def trained(case, ranks):
     for step in range(3):
         optimizer.zero_grad()
         with steps.stepping(mesh):
-            model.backward(model.run(partial(net, steps.split(mesh, rows(step, count)), path, case)).backward)
+            model.backward(model.run(partial(net, splitting.split(mesh, rows(step, count)), path, case)).backward)
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
     with torch.inference_mode():  # as Lightning evaluates on GPUs

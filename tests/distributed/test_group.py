@@ -45,7 +45,7 @@ def results():
             found.nothing = all_gather([GatherSpec([torch.ones(0)], 0, mesh.even(0))])
         shared = [values(ranks.rank, dtype, 4) for dtype in DTYPES]
         picture = torch.full((2, 3, 2, 2), ranks.rank + 1.0).cumsum(1).to(memory_format=torch.channels_last)
-        ranks.share([*shared, picture.requires_grad_(), torch.ones(0, dtype=torch.int8)])
+        ranks.broadcast_tensors([*shared, picture.requires_grad_(), torch.ones(0, dtype=torch.int8)])
         found.shared, found.picture = bits(shared), picture.detach()
         found.texts = [
             ranks.all_gather_object("texts", "abc"[ranks.rank] * (length * ranks.rank)) for length in range(300, 800)

@@ -47,7 +47,7 @@ class Subject(Net):
         if case == "stall in a collective" and batch_idx == 2:
             if rank == 1:
                 time.sleep(600)
-            group.current.share([ones := torch.ones(9, device=self.device)])
+            group.current.broadcast_tensors([ones := torch.ones(9, device=self.device)])
             ones = group.current.all_gather(ones)[1]
             ones.tolist()
 

@@ -30,7 +30,7 @@ FAULTS = """
 import os, pathlib, time
 import pytorch_lightning as pl
 from torch.utils.data import Subset
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep_examples.data.digits import Digits
 
 class Pause(pl.Callback):
@@ -42,7 +42,7 @@ class Pause(pl.Callback):
         # Two steps in each start, and then no more until a stop signal or the test says so.
         if "CRAWL" in os.environ:
             self.steps = getattr(self, "steps", 0) + 1
-            go_on = lambda: pathlib.Path("hurry").exists() or processes.received
+            go_on = lambda: pathlib.Path("hurry").exists() or stop_signals.received
             while self.steps > 2 and not trainer.strategy.reduce_boolean_decision(go_on(), all=False):
                 pathlib.Path("stepped").touch()
                 time.sleep(0.05)

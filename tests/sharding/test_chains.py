@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.distributed import group
-from lockstep.sharding import steps
+from lockstep.sharding import splitting
 from lockstep.sharding.communication import collectives
 from lockstep.sharding.mesh import Mesh
 
@@ -112,7 +112,7 @@ def chain(seed, mesh=None):
     torch.default_generator.manual_seed(seed)
     x = torch.randn(pick.randint(2, 7), 3, 2, dtype=torch.float64, requires_grad=True)
     weight = torch.randn(2, dtype=torch.float64, requires_grad=True)
-    tensors = [(x if mesh is None else steps.split(mesh, x)) * weight]
+    tensors = [(x if mesh is None else splitting.split(mesh, x)) * weight]
     for _ in range(8):
         result = pick.choice(STEPS)(pick.choice(tensors[-3:]), pick)
         tensors += [] if result is None else [result]

@@ -11,7 +11,7 @@ import torch
 import torchmetrics as tm
 from harness import CPU
 
-from lockstep.sharding import lifetime, steps
+from lockstep.sharding import lifetime, splitting, steps
 from lockstep.sharding.mesh import Mesh
 from lockstep.trainer import metrics
 
@@ -100,7 +100,7 @@ def on_shards(metric, arguments, method):
     mesh = Mesh(3, [CPU])
     for start in range(0, ROWS, BATCH):
         with steps.stepping(mesh):
-            getattr(metric, method)(*(steps.split(mesh, each[start : start + BATCH]) for each in arguments))
+            getattr(metric, method)(*(splitting.split(mesh, each[start : start + BATCH]) for each in arguments))
         survivors = lifetime.alive(mesh)
         lifetime.end_batch(mesh, survivors, [])
     return metric.compute()

@@ -11,7 +11,7 @@ from torchvision.models import detection
 from lockstep.distributed import group
 from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.steps import cutting_at, layers_of
+from lockstep.sharding.splitting import layers_of, splitting_at
 
 ROWS = 7
 SHAPE = (7, 64, 80)
@@ -144,7 +144,7 @@ def gradients(name, mesh=None):
     if mesh is None:
         return torch.autograd.grad(loss(net, batch), weights, materialize_grads=True)
     mesh.batch.rows = len(batch)
-    with one_batch(mesh), cutting_at(layers_of(net)):
+    with one_batch(mesh), splitting_at(layers_of(net)):
         return torch.autograd.grad(loss(net, sharded(batch, mesh)), weights, materialize_grads=True)
 
 

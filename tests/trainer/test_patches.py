@@ -2,6 +2,11 @@
 
 import gc
 import pickle
+import re
+import sys
+from functools import partial, partialmethod
+from pathlib import Path
+from types import FunctionType
 
 import pytest
 import pytorch_lightning as pl
@@ -14,7 +19,48 @@ from torch.distributed import distributed_c10d
 from torchmetrics import Metric
 
 import lockstep
+from lockstep import patches
 from lockstep.trainer.one_program.origins import SizeWatch
+
+
+def test_the_list_names_exactly_the_files_that_patch():
+    package = Path(lockstep.__file__).parent
+    sources = {str(file.relative_to(package)): file.read_text() for file in package.rglob("*.py")}
+    patching = {name for name, text in sources.items() if re.search(r"(?<![\w.])(?<!def )patch\(", text)}
+    assert patching == set(re.findall(r"^    (\S+\.py) ", patches.__doc__, re.M))
+    assert [name for name, text in sources.items() if "unittest" in text] == []
+
+
+def ours_in_libraries():
+    """The attributes of torch's, Lightning's and torchmetrics' modules and classes that hold code of Lockstep's."""
+    found = set()
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("torch", "pytorch_lightning", "lightning_fabric", "torchmetrics"):
+            classes = [each for each in vars(module).values() if issubclass(type(each), type)]
+            for owner in (module, *classes):
+                for key, value in list(vars(owner).items()):
+                    if type(value) in (property, partial, partialmethod, staticmethod):
+                        value = next(getattr(value, at) for at in ("fget", "func", "__func__") if hasattr(value, at))
+                    if type(value) is FunctionType and "/src/lockstep/" in value.__code__.co_filename:
+                        found.add(key)
+    return found
+
+
+@pytest.mark.parametrize(("layout", "outlasting"), [("dp2", set()), ("ddp2", {"world_size"})])
+def test_no_code_of_ours_is_left_in_any_library_after_a_run(layout, outlasting):
+    class Model(Net):
+        def on_train_start(self):
+            self.during = ours_in_libraries()
+
+    def run(make_trainer):
+        gc.collect()
+        before, model = ours_in_libraries(), Model().eval()
+        trainer = make_trainer(limit_val_batches=0)
+        trainer.fit(model, batches())
+        assert {"__setattr__", "sync", "train"} <= model.during
+        return ours_in_libraries() - before
+
+    assert on(layout, run)[0] == outlasting
 
 
 def replaceable(trainer):

@@ -8,16 +8,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any, cast
 
-from lockstep.callbacks.lookup import callbacks_of
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep.files import writing
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import callbacks_of, pl
 from lockstep.loggers.guard import guarded
 from lockstep.loggers.weights_and_biases import WeightsAndBiases
 from lockstep.messages import UsageError, notice
 from lockstep.trainer.checkpointing.checkpoint_io import BackgroundWriter
-from lockstep.trainer.loops.common import ResumableCheckpoint
 from lockstep.trainer.loops.evaluation import EvaluationLoop
+from lockstep.trainer.loops.stopping import ResumableCheckpoint
 
 
 class Checkpoints(ResumableCheckpoint):
@@ -61,7 +60,7 @@ class Checkpoints(ResumableCheckpoint):
         self._writer.check()
         return time.monotonic() - self._saved_at >= self.every_seconds
 
-    def keep(self, trainer: pl.Trainer) -> None:
+    def save_last(self, trainer: pl.Trainer) -> None:
         """Save last.ckpt, and best.ckpt too while there is no score."""
         # A time limit is not a verdict on the run: raise it, and the run goes on.
         self._has_stopped_early = trainer.should_stop and not _is_out_of_time(trainer)
@@ -71,7 +70,7 @@ class Checkpoints(ResumableCheckpoint):
         self._save(trainer, "last.ckpt")
         # After a stop signal the process is about to end. The first last.ckpt is waited for too: a resume takes a
         # metrics.csv that has gone on without one for a sign of damage.
-        must_wait = bool(processes.received) or not self._has_saved_last
+        must_wait = bool(stop_signals.received) or not self._has_saved_last
         if trainer.strategy.reduce_boolean_decision(must_wait, all=False):
             self._wait_for_files(trainer)
         self._saved_at = time.monotonic()
@@ -178,7 +177,7 @@ def promote(checkpoint: dict[str, Any], monitor: str | None) -> None:
 
 
 def _is_out_of_time(trainer: pl.Trainer) -> bool:
-    seconds_left = [timer.time_remaining() for timer in callbacks_of(trainer, pl.callbacks.Timer)]
+    seconds_left = [each.time_remaining() for each in callbacks_of(trainer) if isinstance(each, pl.callbacks.Timer)]
     return any(seconds is not None and seconds <= 0 for seconds in seconds_left)
 
 
@@ -190,7 +189,7 @@ def _replacing_last(last: Path, trainer: pl.Trainer) -> Iterator[None]:
     no logger may hold up that checkpoint.
     """
     for logger in trainer.loggers:
-        if isinstance(logger, WeightsAndBiases) and not processes.received:
+        if isinstance(logger, WeightsAndBiases) and not stop_signals.received:
             logger.flush()
     with _keeping_previous(last):
         yield

@@ -8,10 +8,9 @@ from typing import NamedTuple, Protocol, cast
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from lockstep.callbacks.lookup import datamodule_of
 from lockstep.datamodule import DataModule
 from lockstep.images import save_image
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import datamodule_of, pl
 
 GAP = 4  # pixels between tiles
 SHEET_WIDTH = 1000  # pixels

@@ -1,9 +1,9 @@
 """Finds a monitored key that nothing logs before the first epoch is spent, not after."""
 
-from lockstep.callbacks.lookup import callbacks_of
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import callbacks_of, pl
 from lockstep.messages import UsageError, notice
-from lockstep.trainer.loops.common import ResumableCheckpoint, runner_of
+from lockstep.trainer.installed import runner_of
+from lockstep.trainer.loops.stopping import ResumableCheckpoint
 
 
 class MonitorCheck(pl.Callback):
@@ -42,7 +42,7 @@ def _check(trainer: pl.Trainer, has_trained: bool) -> None:
 
 def _monitored_keys(trainer: pl.Trainer) -> list[str]:
     keys = []
-    for watcher in (*callbacks_of(trainer, object), *trainer.lr_scheduler_configs):
+    for watcher in (*callbacks_of(trainer), *trainer.lr_scheduler_configs):
         if isinstance(watcher, ResumableCheckpoint) and not trainer.enable_validation:
             continue  # best.ckpt then holds the last weights
         key = getattr(watcher, "monitor", None)

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from lockstep.callbacks.lookup import datamodule_of
-from lockstep.lightning_api import pl
-from lockstep.trainer.loops.common import runner_of
+from lockstep.lightning_api import datamodule_of, pl
+from lockstep.trainer.installed import runner_of
 from lockstep.trainer.step.finite import NotFiniteError
 
 FILE_NAME = "not_finite.pt"

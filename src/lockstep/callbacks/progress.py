@@ -5,9 +5,8 @@ import sys
 
 from tqdm import tqdm
 
-from lockstep.callbacks.lookup import callbacks_of
 from lockstep.callbacks.stats import SHORT_NAMES, Stats
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import callbacks_of, pl
 
 FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
 ENDLESS_FORMAT = "{desc} step {n}, {elapsed} so far{postfix}"
@@ -138,7 +137,7 @@ def _describe(bar: tqdm, trainer: pl.Trainer) -> None:
     bar.set_description_str(epoch, refresh=False)
 
     values = dict(trainer.progress_bar_metrics)
-    stats = callbacks_of(trainer, Stats)
+    stats = [each for each in callbacks_of(trainer) if isinstance(each, Stats)]
     if stats:
         values |= {SHORT_NAMES[key]: value for key, value in stats[0].latest.items()}
     bar.set_postfix(values, refresh=False)

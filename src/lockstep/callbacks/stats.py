@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from lockstep.lightning_api import pl
 from lockstep.messages import notice
+from lockstep.trainer.installed import runner_of
 from lockstep.trainer.internals import logger_step
-from lockstep.trainer.loops.common import runner_of
 
 # The logged keys, with their names in the progress line.
 SHORT_NAMES = {

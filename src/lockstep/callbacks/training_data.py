@@ -10,10 +10,9 @@ from lockstep import trees
 from lockstep.batches import sketches
 from lockstep.batches.fingerprints import fingerprint
 from lockstep.batches.sketches import Sketch
-from lockstep.callbacks.lookup import datamodule_of
 from lockstep.datamodule import DataModule
 from lockstep.distributed import group
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import datamodule_of, pl
 from lockstep.messages import UsageError
 from lockstep.patches import patch
 
@@ -60,7 +59,7 @@ class TrainingData:
         if isinstance(data, DataModule) and data.splits_by_itself() and not self._held_out:
             self._held_out = {name: sketches.of(loader) for name, loader in data.loaders_to_sketch().items()}
 
-    def may_be_dealt_anew(self, data: object) -> bool:
+    def may_be_split_anew(self, data: object) -> bool:
         """Whether the training and the held-out data both differ, as when one more file shifts a random split."""
         if not (isinstance(data, DataModule) and self._held_out and self._sketches and "train" in data.splits):
             return False

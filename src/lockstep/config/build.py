@@ -14,7 +14,7 @@ from lockstep.config.objects import arguments_of, instantiate, locate, respelled
 from lockstep.config.settings import OPTIONAL_DATA_KEYS, SHARED_DATA_KEYS
 from lockstep.evaluating import Data
 from lockstep.launch import WorkerSpec
-from lockstep.lightning_api import LightningEnvironment, pl
+from lockstep.lightning_api import LightningEnvironment, pl, profiler_of
 from lockstep.loggers import History
 from lockstep.run_folder.plain import Config
 from lockstep.trainer.shard_count import Shards
@@ -169,7 +169,7 @@ def trainer(
     except (TypeError, ValueError) as error:
         raise UsageError(f"The trainer's settings are not valid: {error}") from error
     if options.get("profiler"):  # without a file name it would only log its table, and Lightning's log is silenced
-        profiler = built.profiler  # type: ignore[attr-defined]
+        profiler = profiler_of(built)
         profiler.dirpath = profiler.dirpath or f"{config['output_dir']}/profile"
         profiler.filename = profiler.filename or "profile"
     return built

@@ -13,9 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep.distributed import pickling
-from lockstep.distributed.connections import PeerLostError as PeerLostError  # MOVED
 from lockstep.distributed.paths import Mark, Paths, describe_desync
-from lockstep.distributed.tensor_collectives import ALL_GATHER as ALL_GATHER  # MOVED
 from lockstep.distributed.tensor_collectives import TensorCollectives
 from lockstep.messages import UsageError
 
@@ -69,7 +67,7 @@ class Group(TensorCollectives):
         """Whether the main thread is in the middle of a collective or an exchange."""
         return self._is_blocked or self._exchanging.locked()
 
-    def all_gather_object(self, topic: str, value: T = None, where: str = "") -> list[T]:  # type: ignore[assignment]
+    def all_gather_object(self, topic: str, value: T, where: str = "") -> list[T]:
         """Return every rank's value, in the order of the ranks. All must give the same `topic`.
 
         In a step, `where` is the user's line, which the error shows if the topics differ.

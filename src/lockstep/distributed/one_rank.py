@@ -63,7 +63,7 @@ current: View | None = None  # during a run on several ranks
 
 
 @contextmanager
-def shown(group: Group) -> Iterator[None]:
+def as_one_rank(group: Group) -> Iterator[None]:
     """Wrap a run, in which the user's code finds one rank. Inside another such block, it does nothing."""
     global current
     if current is not None or group.size == 1:
@@ -117,7 +117,7 @@ def _replace_process_groups(view: View, undo: ExitStack) -> None:
 
 
 @contextmanager
-def hidden() -> Iterator[None]:
+def true_default_group() -> Iterator[None]:
     """Wrap code of ours that needs torch's true default group."""
     if current is None:
         yield

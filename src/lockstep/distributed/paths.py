@@ -74,7 +74,7 @@ class Paths:
         finally:
             self._is_followed = outer
 
-    def doubt(self) -> None:
+    def check_next(self) -> None:
         """Have an exchange before the next collective, at which a rank that is still in a hook can make a request."""
         self._checks_next = True
 

@@ -23,7 +23,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lockstep.distributed import debugger, group, processes, security
+from lockstep.distributed import debugger, group, security, stop_signals
 from lockstep.distributed.connections import BACKEND_TIMEOUT
 from lockstep.distributed.group import Group
 from lockstep.distributed.threads import patient_threads
@@ -203,7 +203,7 @@ def _make_groups(store: dist.Store, rank: int, size: int, backend: str, key: byt
     with watchdog.watching("the start of the backend"), patient_threads():
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
-            if backend == "nccl" and not processes.supervised:  # a worker ends without running destructors
+            if backend == "nccl" and not stop_signals.supervised:  # a worker ends without running destructors
                 atexit.register(_close_nccl)
         return Group(rank, size, dist.PrefixStore("lockstep", store), key)
 

@@ -13,7 +13,7 @@ from lockstep.sharding.memory import without_repeats
 BROADCAST_BUCKET_BYTES = 64 * 2**20
 # torch has renamed it, and warns of the old name.
 ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-TRANSFER_TAG = 1  # so that `transfer` never takes a message of `sum_in_order`
+TRANSFER_TAG = 1  # so that `send_and_receive` never takes a message of `all_reduce_in_order`
 
 
 class TensorCollectives(Connections):
@@ -23,7 +23,7 @@ class TensorCollectives(Connections):
     outside inference mode, since gloo's own thread may not write to inference tensors.
     """
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+    def all_reduce_async(self, tensor: Tensor) -> Callable[[], None]:
         """Start an all-reduce of a contiguous tensor, in place. Returns the function that waits for it."""
         with self.sending(tensor.nbytes):
             work = dist.all_reduce(tensor, group=self._process_group_for(tensor), async_op=True)
@@ -35,7 +35,7 @@ class TensorCollectives(Connections):
 
         return wait
 
-    def sum_in_order(self, terms: list[Tensor]) -> Tensor:
+    def all_reduce_in_order(self, terms: list[Tensor]) -> Tensor:
         """Return the sum of all ranks' terms, added from the first to the last, so that the rounding is always alike.
 
         Each rank adds its terms and passes the running sum to the next. The last one broadcasts the result.
@@ -59,7 +59,7 @@ class TensorCollectives(Connections):
         return total
 
     @torch.no_grad()
-    def share(self, tensors: list[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: list[Tensor]) -> None:
         """Overwrite tensors with rank 0's, in a few large broadcasts."""
         if self.size == 1:
             return
@@ -90,7 +90,7 @@ class TensorCollectives(Connections):
                     ALL_GATHER(bytes_by_rank.view(-1), own_bytes, self.torch_group)
         return received
 
-    def transfer(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
+    def send_and_receive(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
         """Send and receive contiguous CPU tensors, given as (peer, tensor). Two peers list theirs in the same order."""
         process_group = self._control_group
         if process_group is None:  # a single rank has no peers

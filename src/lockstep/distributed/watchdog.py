@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
-from lockstep.distributed import activity, desync, processes
+from lockstep.distributed import activity, desync, stop_signals
 from lockstep.distributed.cpu_timer import CpuTimer
 from lockstep.distributed.failures import rank_name, report_failure
 from lockstep.distributed.group import Group
@@ -154,7 +154,7 @@ class Watchdog:
         since_signal = 0.0
         with ExitStack() as stack:
             cpu_timer = None
-            if self.timeout and not processes.supervised:
+            if self.timeout and not stop_signals.supervised:
                 cpu_timer = stack.enter_context(CpuTimer(self._watched_thread, GIL_TIMEOUTS * self.timeout))
             while not stopped.wait(TICK):
                 if cpu_timer is not None:
@@ -172,7 +172,7 @@ class Watchdog:
                 if self._since_life >= self._stall_seconds:
                     self._end_after_stall()
 
-                stop_signal = processes.received or heartbeat.signal
+                stop_signal = stop_signals.received or heartbeat.signal
                 if stop_signal and not _holds:
                     since_signal += TICK
                 else:
@@ -259,7 +259,7 @@ class Watchdog:
 
     def _end_after_signal(self, number: int) -> NoReturn:
         self._exit(
-            processes.INTERRUPTED + number,
+            stop_signals.INTERRUPTED + number,
             f"no progress for {self._patience():g} s after a stop signal.\n{self._place()}"
             "The run ends without saving. Its last checkpoint is as it was.",
         )

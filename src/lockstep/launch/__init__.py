@@ -1,8 +1,8 @@
 """Which devices a run uses, and its worker processes."""
 
 from lockstep.distributed.children import die_with_parent
-from lockstep.distributed.processes import STOP_SIGNALS, Interrupted, stop_deferring_signals
 from lockstep.distributed.rendezvous import announce_refusal
+from lockstep.distributed.stop_signals import STOP_SIGNALS, Interrupted, stop_deferring_signals
 from lockstep.distributed.threads import use_cores
 from lockstep.distributed.watchdog import held as watchdog_held
 from lockstep.launch.launcher import launch

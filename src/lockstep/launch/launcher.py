@@ -20,7 +20,7 @@ from lockstep.distributed import security
 from lockstep.distributed.activity import Meter
 from lockstep.distributed.children import die_with_parent, how_it_died
 from lockstep.distributed.failures import rank_name
-from lockstep.distributed.processes import STOP_SIGNALS
+from lockstep.distributed.stop_signals import STOP_SIGNALS
 from lockstep.distributed.watchdog import GIL_TIMEOUTS, PROBES_PER_TIMEOUT, STOP_SECONDS, Heartbeat
 from lockstep.launch import worker
 from lockstep.launch.topology import WorkerSpec

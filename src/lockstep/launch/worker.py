@@ -19,7 +19,7 @@ from typing import NoReturn, ParamSpec, TypeVar
 
 import torch
 
-from lockstep.distributed import children, debugger, group, heap, processes, rendezvous, watchdog
+from lockstep.distributed import children, debugger, group, heap, rendezvous, stop_signals, watchdog
 from lockstep.distributed.connections import PeerLostError
 from lockstep.distributed.failures import rank_name, report_failure
 from lockstep.distributed.watchdog import Heartbeat, Watchdog
@@ -35,7 +35,7 @@ T = TypeVar("T")
 CRASHED = 1
 BAD_INPUT = 2
 DIVERGED = 3
-INTERRUPTED = processes.INTERRUPTED  # plus the signal's number
+INTERRUPTED = stop_signals.INTERRUPTED  # plus the signal's number
 
 STACK_SIGNAL = signal.SIGURG  # has the worker print its stacks. No scheduler sends it; SIGUSR2 is submitit's.
 
@@ -52,7 +52,7 @@ def main(work: Callable[[WorkerSpec], None], spec: WorkerSpec, heartbeat: Heartb
             with Watchdog(group.current, timeout).watching("the set-up"), stopping_together():
                 work(spec)
         status = 0
-    except processes.Interrupted as stop:
+    except stop_signals.Interrupted as stop:
         status = int(stop.code or CRASHED)
     except BaseException as error:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises again for each loader worker that has died
@@ -77,8 +77,8 @@ def stopping_together() -> Iterator[None]:
     try:
         yield
     except PeerLostError:
-        if processes.received:
-            raise processes.Interrupted(processes.received) from None
+        if stop_signals.received:
+            raise stop_signals.Interrupted(stop_signals.received) from None
         raise
 
 
@@ -99,16 +99,16 @@ def _beat(heartbeat: Heartbeat) -> None:
 
 
 def _handle_signals() -> None:
-    processes.supervised = True
-    for number in processes.STOP_SIGNALS:
+    stop_signals.supervised = True
+    for number in stop_signals.STOP_SIGNALS:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_IGN)  # the launcher counts Ctrl-Cs, and passes the first on
         else:
-            signal.signal(number, processes.stop_unless_deferring)
+            signal.signal(number, stop_signals.stop_unless_deferring)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a job runner's warning, which the launcher passes on too
     faulthandler.enable(file=2)  # stderr's descriptor, whatever `sys.stderr` is
     faulthandler.register(STACK_SIGNAL, file=2)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)  # the launcher blocked them for the fork
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals.STOP_SIGNALS)  # the launcher blocked them for the fork
 
 
 def _outlive_the_terminal() -> None:
@@ -205,7 +205,7 @@ def _report(error: BaseException, spec: WorkerSpec) -> None:
 
 def _clean_up(run_exit_hooks: bool) -> None:
     """Do what a normal exit would, without waiting for anything."""
-    for number in processes.STOP_SIGNALS:
+    for number in stop_signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises when its loader workers end
     for child in multiprocessing.active_children():

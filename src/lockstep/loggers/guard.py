@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep.loggers.history import History
 from lockstep.messages import notice
 from lockstep.patches import patch
@@ -61,7 +61,7 @@ class _Guard:
 
     def _call(self, name: str, method: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         self._waiting.append(_Call(name, partial(method, *args, **kwargs)))
-        if not processes.received:
+        if not stop_signals.received:
             self._make_waiting_calls()
 
     def _make_waiting_calls(self) -> None:

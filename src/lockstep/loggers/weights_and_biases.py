@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from PIL import Image
 
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep.files import write_atomically
 from lockstep.lightning_api import pl, rank_zero_only
 from lockstep.loggers.wandb_table import table_of
@@ -214,7 +214,7 @@ def _in_background(work: Callable[[], object], seconds: float) -> Future[object]
     thread.start()
     while thread.is_alive() and time.monotonic() - start < seconds:
         thread.join(0.1)
-        if processes.received:
+        if stop_signals.received:
             seconds = min(seconds, HURRIED_SECONDS)
     return future
 

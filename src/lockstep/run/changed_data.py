@@ -22,11 +22,11 @@ def is_asked_for(request: Request) -> bool:
     return any(key.removeprefix("data.") not in SHARED_DATA_KEYS for key in keys)
 
 
-def leave_unscored_if_dealt_anew(data: Data, checkpoint: Checkpoint) -> None:
+def leave_unscored_if_split_anew(data: Data, checkpoint: Checkpoint) -> None:
     """For a data module that splits by itself, under the run's own options. All ranks call this together."""
     training_data = TrainingData()
     training_data.load_state_dict(checkpoint["lockstep"])
-    if ranks.broadcast("the check of the splits", training_data.may_be_dealt_anew(data)):
+    if ranks.broadcast("the check of the splits", training_data.may_be_split_anew(data)):
         notice(
             "Both the training and the held-out samples have changed since the run, so samples may have moved from one "
             "to the other. None is scored. To score them all the same, give one of the data's own options again."

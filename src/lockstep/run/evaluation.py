@@ -42,7 +42,7 @@ class Evaluation(base.Run):
         data, self._model_args = base.load_data(self.config, self._spec, state, split_record)
         self._data = changed_data.without_training_samples(data, self.config, self._checkpoint, self._spec)
         if not changed_data.is_asked_for(self._request):
-            changed_data.leave_unscored_if_dealt_anew(self._data, self._checkpoint)
+            changed_data.leave_unscored_if_split_anew(self._data, self._checkpoint)
         return self._data
 
     def load_model(self) -> pl.LightningModule:

@@ -23,7 +23,7 @@ from lockstep.callbacks import Checkpoints, CheckSchedules, KeepNotFinite, Monit
 from lockstep.config import build
 from lockstep.evaluating import Data
 from lockstep.launch import WorkerSpec
-from lockstep.lightning_api import is_overridden, pl
+from lockstep.lightning_api import is_overridden, pl, profiler_of
 from lockstep.run import base, resuming
 from lockstep.run.resuming import ResumePoint
 from lockstep.run_folder import checkpoint_format, folder, provenance
@@ -255,7 +255,7 @@ def _announce(model: pl.LightningModule, data: Data, spec: WorkerSpec) -> None:
 
 def _show_profile(trainer: pl.Trainer) -> None:
     """Print the top of the training's table. Each rank has written its own."""
-    reports = trainer.profiler.dirpath  # type: ignore[attr-defined]
+    reports = profiler_of(trainer).dirpath
     if not (reports and trainer.is_global_zero):
         return
     files = sorted(Path(reports).glob("fit-*.txt"))

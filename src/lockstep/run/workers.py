@@ -36,7 +36,7 @@ def run(work: Callable[[WorkerSpec], None], resolved: Config) -> int:
         resolved["resume"] = True
 
     def in_worker(spec: WorkerSpec) -> None:
-        with ranks.shown_as_one():  # the data and the model are built before the Trainer runs
+        with ranks.as_one_rank():  # the data and the model are built before the Trainer runs
             work(spec)
 
     return launch.launch(in_worker, spec, resolved["timeout"], restarts)

@@ -10,7 +10,7 @@ from lockstep.checkpoints import Checkpoint, is_plain
 from lockstep.evaluating import Data
 from lockstep.files import writing
 from lockstep.launch import WorkerSpec
-from lockstep.lightning_api import pl
+from lockstep.lightning_api import datamodule_of, pl
 from lockstep.loggers import History
 from lockstep.run_folder import checkpoint_format, folder, paths, provenance, sources
 from lockstep.run_folder.plain import Config
@@ -69,7 +69,7 @@ class FitRecord(pl.Callback):
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint) -> None:
         data = self._run.data
         data_class = type(data).__qualname__  # Lightning files a data module's state under this name
-        if data is not None and data is not trainer.datamodule:  # type: ignore[attr-defined]
+        if data is not None and data is not datamodule_of(trainer):
             data_class = "the config's data"  # this fit has other data, and eval.py will still build the config's
             checkpoint[data_class] = data.state_dict()
         record = checkpoint_format.Record(
@@ -102,7 +102,7 @@ class FitRecord(pl.Callback):
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero and not trainer.sanity_checking:
-            self._training_data.note_held_out(trainer.datamodule)  # type: ignore[attr-defined]
+            self._training_data.note_held_out(datamodule_of(trainer))
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._refuse_plain_fit()

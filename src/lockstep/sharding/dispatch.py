@@ -131,7 +131,7 @@ def _refreshed(value: object, writes: bool) -> object:
     """An argument as a plan should get it: with the replicated tensor in place of a sharded one that has one."""
     if type(value) is Sharded and value.link_is_stale:
         current = views.refresh_link(value)
-        if not writes and views.stays_split(value):
+        if not writes and views.stays_sharded(value):
             return value
         return current
     if type(value) is tuple or type(value) is list:

@@ -10,7 +10,7 @@ from lockstep.sharding.calls import Args, Call, Kwargs, TorchFunction
 from lockstep.sharding.communication.collectives import all_reduce, local_shards_of
 from lockstep.sharding.mesh import Mesh, Partition
 from lockstep.sharding.plan_cache import Entry
-from lockstep.sharding.plans import Layout, OnShards, Placement, Rewrite, Sum, Views
+from lockstep.sharding.plans import OnShards, Placement, Rewrite, ShardedLayout, Sum, Views
 from lockstep.sharding.tensor import Sharded, Source, from_local, wrap
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def run_plan(entry: Entry, leader: Sharded, func: TorchFunction, args: Args, kwa
             return leader
         if first is NotImplemented:  # an operator such as `+` leaves the work to its other operand
             return NotImplemented
-        if output.partition.fewest < 2:  # such short shards do not show the result's strides
+        if output.partition.min_extent < 2:  # such short shards do not show the result's strides
             return _on_behalf_of(mesh, Call(func, args, kwargs), _wrap_results, results, output)
         return _wrap_results(results, output)
     if type(output) is Views:
@@ -41,7 +41,7 @@ def run_plan(entry: Entry, leader: Sharded, func: TorchFunction, args: Args, kwa
         return _wrap_views(results, output, Source(base, func, args[1:], kwargs))
     if type(output) is Sum:
         return all_reduce(mesh, results)
-    assert type(output) is Layout
+    assert type(output) is ShardedLayout
     return wrap(results, *output)
 
 
@@ -98,7 +98,7 @@ def _wrap_results(results: list[Any], placement: Placement) -> object:
 
 def _wrap_views(results: list[Any], output: Views, source: Source) -> Sharded | tuple[Sharded, ...]:
     """The same for results that are views of `source.base`."""
-    if isinstance(output.layouts, Layout):
+    if isinstance(output.layouts, ShardedLayout):
         return views.note_view(wrap(results, *output.layouts), source)
     outputs = []
     for position, layout in enumerate(output.layouts):

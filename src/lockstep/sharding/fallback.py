@@ -12,7 +12,7 @@ from lockstep.sharding.calls import Args, Kwargs, TorchFunction, Traits, traits_
 from lockstep.sharding.communication.collectives import all_gather, full_tensor
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.memory import Geometry
-from lockstep.sharding.tensor import Sharded, in_function, natively, version
+from lockstep.sharding.tensor import Sharded, in_custom_function, natively, version
 
 
 class _Location(NamedTuple):
@@ -74,7 +74,7 @@ def run_replicated(func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         whole = wholes[id(x)]
         if _Location.of(whole) != location_before:
             identity.follow_replicated(x)
-        elif version(whole) != versions_before[id(x)] or in_function():
+        elif version(whole) != versions_before[id(x)] or in_custom_function():
             views.written(x)
 
     for x in operands:

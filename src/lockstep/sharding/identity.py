@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx
 
 from lockstep.sharding import views
 from lockstep.sharding.memory import has_plain_memory, tensors_on
-from lockstep.sharding.tensor import LocalShards, Sharded, in_function, natively
+from lockstep.sharding.tensor import LocalShards, Sharded, in_custom_function, natively
 
 _OUR_ATTRIBUTES = set(Sharded.__annotations__)  # any other attribute is the user's, and stays with its object
 
@@ -57,7 +57,7 @@ def _live_views(x: Sharded) -> list[Sharded]:
 
 def is_replaceable(x: Tensor) -> bool:
     """Whether nothing but this object leads to the tensor's memory: no view, no hook, and nothing autograd saved."""
-    if in_function() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if in_custom_function() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return False  # an activation checkpoint's second run might find otherwise
     if type(x) is Sharded:
         return x.source is None and x.replicated is None and x.leaf is None and not x.hooks and not _live_views(x)

@@ -20,7 +20,7 @@ from lockstep.sharding.batch_state import Name
 from lockstep.sharding.communication import collectives, transport
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.plans import Layout
+from lockstep.sharding.plans import ShardedLayout
 from lockstep.sharding.tensor import Sharded, wrap
 
 T = TypeVar("T")
@@ -35,13 +35,13 @@ class _Remains(NamedTuple):
 
     tensor: weakref.ref[Sharded]
     shards: list[Tensor]
-    layout: Layout
+    layout: ShardedLayout
 
     @classmethod
     def of(cls, x: Sharded) -> "_Remains":
         # Detached, since the shards' graph can lead to other tensors, such as an input's gradient.
         shards = [shard.detach() for shard in x.local_shards]
-        return cls(weakref.ref(x), shards, Layout(x.shard_dim, x.partition, x.shape, x.strides))
+        return cls(weakref.ref(x), shards, ShardedLayout(x.shard_dim, x.partition, x.shape, x.strides))
 
 
 def wrappers(mesh: Mesh) -> list[Sharded]:

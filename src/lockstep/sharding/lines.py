@@ -1,6 +1,7 @@
 """Finds the line of the user's code that an error or a notice should name."""
 
 import os
+import site
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -15,7 +16,9 @@ T = TypeVar("T")
 # How the file names of each kind of code begin
 _LOCKSTEP = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "stdlib"))
+# An environment may take packages from another, so torch's may not be the one that it installs into.
+_PACKAGES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(os.path.dirname(torch.__file__)))
+_INSTALLED = tuple(folder + os.sep for folder in _PACKAGES)
 _NEVER_NAMED = (_LOCKSTEP, _TORCH, "<frozen", "<eval_with_key")  # the last is code that torch.fx has generated
 
 

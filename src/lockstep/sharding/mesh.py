@@ -143,7 +143,7 @@ class Partition:
         # How many rows each shard has, and each local one
         self.extents = [sum(runs[shard_id :: mesh.shard_count]) for shard_id in range(mesh.shard_count)]
         self.local_extents = [self.extents[shard_id] for shard_id in mesh.local_ids]
-        self.fewest = min(self.extents)
+        self.min_extent = min(self.extents)
         self.in_order = len(runs) == mesh.shard_count  # the shards, end to end, are the whole
 
     @cached_property

@@ -24,17 +24,7 @@ Take an `input` of shape (8, 3) whose rows are split over two shards, and a `wei
     func     It is called twice, with shapes (4, 3) and (5, 3), and gives (4, 5) each time.
     output   The two results are the shards of a new tensor of shape (8, 5), whose rows are split as those of `input`.
 
-When you write a rule:
-
-- `@rule`, from rules/table.py, takes the names of torch's built-in functions and methods, separated by spaces.
-- Give the parameters torch's names, since callers may pass them by keyword. A call that does not fit the rule's
-  signature runs on whole tensors, so leave out the options that you do not handle.
-- Any one tensor may be the sharded one, along any dimension. Return None for the cases that you do not handle.
-- A shard may have no rows. If the function refuses an empty tensor, return None when `partition.fewest` is 0.
-- If the function moves the shard dimension, say where it ends up: `output=Placement(new_dim, input.partition)`.
-- Write no backward pass. Autograd records the work on the shards, and sums the gradients of replicated arguments.
-- Depend on nothing but the arguments. The plan is cached, and used again for every call with the same specs.
-- tests/sharding/test_rules.py runs torch's own samples for the function, and compares with the unsharded result.
+rules/table.py says what to keep in mind when you write one.
 """
 
 from collections.abc import Sequence
@@ -88,7 +78,7 @@ class Sum(NamedTuple):
     partition: Partition
 
 
-class Layout(NamedTuple):
+class ShardedLayout(NamedTuple):
     """A placement with the whole tensor's shape and strides, for an output whose shards do not show them."""
 
     shard_dim: int
@@ -100,7 +90,7 @@ class Layout(NamedTuple):
 class Views(NamedTuple):
     """An output that shares its memory with the first argument. See Note [Views and writes]."""
 
-    layouts: Layout | list[Layout]  # a list, if the function returns a tuple of views
+    layouts: ShardedLayout | list[ShardedLayout]  # a list, if the function returns a tuple of views
 
 
 class OnShards(NamedTuple):
@@ -108,7 +98,7 @@ class OnShards(NamedTuple):
 
     run: TorchFunction | Sequence[TorchFunction]  # one for all, or one for each local shard
     inputs: dict[TensorSpec, Placement]  # how to split each tensor. Each shard gets all of one that is not listed.
-    output: Placement | Sum | Views | Layout  # how the shards' results make up the call's result
+    output: Placement | Sum | Views | ShardedLayout  # how the shards' results make up the call's result
 
 
 class Rewrite(NamedTuple):

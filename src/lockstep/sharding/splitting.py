@@ -14,7 +14,7 @@ from lockstep import trees
 from lockstep.sharding import aliases, batch_state, strides, transforms, views
 from lockstep.sharding.communication import collectives
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded, from_local, in_function
+from lockstep.sharding.tensor import Sharded, from_local, in_custom_function
 
 WORTH_SPLITTING = 2**24  # multiplications in a layer whose input has nothing to do with the batch's size
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding)
@@ -82,7 +82,7 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def cutting_at(layers: list[nn.Module]) -> Iterator[None]:
+def splitting_at(layers: list[nn.Module]) -> Iterator[None]:
     """Split the replicated inputs of these layers: a GAN's noise, say, or the result of a call that had no rule.
 
     The hooks are there only meanwhile, so that a callback can script or copy the model as the user wrote it.
@@ -122,9 +122,9 @@ def split_if_worth(x: Tensor, width: int) -> Tensor:
     `width` is the layer's number of output features, and 0 for an embedding.
     """
     mesh = batch_state.current
-    if mesh is None or mesh.batch.in_per_shard or transforms.are_active(mesh) or in_function():
+    if mesh is None or mesh.batch.in_per_shard or transforms.are_active(mesh) or in_custom_function():
         return x
-    if type(x) is Sharded and (x.replicated is None or views.stays_split(x)):
+    if type(x) is Sharded and (x.replicated is None or views.stays_sharded(x)):
         return x
     if isinstance(x, FakeTensor) and not mesh.sync.is_sealed:  # Dynamo only wants the result's shape
         return x

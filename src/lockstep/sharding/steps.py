@@ -8,10 +8,6 @@ import torch
 from lockstep.messages import UsageError
 from lockstep.sharding import batch_state, lifetime
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.splitting import cutting_at as cutting_at  # MOVED
-from lockstep.sharding.splitting import layers_of as layers_of  # MOVED
-from lockstep.sharding.splitting import split as split  # MOVED
-from lockstep.sharding.splitting import split_batch as split_batch  # MOVED
 
 
 @contextmanager

@@ -156,7 +156,7 @@ def from_local(
     shape[shard_dim] = partition.length
     if mesh.spans_devices:
         shards = list(map(Tensor.to, shards, mesh.devices_for(first.device)))
-    if order is None and partition.fewest < 2:  # such a short shard does not show the order
+    if order is None and partition.min_extent < 2:  # such a short shard does not show the order
         order = strides.order_of_result(mesh.batch.call, shape)
 
     whole_strides = None
@@ -201,7 +201,7 @@ def wrap(
     batch.tensors.append(weakref.ref(x))
     if first.requires_grad and torch.is_grad_enabled():
         apply_join([x], *shards)
-    elif in_function():  # autograd may yet give the wrapper a node
+    elif in_custom_function():  # autograd may yet give the wrapper a node
         x.link_is_stale = True
     if batch.on_new_values is not None:
         batch.on_new_values(x)
@@ -233,7 +233,7 @@ def from_gradients(gradients: Sequence[Tensor | None], placement: Placement) -> 
     return from_local(copies, *placement)
 
 
-def in_function() -> bool:
+def in_custom_function() -> bool:
     """Whether this is the `forward` of a custom Function, whose results autograd will record afterwards."""
     # torch turns forward-mode AD off there, and otherwise only in inference mode.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -280,9 +280,3 @@ Join._backward_cls.register_prehook = _refuse_node_hook
 
 # `Join.apply` without the Python part of `Function.apply`, which spends most of its time on features that Join lacks.
 apply_join = super(torch.autograd.Function, Join).apply
-
-
-def open_shards(x: Sharded) -> None:  # MOVED to links.py
-    from lockstep.sharding import links
-
-    links.open_shards(x)

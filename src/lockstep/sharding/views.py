@@ -20,7 +20,7 @@ from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.communication.collectives import all_gather
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.links import open_shards, rejoin
-from lockstep.sharding.tensor import Join, Sharded, Source, in_function, natively, version
+from lockstep.sharding.tensor import Join, Sharded, Source, in_custom_function, natively, version
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 GET_DATA = vars(torch._C.TensorBase)["data"].__get__  # the function that `x.data` calls
@@ -37,7 +37,7 @@ def note_view(view: Sharded, source: Source) -> Sharded:
         base.views.append(weakref.ref(view))  # type: ignore[attr-defined]
     else:  # it is still the class's empty tuple
         base.views = [weakref.ref(view)]
-    if base.replicated is not None:  # a rule has run on its shards anyway; see `stays_split`
+    if base.replicated is not None:  # a rule has run on its shards anyway; see `stays_sharded`
         _replicate_view(view, source)
     return view
 
@@ -134,7 +134,7 @@ def mirror_shards(root: Sharded) -> None:
     root.gathered = ()
 
 
-def stays_split(x: Sharded) -> bool:
+def stays_sharded(x: Sharded) -> bool:
     """Whether a call should use the shards of a tensor that has been replicated. If so, they are brought up to date.
 
     Activation checkpointing runs a function twice, and both runs must save tensors of the same shapes. So under hooks
@@ -145,7 +145,7 @@ def stays_split(x: Sharded) -> bool:
         return False
     if not x.partition.mesh.batch.in_step or torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
         return False
-    if version(x.replicated) != x.replicated_version or in_function():
+    if version(x.replicated) != x.replicated_version or in_custom_function():
         return False
     for local_index, shard in enumerate(root.local_shards):
         shard.data.copy_(root.partition.local_slice(root.replicated.detach(), root.shard_dim, local_index))
@@ -159,13 +159,13 @@ def refresh_link(x: Sharded) -> Tensor:
     """
     replicated = x.replicated
     if replicated is None:
-        if not in_function():
+        if not in_custom_function():
             x.link_is_stale = False
             open_shards(x)
         return x
 
     is_written = version(replicated) != x.linked_version
-    if in_function():  # autograd has taken the wrapper as an input already, so it is too late to link it again
+    if in_custom_function():  # autograd has taken the wrapper as an input already, so it is too late to link it again
         if replicated.requires_grad and is_written and x.leaf is None:
             raise UsageError(
                 f"The custom Function at {user_line()} got a tensor that was changed through a view of some of its "
@@ -232,7 +232,7 @@ def written(x: Sharded) -> None:
     members = [x] if is_alone else list(family(root_of(x)))
     if x.replicated is None:
         _note_new_values(members)
-    if in_function():
+    if in_custom_function():
         written_outside(x)
         return
     if x.replicated is None and torch.is_grad_enabled() and x.local_shards[0].requires_grad:

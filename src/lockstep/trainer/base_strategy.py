@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lockstep.distributed import children, group, processes
+from lockstep.distributed import children, group, stop_signals
 from lockstep.distributed.connections import PeerLostError
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import datamodule_of, pl, profiler_of
@@ -177,9 +177,9 @@ class ShardedStrategy(Checkpointing):
     def model_to_device(self) -> None:
         """Move the module, and give every rank rank 0's weights and buffers."""
         self.trainer.lightning_module.to(self.root_device)
-        self.group.share(self._tensors_of_all_ranks())
+        self.group.broadcast_tensors(self._tensors_of_all_ranks())
         for average in self._averages():  # a copy from before the first rank's weights arrived
-            self.group.share([*average.parameters(), *average.buffers()])
+            self.group.broadcast_tensors([*average.parameters(), *average.buffers()])
 
     def _tensors_of_all_ranks(self) -> list[Tensor]:
         """Return the module's weights and buffers, after checking that every rank has the same ones."""
@@ -192,13 +192,13 @@ class ShardedStrategy(Checkpointing):
     def defer_signals(self) -> None:
         """Have a stop signal wait for the end of a training batch, and Ctrl-C too if the run can be saved."""
         if self.trainer.state.fn == "fit" and threading.current_thread() is threading.main_thread():
-            processes.defer_stop_signals(ctrl_c=bool(resumable_checkpoints(self.trainer)))
+            stop_signals.defer_stop_signals(ctrl_c=bool(resumable_checkpoints(self.trainer)))
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         self.watchdog.stop()
         self._undo_last.close()
-        if processes.supervised:  # the launcher explains the failure
+        if stop_signals.supervised:  # the launcher explains the failure
             return
         killed_worker = children.killed_loader_worker(exception)
         if killed_worker:

@@ -10,8 +10,6 @@ from lockstep.distributed.group import Group
 from lockstep.lightning_api import callbacks_of, datamodule_of, pl
 from lockstep.messages import UsageError
 from lockstep.trainer.one_program.tensor_sync import different_models_error
-from lockstep.trainer.user_loaders import has_samples as has_samples  # MOVED
-from lockstep.trainer.user_loaders import unsplit as unsplit  # MOVED
 
 _STEP_END = """{name}.{stage}_step_end is from Lightning 1, and is never called. Move its code into the step:
 

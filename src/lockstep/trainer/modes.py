@@ -13,7 +13,7 @@ from torch import nn
 
 from lockstep.messages import notice
 from lockstep.patches import patch
-from lockstep.sharding.tensor import in_function
+from lockstep.sharding.tensor import in_custom_function
 
 _HOOK_KEY = -2  # torch counts its own from 0, and sharding/steps.py has -1
 _watching: "Modes | None" = None  # during a training step
@@ -134,9 +134,9 @@ class Modes:
         if self._held.intersection(lineage):
             return
         # A reentrant checkpoint runs its first pass without gradients, inside a custom Function.
-        if torch.is_grad_enabled() or (in_function() and not self._resting.intersection(lineage)):
+        if torch.is_grad_enabled() or (in_custom_function() and not self._resting.intersection(lineage)):
             self._switch(lineage)
-        elif not in_function():
+        elif not in_custom_function():
             self._resting.add(part)
             if part.training and not _is_layer(part):  # it was switched along with its parent
                 self._set(self._waiting.intersection(part.modules()), False)

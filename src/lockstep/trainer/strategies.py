@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 
 from lockstep import spelling
-from lockstep.distributed import children, processes, rendezvous
+from lockstep.distributed import children, rendezvous, stop_signals
 from lockstep.lightning_api import LightningEnvironment, rank_zero_only
 from lockstep.messages import UsageError
 from lockstep.trainer import internals, notebook
@@ -70,7 +70,7 @@ class DDPStrategy(ShardedStrategy):
         cluster = self.cluster_environment
         self._undo_last.close()  # still open if the last run failed inside an `on_exception` hook
         cluster.validate_settings(len(self.parallel_devices), self.num_nodes)
-        if isinstance(cluster, LightningEnvironment) and self.local_rank > 0 and not processes.supervised:
+        if isinstance(cluster, LightningEnvironment) and self.local_rank > 0 and not stop_signals.supervised:
             children.die_with_launcher()
             self._undo.callback(children.die_with_parent, 0)  # the rest of the script may outlast rank 0's
         backend = "gloo"

@@ -14,13 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.batches.randomness import seed_host
 from lockstep.distributed import group, one_rank
-from lockstep.distributed.processes import INTERRUPTED, Interrupted
+from lockstep.distributed.stop_signals import INTERRUPTED, Interrupted
 from lockstep.launch import launcher
 from lockstep.launch.topology import WorkerSpec
 from lockstep.lightning_api import LightningEnvironment, is_overridden, pl
 from lockstep.messages import silence_notices
 from lockstep.module import Module
-from lockstep.trainer import checks
+from lockstep.trainer import user_loaders
 from lockstep.trainer.strategies import DDPStrategy, DPStrategy
 from lockstep.verification.tracing import Trace, Tracer
 
@@ -75,7 +75,7 @@ def run(subject: Subject, variant: Variant, scratch: Path) -> Trace:
 
     def work(spec: WorkerSpec) -> None:
         silence_notices(True)
-        with one_rank.shown(group.current):
+        with one_rank.as_one_rank(group.current):
             trace = _run_in_worker(subject, variant, spec, scratch)
         if spec.rank == 0:
             trace_file.write_bytes(pickle.dumps(trace))
@@ -168,8 +168,8 @@ def _with_short_loaders(
 
     class Shortening(base):  # type: ignore[valid-type, misc]
         def process_dataloader(self, loader: DataLoader[object]) -> object:
-            if checks.has_samples(loader):
-                checks.unsplit(loader, self.group, self._undo)
+            if user_loaders.has_samples(loader):
+                user_loaders.unsplit(loader, self.group, self._undo)
                 loader = _shortened(loader, subject, model)
             return super().process_dataloader(loader)
 

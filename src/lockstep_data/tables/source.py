@@ -195,7 +195,7 @@ class TableSource(lockstep.DataModule):
         rows = self._rows_of_the_run(cells, keys, labelled)
         if not self.seen:
             self.seen = {kind: Seen.of(each, rows) for kind, each in keys_by_kind.items()}
-        self._rows_were_split = True
+        self.rows_were_split = True
         return rows
 
     def _keys_by_kind(self, cells: Cells, keys: np.ndarray) -> dict[str, np.ndarray]:

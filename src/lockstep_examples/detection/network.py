@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
-from lockstep import UsageError
+from lockstep import UsageError, trees
 from lockstep_examples.detection import whole_batch
 from lockstep_examples.detection.roi_align import RoIAlign
 
@@ -65,4 +64,4 @@ def _check(backbone: str, trainable_layers: int, anchor_sizes: Sequence[int], op
 
 def _leave_half_precision(module: nn.Module, inputs: object, outputs: Tree) -> Tree:
     """Anchors and boxes take the dtype of these outputs, and bfloat16 counts in steps of 4 pixels beyond 512."""
-    return apply_to_collection(outputs, Tensor, lambda x: x.float() if torch.is_autocast_enabled(x.device.type) else x)
+    return trees.map_leaves(Tensor, lambda x: x.float() if torch.is_autocast_enabled(x.device.type) else x, outputs)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import NamedTuple, Protocol, TypeGuard
 
-from lockstep.batches.fingerprints import fingerprint  # MOVED: others still import it from here
+from lockstep.batches.fingerprints import fingerprint
 from lockstep.batches.randomness import derive, seed_host
 from lockstep.messages import notice
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.batches.generators import Generators
-from lockstep.batches.loaders.interface import Batch, Loader, Position, Setting, reading  # noqa: F401  # MOVED
-from lockstep.batches.loaders.stopping import unless_stuck  # noqa: F401  # MOVED
-from lockstep.batches.randomness import derive, host_generators_kept  # noqa: F401  # MOVED: host_generators_kept
+from lockstep.batches.loaders.interface import Setting
+from lockstep.batches.randomness import derive
 
 CollateFunction = Callable[[Any], object]  # takes a list of samples, or whatever the data set's `__getitems__` gave
 

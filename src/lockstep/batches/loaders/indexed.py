@@ -17,7 +17,6 @@ from lockstep.batches.loaders.interface import Batch, LapKey, Loader, Position, 
 from lockstep.batches.loaders.jobs import JobRunner
 from lockstep.batches.loaders.orders import Order, Orders
 from lockstep.batches.loaders.samples import Job, Want
-from lockstep.batches.loaders.tensor_rows import TensorRows  # noqa: F401  # MOVED
 from lockstep.batches.randomness import derive
 from lockstep.batches.transfer import by_shard, handover
 from lockstep.batches.transfer.delivery import deliver

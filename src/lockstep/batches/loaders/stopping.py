@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep.distributed.group import Group
 
 Item = TypeVar("Item")
 
 
-class _Stuck(processes.Interrupted):
+class _Stuck(stop_signals.Interrupted):
     """Raised on all ranks at once: a stop signal has found the loader of one of them stuck."""
 
 
@@ -29,7 +29,7 @@ def unless_stuck(
             batch = _next_unless_stuck(batches, group) if may_stop() else next(batches, None)
         except _Stuck:
             save()
-            processes.received = 0
+            stop_signals.received = 0
             raise
         if batch is None:
             return
@@ -38,15 +38,15 @@ def unless_stuck(
 
 def _next_unless_stuck(batches: Iterator[Item], group: Group) -> Item | None:
     try:
-        with processes.abandonable(may_leave=lambda: not group.is_talking):
+        with stop_signals.abandonable(may_leave=lambda: not group.is_talking):
             return next(batches, None)
     except _Stuck:  # another rank is the stuck one
         raise
-    except processes.Interrupted:
+    except stop_signals.Interrupted:
         # Raised inside this handler, so that the loader stays alive until after the save: to free it waits for its
         # workers.
-        group.request("stop", processes.received)
-        _raise_stuck([processes.received])  # a single rank serves no requests
+        group.request("stop", stop_signals.received)
+        _raise_stuck([stop_signals.received])  # a single rank serves no requests
 
 
 def _raise_stuck(signal_numbers: list[int]) -> NoReturn:

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.worker import WorkerInfo, _generate_state
 
-from lockstep.distributed import one_rank, processes
+from lockstep.distributed import children, heap, one_rank, stop_signals
 from lockstep.messages import notice
 
 ENOUGH_SHARED_MEMORY = 256 * 2**20  # bytes
@@ -35,7 +35,7 @@ class WorkerStart:
         self._environment = one_rank.loader_environment()
 
     def __call__(self, worker: int) -> None:
-        processes.start_loader_worker()
+        stop_signals.start_loader_worker()
         os.environ.update(self._environment)
         info = get_worker_info()
         assert info is not None
@@ -80,10 +80,10 @@ def start(loader: DataLoader) -> Iterator[Any]:
     forks = loader.num_workers > 0 and context.get_start_method(allow_none=True) in ("fork", None)
     with ExitStack() as stack:
         if forks:
-            processes.release_freed_memory()  # or each worker would end up with a copy of it
+            heap.release_freed_memory()  # or each worker would end up with a copy of it
             # Only for a plain fork: a fork server would keep the signal mask for good.
-            stack.enter_context(processes.stop_signals_held())
-        stack.enter_context(processes.noting_loader_workers())
+            stack.enter_context(stop_signals.stop_signals_held())
+        stack.enter_context(children.noting_loader_workers())
         return iter(loader)
 
 

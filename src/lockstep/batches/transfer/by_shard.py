@@ -11,8 +11,9 @@ from lockstep.batches.loaders.collation import Collate, CollateFunction, copy_di
 from lockstep.batches.randomness import host_generators_kept
 from lockstep.sharding import steps
 from lockstep.sharding.lifetime import NeedsWhole
-from lockstep.sharding.local_map import per_shard
-from lockstep.sharding.local_map.joining import Joiner, Outline, outline, with_aliases
+from lockstep.sharding.local_map import per_shard, rehearsal
+from lockstep.sharding.local_map.joining import Joiner, Outline
+from lockstep.sharding.local_map.outlines import outline, with_aliases
 from lockstep.sharding.mesh import Mesh, even
 
 Item = TypeVar("Item")
@@ -80,7 +81,7 @@ def rehearse(collate: Collate, samples: list[object]) -> str | None:
         halves = [collate(0, [], half) for half in split_items(samples, 2, range(2))]
         parts = all_gather_parts(mesh, len(samples), halves, collate.function)
         try:
-            per_shard.check_same(join(mesh, parts), expected)
+            rehearsal.check_same(join(mesh, parts), expected)
         except NeedsWhole as reason:
             return str(reason)
     return None

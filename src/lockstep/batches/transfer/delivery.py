@@ -85,7 +85,7 @@ def deliver(setting: Setting, own: Parcel | None, loader: object) -> dict[int, D
                     delivery.received[number] = strides.laid_out(rows, route.order)
                 else:
                     sends.append((rank, _as_bytes(rows, route.order)))
-    group.transfer(sends, receives)
+    group.send_and_receive(sends, receives)
     return deliveries
 
 

@@ -109,7 +109,7 @@ class Block:
     def _take_first_ranks_values(self, mesh: DeviceMesh) -> None:
         """Give the holder the weights that FSDP2 will slice. The others get both their forms here."""
         values = [weight.initial_values() for weight in self.weights]
-        self.group.share(values)
+        self.group.broadcast_tensors(values)
         for weight, value in zip(self.weights, values, strict=True):
             requires_grad = weight.original.requires_grad
             if weight.is_sliced:

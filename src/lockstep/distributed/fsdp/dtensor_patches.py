@@ -88,5 +88,5 @@ def _refuse_to_pickle(tensor: DTensor, protocol: int) -> NoReturn:
 
 def _checked_collective(group: Group, collective: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Tensor:
     """Run a collective after an exchange, which raises if the other ranks are doing something else."""
-    group.all_gather_object("a computation on a weight or a gradient, which under fsdp takes every rank")
+    group.barrier("a computation on a weight or a gradient, which under fsdp takes every rank")
     return collective(*args, **kwargs)

@@ -42,7 +42,7 @@ class _ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[None, Tensor | None]:
-        terms = collectives.filled(gradients, ctx.mesh)
+        terms = collectives.fill_missing_gradients(gradients, ctx.mesh)
         if terms is None:
             return None, None
         weights_node, _ = ctx.next_functions[-1]

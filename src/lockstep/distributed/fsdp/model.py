@@ -78,7 +78,7 @@ class ShardedModel:
         for weight in self.weights:
             weight.install(None)
         self.module.to(self.device)
-        self.group.share(list(self.module.buffers()))
+        self.group.broadcast_tensors(list(self.module.buffers()))
 
     def _wrap_forward(self, layer: nn.Module, block: Block) -> None:
         call = torch.compiler.disable(partial(self._call_layer, block, layer.forward))
@@ -115,7 +115,7 @@ class ShardedModel:
         `progress` is called for each weight, to tell the watchdog.
         """
         if gather:
-            self.group.all_gather_object("the end of the run")  # a hook on another rank may still want the weights
+            self.group.barrier("the end of the run")  # a hook on another rank may still want the weights
         self._undo.close()
         for weight in self.weights:
             weight.sharded.grad = None

@@ -1,7 +1,7 @@
 """Defers the all-reduce while gradients accumulate over several batches, as DDP's `no_sync` does.
 
-Each rank keeps its own sums meanwhile. Between backward passes such a weight's `grad` is an `Unsummed`, and any use of
-one has the ranks all-reduce them all. So code that looks at a gradient early still sees the true one.
+Each rank keeps its own sums meanwhile. Between backward passes such a weight's `grad` is a `PendingGradient`, and any
+use of one has the ranks all-reduce them all. So code that looks at a gradient early still sees the true one.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from lockstep.sharding.communication import transport
 from lockstep.sharding.mesh import Mesh
 
 
-class Unsummed(Tensor):
+class PendingGradient(Tensor):
     """Stands for a weight's gradient that has not been all-reduced yet. It has no memory of its own."""
 
     owner: "Accumulation"
@@ -34,7 +34,7 @@ class Unsummed(Tensor):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        owner = next(x for x in tree_leaves((args, kwargs)) if type(x) is Unsummed).owner
+        owner = next(x for x in tree_leaves((args, kwargs)) if type(x) is PendingGradient).owner
         mesh = owner.mesh
         if mesh.batch.in_step:
             owner.all_reduce()
@@ -42,13 +42,13 @@ class Unsummed(Tensor):
             # This rank may be alone here, so it asks the others to join in. See Note [Outside a step].
             assert mesh.peers is not None
             mesh.peers.request("gradients", None)
-        args, kwargs = tree_map_only(Unsummed, _value_of, (args, kwargs))
+        args, kwargs = tree_map_only(PendingGradient, _value_of, (args, kwargs))
         return func(*args, **kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-def _value_of(gradient: Unsummed) -> Tensor | None:
+def _value_of(gradient: PendingGradient) -> Tensor | None:
     """Return the whole gradient. A debugger reads the other ranks' terms, and leaves the gradient pending."""
     peek = gradient.owner.mesh.batch.peek
     if peek is None or not any(gradient is each for each in gradient.owner.waiting):
@@ -64,7 +64,7 @@ class Accumulation:
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.waiting: list[Unsummed] = []  # between backward passes
+        self.waiting: list[PendingGradient] = []  # between backward passes
         self.terms: dict[Tensor, Tensor] = {}  # during a backward pass: the same terms, by weight
         self.defers = False  # whether the running pass adds to them, or sends them along with its own
         self._pass_count = 0
@@ -89,7 +89,9 @@ class Accumulation:
             self.all_reduce()  # those of weights that the last batch did not use
 
     def _leave_pending(self, weight: Tensor, term: Tensor, label: str) -> None:
-        gradient = Tensor._make_wrapper_subclass(Unsummed, weight.shape, dtype=weight.dtype, device=weight.device)
+        gradient = Tensor._make_wrapper_subclass(
+            PendingGradient, weight.shape, dtype=weight.dtype, device=weight.device
+        )
         vars(gradient).update(owner=self, weight=weight, label=label, own=term, replicated=weight.grad)
         self.waiting.append(gradient)
         weight.grad = gradient
@@ -119,7 +121,7 @@ class Accumulation:
                 gradient.replicated = torch.empty_like(gradient.weight).copy_(total)
                 gradient.weight.grad = gradient.replicated
 
-    def _take_waiting(self) -> list[Unsummed]:
+    def _take_waiting(self) -> list[PendingGradient]:
         """Return the pending gradients, without those that `zero_grad` discarded."""
         waiting = self.waiting
         self.waiting = []

@@ -13,7 +13,8 @@ from lockstep.messages import UsageError
 from lockstep.sharding import fallback, identity, views
 from lockstep.sharding.backward.routes import autograd_rule, up_to_date
 from lockstep.sharding.lines import user_line
-from lockstep.sharding.tensor import Sharded, natively, open_shards
+from lockstep.sharding.links import open_shards
+from lockstep.sharding.tensor import Sharded, natively
 
 PROPERTIES = vars(torch._C.TensorBase)  # `__torch_function__` gets their `__get__` or `__set__` as its function
 

@@ -10,12 +10,12 @@ from torch.utils.hooks import RemovableHandle
 from lockstep.sharding.backward.attributes import PROPERTIES
 from lockstep.sharding.backward.hooks import BatchHook, GradientHook, ShardsHook
 from lockstep.sharding.backward.routes import autograd_rule, routes_of, up_to_date
-from lockstep.sharding.tensor import Sharded, in_function, natively
+from lockstep.sharding.tensor import Sharded, in_custom_function, natively
 
 
 @autograd_rule(Tensor.register_hook)
 def _register_hook(_: Callable[..., object], x: Sharded, hook: GradientHook) -> RemovableHandle | ShardsHook:
-    if not in_function():  # there, autograd has yet to record the call
+    if not in_custom_function():  # there, autograd has yet to record the call
         up_to_date(x)
     routes = routes_of(x)
     if routes.whole is not None and not routes.shards:

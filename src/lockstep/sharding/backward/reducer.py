@@ -104,12 +104,12 @@ class Reducer:
                 flat = self._flat_for(bucket_id, of_shard[0], bucket.length)
                 bucket.fill(flat, of_shard)
                 flats.append(flat)
-            sums = bucket.views(peers.sum_in_order(flats))
+            sums = bucket.views(peers.all_reduce_in_order(flats))
         else:
             local_sums = [reduce(torch.add, of_weight) for of_weight in by_weight]
             flat = self._flat_for(bucket_id, local_sums[0], bucket.length)
             sums = bucket.fill(flat, local_sums)
-            state.waits.append(peers.start_sum(flat))
+            state.waits.append(peers.all_reduce_async(flat))
         state.sums.update(zip(numbers, sums, strict=True))
 
     def _flat_for(self, bucket_id: int, like: Tensor, length: int) -> Tensor:

@@ -28,7 +28,7 @@ from lockstep.sharding.links import open_shards
 from lockstep.sharding.memory import has_plain_memory
 from lockstep.sharding.mesh import Mesh, Partition
 from lockstep.sharding.replicas.mirrors import Copy
-from lockstep.sharding.tensor import Join, LocalShards, Sharded, in_function
+from lockstep.sharding.tensor import Join, LocalShards, Sharded, in_custom_function
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ def full_tensor(x: object) -> object:
     """A sharded tensor's whole value, for reading. The tensor stays sharded. Any other value is returned as it is."""
     if type(x) is not Sharded:
         return x
-    if x.link_is_stale and not in_function() and x.replicated is None:
+    if x.link_is_stale and not in_custom_function() and x.replicated is None:
         open_shards(x)
     if x.replicated is not None:
         return x.replicated
@@ -186,7 +186,7 @@ def for_each_shard(mesh: Mesh, func: Callable[..., T], /, *args: object, **kwarg
 # The backward passes
 
 
-def filled(gradients: Sequence[Tensor | None], mesh: Mesh) -> list[Tensor] | None:
+def fill_missing_gradients(gradients: Sequence[Tensor | None], mesh: Mesh) -> list[Tensor] | None:
     """The shards' gradients, with zeros for those that have none. None if no shard has one."""
     if len(gradients) == 1:
         return None if gradients[0] is None else [gradients[0]]
@@ -270,7 +270,7 @@ class _Replicate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, *gradients: Tensor | None) -> tuple[None, Tensor | None]:
         ctx.mesh.sync.begin_op(ctx.op_hash)
-        terms = filled(gradients, ctx.mesh)
+        terms = fill_missing_gradients(gradients, ctx.mesh)
         if terms is None:
             return None, None
         return None, all_reduce(ctx.mesh, terms, ctx.line)

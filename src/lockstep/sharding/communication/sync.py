@@ -42,10 +42,10 @@ class Peers(Protocol):
     def broadcast_bytes(self, message: Tensor, source: int) -> None:
         """Overwrite a tensor with that of rank `source`."""
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+    def all_reduce_async(self, tensor: Tensor) -> Callable[[], None]:
         """Start an all-reduce in place. Returns the function that waits for it."""
 
-    def sum_in_order(self, terms: list[Tensor]) -> Tensor:
+    def all_reduce_in_order(self, terms: list[Tensor]) -> Tensor:
         """All ranks' terms, added from the first to the last."""
 
 

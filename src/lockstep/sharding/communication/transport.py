@@ -69,11 +69,11 @@ def all_reduce(mesh: Mesh, terms: Sequence[Tensor], line: str = "") -> Tensor:
         return reduce(torch.add, [term.to(first.device) for term in all_terms])
     mesh.sync.announce(("sum", first.dtype, first.is_cpu), line, first.numel())
     if mesh.ordered:
-        return mesh.peers.sum_in_order(terms)
+        return mesh.peers.all_reduce_in_order(terms)
     with torch.inference_mode(False):  # the backend's own thread may not write to inference tensors
         result = torch.empty_like(first, memory_format=torch.contiguous_format)
     result.copy_(reduce(torch.add, terms))
-    wait = mesh.peers.start_sum(result)
+    wait = mesh.peers.all_reduce_async(result)
     wait()
     return result
 

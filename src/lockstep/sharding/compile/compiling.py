@@ -14,9 +14,9 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.builder import VariableBuilder
 
 from lockstep.patches import patch
-from lockstep.sharding import patches, splitting
+from lockstep.sharding import interceptors, splitting
 from lockstep.sharding.compile.graphs import SegmentedGraph
-from lockstep.sharding.costs import WorkCounter
+from lockstep.sharding.costs.work_counter import WorkCounter
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import Sharded
 
@@ -98,5 +98,5 @@ def _set_frame_action(function: Callable[..., object], action: eval_frame._Frame
 # The ways into the rules and the collectives. These functions are Lockstep's own, so there is nothing to undo.
 for _name in ("__torch_function__", "__torch_dispatch__", "size", "dim", "__len__"):
     _never_compile(getattr(Sharded, _name))
-_never_compile(patches.set_attribute)
+_never_compile(interceptors.set_attribute)
 _never_compile(WorkCounter.__torch_function__)

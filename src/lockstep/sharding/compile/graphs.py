@@ -17,7 +17,7 @@ from lockstep.sharding import batch_state, splitting, transforms, views
 from lockstep.sharding.compile.forms import Match, form_of
 from lockstep.sharding.compile.segments import Backend, Segment, Trial, Values, call_node, filled_in
 from lockstep.sharding.mesh import Mesh
-from lockstep.sharding.tensor import Sharded, in_function
+from lockstep.sharding.tensor import Sharded, in_custom_function
 
 MOST_RECORDINGS = 8  # of one segment. Inputs that fit none of them run eagerly.
 
@@ -80,7 +80,7 @@ class SegmentedGraph:
 
     def __call__(self, *arguments: object) -> object:
         mesh = batch_state.current
-        if mesh is None or mesh.batch.in_per_shard or in_function():
+        if mesh is None or mesh.batch.in_per_shard or in_custom_function():
             return self._module(*arguments)
         mesh.batch.model.is_compiled = True
         if mesh is not self._mesh:
@@ -166,7 +166,7 @@ class SegmentedGraph:
 def _has_empty_shards(mesh: Mesh, arguments: Iterable[object]) -> bool:
     if mesh.batch.rows < mesh.shard_count:
         return True
-    return any(type(x) is Sharded and not x.partition.fewest for x in arguments)
+    return any(type(x) is Sharded and not x.partition.min_extent for x in arguments)
 
 
 def _match(segment: Segment, values: Values) -> Match | None:

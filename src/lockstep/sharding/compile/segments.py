@@ -92,7 +92,7 @@ class Trial:
         for result in tree_leaves(self.fakes[node]):
             if isinstance(result, Tensor) and result.requires_grad:  # no fake input does, so it has made a leaf
                 return False
-            if type(result) is Sharded and not result.partition.fewest:  # an empty shard
+            if type(result) is Sharded and not result.partition.min_extent:  # an empty shard
                 return False
         inputs = plain_tensors([self.fakes[each] for each in (*self.inputs, *new_inputs)])
         has_written = any(version(x) for x in inputs)

@@ -22,7 +22,7 @@ RnnFunction = Callable[..., tuple[Tensor, ...]]  # returns the output and the la
 NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-class Call(NamedTuple):
+class RnnCall(NamedTuple):
     """The arguments of `torch.lstm` and the other functions in `NAMES`, in either of their two forms.
 
     padded: (input, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first)
@@ -41,7 +41,7 @@ class Call(NamedTuple):
     batch_first: bool = False
 
     @classmethod
-    def of(cls, input: Tensor, *args: object) -> "Call":
+    def of(cls, input: Tensor, *args: object) -> "RnnCall":
         is_padded = type(args[2]) is bool  # it is `has_biases`, and not `weights`
         if is_padded:
             return cls._make((input, None, *args))
@@ -59,7 +59,7 @@ class Call(NamedTuple):
         return bool(self.dropout) and self.train and self.layers > 1
 
 
-def layer_by_layer(func: RnnFunction, call: Call) -> tuple[Tensor, ...]:
+def layer_by_layer(func: RnnFunction, call: RnnCall) -> tuple[Tensor, ...]:
     """The output and the last states, as `func` gives them, from one call of `func` for each layer."""
     x = call.input
     if call.batch_first:
@@ -78,13 +78,13 @@ def layer_by_layer(func: RnnFunction, call: Call) -> tuple[Tensor, ...]:
     return x, *[torch.cat(of_all_layers) for of_all_layers in zip(*last_states, strict=True)]
 
 
-def _state_of_layer(call: Call, layer: int) -> State:
+def _state_of_layer(call: RnnCall, layer: int) -> State:
     if isinstance(call.state, Tensor):
         return call.state.chunk(call.layers)[layer]
     return [tensor.chunk(call.layers)[layer] for tensor in call.state]
 
 
-def _weights_of_layer(call: Call, layer: int) -> Sequence[Tensor]:
+def _weights_of_layer(call: RnnCall, layer: int) -> Sequence[Tensor]:
     count = len(call.weights) // call.layers
     return call.weights[layer * count : (layer + 1) * count]
 
@@ -111,7 +111,7 @@ def in_layers() -> Iterator[None]:
 
 
 def _run(func: RnnFunction, input: Tensor, *args: object) -> tuple[Tensor, ...]:
-    call = Call.of(input, *args)
+    call = RnnCall.of(input, *args)
     if not (call.has_dropout and input.is_cuda):
         return func(input, *args)
     with warnings.catch_warnings():

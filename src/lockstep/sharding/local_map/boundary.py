@@ -20,7 +20,6 @@ from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.local_map import tying
 from lockstep.sharding.local_map.arguments import Arguments, ShardInputs
-from lockstep.sharding.local_map.arguments import is_rows as is_rows  # MOVED
 from lockstep.sharding.local_map.joining import Joiner
 from lockstep.sharding.local_map.outlines import Outline, outline
 from lockstep.sharding.mesh import Mesh

@@ -21,8 +21,6 @@ from lockstep.sharding.communication import collectives
 from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.local_map.declarations import Formula, Total
 from lockstep.sharding.local_map.outlines import Alias, Outline, Slot
-from lockstep.sharding.local_map.outlines import outline as outline  # MOVED
-from lockstep.sharding.local_map.outlines import with_aliases as with_aliases  # MOVED
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.tensor import from_local
 

@@ -12,7 +12,6 @@ from lockstep.sharding.lifetime import NeedsWhole
 from lockstep.sharding.lines import user_line
 from lockstep.sharding.local_map import boundary, rehearsal
 from lockstep.sharding.local_map.arguments import Arguments, map_arguments
-from lockstep.sharding.local_map.rehearsal import check_same as check_same  # MOVED
 from lockstep.sharding.mesh import Mesh
 
 Params = ParamSpec("Params")

@@ -142,7 +142,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[None, None, None, Tensor | None]:
         mesh: Mesh = ctx.owner.mesh
-        terms = collectives.filled(gradients, mesh)
+        terms = collectives.fill_missing_gradients(gradients, mesh)
         reducer: Reducer = ctx.owner.reducer
         is_awaited = reducer.nodes.get(ctx.number) is ctx  # not under dp, nor if the node has been replaced since
         if is_awaited:

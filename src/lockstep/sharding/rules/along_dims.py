@@ -29,7 +29,7 @@ def along(
     def plan(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
         if "axis" in kwargs or "keepdims" in kwargs:  # NumPy's names, which torch accepts too
             return None
-        if needs_rows and isinstance(input, ShardedSpec) and input.partition.fewest == 0:
+        if needs_rows and isinstance(input, ShardedSpec) and input.partition.min_extent == 0:
             return None
         by_position = dict(enumerate(args, start=1))
         dim = by_position.get(dim_at, kwargs.get(keyword, default))

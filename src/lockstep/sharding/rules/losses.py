@@ -53,7 +53,7 @@ def row_loss(names: str, *, tensor_count: int, reduction_at: int) -> None:
     def plan(func: TensorFunction, *args: TensorSpec) -> Plan:
         tensors = args[:tensor_count]
         x = first_sharded(*tensors)
-        if x is None or x.shard_dim != 0 or x.partition.fewest == 0 or len(args) <= reduction_at:
+        if x is None or x.shard_dim != 0 or x.partition.min_extent == 0 or len(args) <= reduction_at:
             return None
         if tensors[0].ndim != 2 or tensors[1].ndim > 2:
             return None
@@ -152,7 +152,7 @@ def ctc_loss(
     if not isinstance(log_probs, Sharded) or log_probs.ndim != 3 or log_probs.shard_dim != 1:
         return NotImplemented
     partition = log_probs.partition
-    if partition.fewest == 0:
+    if partition.min_extent == 0:
         return NotImplemented
     all_input_lengths = _on_host(input_lengths)
     all_target_lengths = _on_host(target_lengths)

@@ -31,7 +31,7 @@ _ARITHMETIC = (
 def pointwise(func: TensorFunction, /, *args: object, **kwargs: object) -> Plan:
     values = (*args, *kwargs.values())
     plan = broadcasting(func, *values)
-    if plan is None or not isinstance(plan.output, Placement) or plan.output.partition.fewest > 1:
+    if plan is None or not isinstance(plan.output, Placement) or plan.output.partition.min_extent > 1:
         return plan
 
     # A shard of one row or none does not show the result's strides. Finding them out is slow (see strides.py), so the

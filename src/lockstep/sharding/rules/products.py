@@ -177,7 +177,7 @@ def grouped_mm(
     if not isinstance(input, Sharded) or input.ndim != 2 or input.shard_dim != 0 or mat2.ndim != 3:
         return NotImplemented
     partition = input.partition
-    if offs is None or bias is not None or partition.fewest == 0:
+    if offs is None or bias is not None or partition.min_extent == 0:
         return NotImplemented
     ends = full_tensor(offs)
     local_ends = LocalShards()

@@ -186,7 +186,7 @@ def var_or_std(
     if not isinstance(input, ShardedSpec) or not dims or not input.dtype.is_floating_point:
         return None
     if input.shard_dim not in dims:
-        if input.partition.fewest == 0:
+        if input.partition.min_extent == 0:
             return None
         return along_other_dims(func, input, dims, keepdim)
 

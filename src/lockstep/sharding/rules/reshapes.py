@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.sharding.calls import TorchFunction
-from lockstep.sharding.plans import Layout, OnShards, Placement, Plan, Rewrite, ShardedSpec, TensorSpec, Views
+from lockstep.sharding.plans import OnShards, Placement, Plan, Rewrite, ShardedLayout, ShardedSpec, TensorSpec, Views
 from lockstep.sharding.rules.table import TensorFunction, keeping_placement, rewrite, rule, unchanged
 from lockstep.sharding.rules.views import has_tensors, layout_of, meta_like
 
@@ -39,7 +39,7 @@ def reshape(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: ob
     return OnShards(_for_each_local_shape(_copied_as, layout), inputs, layout)
 
 
-def _reshaped_layout(x: ShardedSpec, result: Tensor) -> Layout | None:
+def _reshaped_layout(x: ShardedSpec, result: Tensor) -> ShardedLayout | None:
     """The layout in which each element of `result` stays with the shard that has it in `x`. None if there is none.
 
     In the flattened tensor the shards' elements take turns, in a pattern that repeats. The new shard dimension is the
@@ -68,7 +68,7 @@ def _reshaped_layout(x: ShardedSpec, result: Tensor) -> Layout | None:
     return None
 
 
-def _for_each_local_shape(reshape_shard: TensorFunction, layout: Layout) -> list[TorchFunction]:
+def _for_each_local_shape(reshape_shard: TensorFunction, layout: ShardedLayout) -> list[TorchFunction]:
     """`reshape_shard` for each local shard, with that shard's new shape as its first argument."""
     calls: list[TorchFunction] = []
     for extent in layout.partition.local_extents:

@@ -8,7 +8,7 @@ None to have the call run on the whole batch, which is always right. See Note [R
     def pixel_shuffle(func: TensorFunction, input: TensorSpec, upscale_factor: int) -> Plan:
         if not isinstance(input, ShardedSpec) or input.shard_dim >= input.ndim - 3:
             return None  # the function mixes the last three dimensions
-        if input.partition.fewest == 0:
+        if input.partition.min_extent == 0:
             return None  # torch refuses a shard without rows
         return keeping_placement(func, input)
 
@@ -17,12 +17,13 @@ Keep in mind:
 - Give the parameters torch's names, since a call may pass them by keyword. A call that does not fit the signature runs
   whole, so leave out the arguments that the rule cannot handle.
 - At least one tensor is sharded, but it may be any of them, along any dimension.
-- A shard may have one row or none. `partition.fewest` is the number of rows of the shortest.
+- A shard may have one row or none. `partition.min_extent` is the number of rows of the shortest.
 - All ranks must choose the same plan, and it is cached. So decide by the arguments alone, and never by a local shard.
 - Write no backward pass. Autograd records the work on the shards, and sums the gradients of the other tensors.
 - Return None for arguments that torch would refuse. The whole call then raises torch's own error.
 
-If no plan below fits, as when the function moves the shard dimension, return an `OnShards` of your own.
+`@rule` takes the names of torch's built-in functions and methods, separated by spaces. If no plan below fits, return an
+`OnShards` of your own. For a function that moves the shard dimension, give it `output=Placement(new_dim, partition)`.
 Where the work takes several calls or depends on values, use `@rewrite`, which gets the real tensors.
 """
 

@@ -17,7 +17,7 @@ from lockstep.sharding import identity, strides
 from lockstep.sharding.calls import TorchFunction
 from lockstep.sharding.dispatch import by_rule
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.plans import Layout, OnShards, Plan, Rewrite, ShardedSpec, TensorSpec, Views
+from lockstep.sharding.plans import OnShards, Plan, Rewrite, ShardedLayout, ShardedSpec, TensorSpec, Views
 from lockstep.sharding.rules.indexing import rows
 from lockstep.sharding.rules.table import TensorFunction, dims_of, rewrite, rule
 from lockstep.sharding.tensor import Sharded
@@ -38,10 +38,10 @@ def meta_like(x: ShardedSpec) -> Tensor:
     return torch.empty_strided(x.shape, x.strides, device="meta")
 
 
-def layout_of(meta: Tensor, shard_dim: int, partition: Partition) -> Layout:
+def layout_of(meta: Tensor, shard_dim: int, partition: Partition) -> ShardedLayout:
     """The layout of a sharded tensor with the shape and the strides of `meta`."""
     is_contiguous = meta.stride() == strides.dense(meta.shape, range(meta.ndim))
-    return Layout(shard_dim, partition, meta.shape, None if is_contiguous else meta.stride())
+    return ShardedLayout(shard_dim, partition, meta.shape, None if is_contiguous else meta.stride())
 
 
 def has_tensors(values: Iterable[object]) -> bool:
@@ -98,7 +98,7 @@ def _as_sequence(results: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return [results] if isinstance(results, Tensor) else results
 
 
-def _row_ranges(x: ShardedSpec, layouts: list[Layout], starts: list[int], is_single: bool) -> OnShards | None:
+def _row_ranges(x: ShardedSpec, layouts: list[ShardedLayout], starts: list[int], is_single: bool) -> OnShards | None:
     """The plan for views that each have a range of the rows of `x`, from its entry in `starts` on, and all else.
 
     Each shard narrows itself to those of its rows that fall in the range, which may be none.

@@ -58,13 +58,13 @@ def load_mapped(path: str | Path, weights_only: bool | None = True) -> Checkpoin
     checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=can_map)
     if isinstance(checkpoint, dict) and "state_dict" in checkpoint:
         kept = {key: value for key, value in checkpoint.items() if key not in _READ_ONCE}
-        checkpoint.update(trees.map_leaves(Tensor, copy_out, kept, is_leaf=_is_opaque))
+        checkpoint.update(trees.map_leaves(Tensor, copy_out, kept, is_leaf=is_opaque))
     return checkpoint
 
 
-def _is_opaque(value: object) -> bool:
-    """Only plain containers are opened, since hyperparameters may be of a class that raises when it is read."""
-    return not isinstance(value, dict) and type(value) not in (list, tuple)
+def is_opaque(value: object) -> bool:
+    """Whether a walk over a checkpoint leaves this closed. Hyperparameters may be of a class that raises when read."""
+    return not isinstance(value, dict | list | tuple)
 
 
 def copy_out(tensor: Tensor) -> Tensor:

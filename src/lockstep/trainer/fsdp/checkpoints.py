@@ -14,15 +14,10 @@ from lockstep import trees
 from lockstep.distributed.fsdp import tensors
 from lockstep.distributed.group import Group
 from lockstep.messages import UsageError
-from lockstep.trainer.checkpointing.large_files import Checkpoint, Pending, copy_out
+from lockstep.trainer.checkpointing.large_files import Checkpoint, Pending, copy_out, is_opaque
 
 _REQUEST = "a tensor of a checkpoint"
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # in an optimizer's state: plain tensors, whatever the parameter is
-
-
-def _is_opaque(node: object) -> bool:
-    """Only built-in containers are searched for tensors. Others, as a config, may raise when they are read."""
-    return not isinstance(node, dict | list | tuple)
 
 
 class Gatherer:
@@ -41,7 +36,7 @@ class Gatherer:
         self._tensor_at: dict[str, DTensor] = {}  # by path, which is how the ranks name a tensor to each other
         self._path_of: dict[int, str] = {}  # by the tensor's id
         self._gathered: list[Tensor] = []  # passes the result from `_serve` to `whole`
-        trees.map_with_path(DTensor, self._note, tree, _is_opaque)
+        trees.map_with_path(DTensor, self._note, tree, is_opaque)
 
     def _note(self, tensor: DTensor, path: trees.KeyPath) -> DTensor:
         self._tensor_at[str(path)] = tensor
@@ -54,7 +49,7 @@ class Gatherer:
         self._group.servers[_REQUEST] = self._serve
         try:
             yield
-            self._group.all_gather_object("the gathering of a checkpoint")
+            self._group.barrier("the gathering of a checkpoint")
         finally:
             self._group.servers.pop(_REQUEST, None)
 
@@ -96,12 +91,12 @@ class Gatherer:
                 replacements[key] = pending.stand_in(tensor, partial(on_cpu, tensor))
             return replacements[key]
 
-        return trees.map_leaves(DTensor, replace, checkpoint, _is_opaque)
+        return trees.map_leaves(DTensor, replace, checkpoint, is_opaque)
 
 
 def sliced_bytes(checkpoint: Checkpoint) -> int:
     """How large the checkpoint's DTensors are when they are whole."""
-    return sum(each.numel() * each.element_size() for each in trees.leaves(DTensor, checkpoint, _is_opaque))
+    return sum(each.numel() * each.element_size() for each in trees.leaves(DTensor, checkpoint, is_opaque))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -119,4 +114,4 @@ def sliced_state(optimizer: Optimizer, stored: Mapping[str, Any], group: Group) 
                 return tensors.sliced_like(tensor, parameters[number], group)
         return copy_out(tensor)
 
-    return trees.map_with_path(Tensor, local_part, dict(stored), _is_opaque)
+    return trees.map_with_path(Tensor, local_part, dict(stored), is_opaque)

@@ -40,7 +40,7 @@ def build(make: Callable[[], Model], group: Group, ranks_on_node: int) -> Model:
             model = make()
             _make_absent(model)
             host_memory.trim_heap()
-        group.all_gather_object("a turn at building the model")
+        group.barrier("a turn at building the model")
     assert model is not None
     absent.start_serving(model, group)
     return model

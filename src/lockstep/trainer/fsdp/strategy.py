@@ -63,14 +63,14 @@ class FSDPStrategy(DDPStrategy):
         if unsupported is not None:
             raise UsageError(f"fsdp does not support {unsupported}.")
         self._tensors_of_all_ranks()  # which checks that the ranks have the same layers
-        with one_rank.hidden():  # FSDP2 must see the real process group
+        with one_rank.true_default_group():  # FSDP2 must see the real process group
             self.sharded = ShardedModel(module, layers, self.group, self.root_device)
         for average in self._averages():
             self._slice_average(average)
 
     def _slice_average(self, average: nn.Module) -> None:
         """Slice a weight averaging callback's copy of the model as the model is, so that it averages slice by slice."""
-        self.group.share([*average.parameters(), *average.buffers()])
+        self.group.broadcast_tensors([*average.parameters(), *average.buffers()])
         slices = {}
         for averaged, trained in zip(average.parameters(), self.trainer.lightning_module.parameters(), strict=True):
             sliced = tensors.sliced_like(averaged.detach(), trained, self.group)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from lockstep.batches.loaders.stopping import unless_stuck
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep.lightning_api import callbacks_of, pl
 from lockstep.trainer.installed import fit_loop_of, runner_of
 from lockstep.trainer.internals import Fetcher
@@ -19,7 +19,7 @@ class ResumableCheckpoint(pl.callbacks.Checkpoint):
         """Whether this rank wants to save after the batch that has just ended."""
         raise NotImplementedError
 
-    def keep(self, trainer: pl.Trainer) -> None:
+    def save_last(self, trainer: pl.Trainer) -> None:
         """Save the checkpoint to resume from."""
         raise NotImplementedError
 
@@ -32,14 +32,14 @@ def save_last(trainer: pl.Trainer) -> None:
     """Have each `ResumableCheckpoint` save. All ranks call this together."""
     for callback in resumable_checkpoints(trainer):
         runner_of(trainer).watchdog.take_time()
-        callback.keep(trainer)
+        callback.save_last(trainer)
 
 
 def stop_if_signalled(signal: int) -> None:
     """End the run, if the ranks have agreed on a stop signal. 0 is none."""
     if signal:
-        processes.received = 0
-        raise processes.Interrupted(signal)
+        stop_signals.received = 0
+        raise stop_signals.Interrupted(signal)
 
 
 def stoppable(batches: Iterator[T], trainer: pl.Trainer, fetcher: Fetcher) -> Iterator[T]:

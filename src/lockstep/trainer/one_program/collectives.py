@@ -87,7 +87,7 @@ class Collectives(pl.strategies.ParallelStrategy):
         undo = self._undo_last
         self._place = self.place
         undo.callback(setattr, self, "_place", None)
-        undo.enter_context(one_rank.shown(self.group))
+        undo.enter_context(one_rank.as_one_rank(self.group))
         patch(pl.Trainer, "global_rank", property(_global_rank), undo)
         if children.has_started_the_ranks():
             size_watch.stop()
@@ -105,7 +105,7 @@ class Collectives(pl.strategies.ParallelStrategy):
     # These are real.
 
     def barrier(self, name: str | None = None) -> None:
-        one_rank.reachable(self.group).all_gather_object(f"a barrier ({name})")
+        one_rank.reachable(self.group).barrier(f"a barrier ({name})")
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return one_rank.reachable(self.group).broadcast("a broadcast", lifetime.to_replicated(obj), src)

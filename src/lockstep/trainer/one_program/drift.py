@@ -61,7 +61,7 @@ class Drift:
         if changed:
             self._mesh.sync.begin_op(*changed)
             self._mesh.sync.announce(("the first rank's gradients", *changed), "the backward pass")
-            self._group.share([weights[index].grad for index in changed])  # type: ignore[misc]
+            self._group.broadcast_tensors([weights[index].grad for index in changed])  # type: ignore[misc]
 
     def report(self, is_checked: bool) -> DriftReport:
         written = []
@@ -92,7 +92,7 @@ class Drift:
         if len({(report.weight_writes, report.weight_sum) for report in reports}) > 1:
             self._had_drifted = True
             tensors += self._plain_weights() + self._optimizer_states()
-        self._group.share(tensors)
+        self._group.broadcast_tensors(tensors)
         if tensors or any(report.replaced for report in reports):
             self._remember_buffers()
         self._remember_counts()

@@ -64,14 +64,14 @@ class HookSync:
     def before_step(self) -> None:
         """An optimizer may run the step several times, and `optimizer_step` runs before it."""
         if self._has_stepped or (self._trainer.training and self._uses["optimizer_step"].writes):
-            self._group.paths.doubt()  # the user's code has run since the last exchange
+            self._group.paths.check_next()  # the user's code has run since the last exchange
         self._has_stepped = True
 
     def before_backward(self, is_in_step: bool) -> None:
         """`is_in_step`: the step has called it, under manual optimization, so no hook has run alone since."""
         follows_hooks = not is_in_step and self._has_hooks_before_backward()
         if follows_hooks or not self._has_exchanged:
-            self._group.paths.doubt()
+            self._group.paths.check_next()
         self._has_exchanged = True
 
     def before_end_hooks(self) -> None:

@@ -95,7 +95,7 @@ class TensorSync:
             elif first.kind is not None:
                 to_replace.append(name)
         with torch.inference_mode():  # in which any tensor may be written to
-            self._group.share(to_overwrite)
+            self._group.broadcast_tensors(to_overwrite)
         if to_replace:
             self._replace(to_replace, tensors)
 

@@ -17,7 +17,7 @@ from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
 from lockstep.messages import UsageError
 from lockstep.sharding import batch_state, interceptors, lifetime, splitting, steps
-from lockstep.sharding.backward.accumulation import Unsummed
+from lockstep.sharding.backward.accumulation import PendingGradient
 from lockstep.sharding.batch_state import ModelState
 from lockstep.sharding.communication import operands, transport
 from lockstep.sharding.compile import compiling
@@ -25,7 +25,7 @@ from lockstep.sharding.costs.monitor import Costs
 from lockstep.sharding.lines import call_step
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.replicas.weights import Weights
-from lockstep.sharding.rules.layers import add_torchvision
+from lockstep.sharding.rules.layers.vision import add_torchvision
 from lockstep.trainer import internals
 from lockstep.trainer.installed import strategy_of
 from lockstep.trainer.one_program.drift import Drift, DriftReport
@@ -120,7 +120,7 @@ class CutRunner(Runner):
             self._effects.as_on_one_device(),
             self.group.paths.followed(),
             steps.stepping(self.mesh),
-            splitting.cutting_at(self._layers),
+            splitting.splitting_at(self._layers),
         ):
             yield
 
@@ -237,8 +237,8 @@ class CutRunner(Runner):
     # Losses and gradients that are not finite
 
     def _probe(self, loss: Tensor, grads: list[Tensor]) -> Tensor:
-        values = super()._probe(loss, [grad for grad in grads if type(grad) is not Unsummed])
-        own_parts = [grad.own for grad in grads if type(grad) is Unsummed]
+        values = super()._probe(loss, [grad for grad in grads if type(grad) is not PendingGradient])
+        own_parts = [grad.own for grad in grads if type(grad) is PendingGradient]
         if not own_parts:
             return values
         of_own_parts = super()._probe(loss, own_parts)[1:]

@@ -32,7 +32,7 @@ from torch import Tensor
 
 from lockstep.batches.loaders.interface import Batch
 from lockstep.batches.randomness import derive, seed_device, seed_host
-from lockstep.distributed import processes
+from lockstep.distributed import stop_signals
 from lockstep.distributed.group import Group
 from lockstep.distributed.watchdog import Watchdog
 from lockstep.lightning_api import pl
@@ -276,7 +276,7 @@ class Runner:
         """Return the decision, and every rank's `report`, which travels in the same exchange."""
         self.watchdog.progress(topic)
         self._weigh_logs(0)
-        own = (self.trainer.should_stop, processes.received, save, report)
+        own = (self.trainer.should_stop, stop_signals.received, save, report)
         stops, signals, saves, reports = zip(*self.group.all_gather_object(topic, own), strict=True)
         self.trainer.should_stop = any(stops)
         return Decision(max(signals), any(saves)), reports

@@ -134,7 +134,7 @@ def _local_index(
     index_ndims = [of_dim[0].ndim for of_dim in local_indices]
     result_ndim = shards[0].ndim - len(index_ndims) + max(index_ndims)
     # Short shards do not show the result's strides, so the common case is settled here, as in `pointwise`.
-    if placement.partition.fewest < 2 and shards[0].is_contiguous() and all(ndim == 1 for ndim in index_ndims):
+    if placement.partition.min_extent < 2 and shards[0].is_contiguous() and all(ndim == 1 for ndim in index_ndims):
         placement = placement._replace(order=range(result_ndim))
     return LocalIndex(shards, keys, placement, result_ndim)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lockstep.sharding import strides, views
 from lockstep.sharding.mesh import Partition
-from lockstep.sharding.plans import Layout
+from lockstep.sharding.plans import ShardedLayout
 from lockstep.sharding.tensor import LocalShards, Sharded, Source, wrap
 
 # A loop over rows that stay with their owners costs a collective or two for each. Small rows are not worth that, and
@@ -80,7 +80,7 @@ def _has_large_rows(x: Sharded) -> bool:
     return x.numel() >= least * x.partition.length
 
 
-def _layout_of_row(x: Sharded, owner: int) -> Layout | None:
+def _layout_of_row(x: Sharded, owner: int) -> ShardedLayout | None:
     """The layout of a row that this shard owns. None if a row has no dimension that could be split."""
     shape = list(x.shape)
     row_strides = list(x.strides or strides.dense(x.shape, range(x.ndim)))
@@ -91,10 +91,10 @@ def _layout_of_row(x: Sharded, owner: int) -> Layout | None:
         return None
     is_contiguous = tuple(row_strides) == strides.dense(shape, range(len(shape)))
     partition = x.partition.mesh.held_by(owner, shape[shard_dim])
-    return Layout(shard_dim, partition, torch.Size(shape), None if is_contiguous else tuple(row_strides))
+    return ShardedLayout(shard_dim, partition, torch.Size(shape), None if is_contiguous else tuple(row_strides))
 
 
-def _empty_rows(x: Sharded, shard: Tensor, layout: Layout, leading: Sequence[int]) -> Tensor:
+def _empty_rows(x: Sharded, shard: Tensor, layout: ShardedLayout, leading: Sequence[int]) -> Tensor:
     """What `shard` holds of a row that another shard owns, with the dimensions `leading` in front.
 
     It is empty, but a view of `shard`, so that it has the same place in the graph as the owner's row.

@@ -124,7 +124,7 @@ def _on_gpu(inputs: _Inputs, options: _Options) -> Tensor:
     mesh.sync.check_unsealed()  # a compiled segment would not move the generator
     if not all(each.ndim == 4 and len(each) == partition.length for each in inputs[:3]):
         return NotImplemented
-    if not x.is_cuda or x.ndim != 4 or x.shard_dim != 0 or not partition.in_order or partition.fewest == 0:
+    if not x.is_cuda or x.ndim != 4 or x.shard_dim != 0 or not partition.in_order or partition.min_extent == 0:
         return NotImplemented
 
     backend = SDPBackend(torch._fused_sdp_choice(*inputs.map(_with_whole_shape), **options._asdict()))

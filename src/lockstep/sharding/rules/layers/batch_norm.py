@@ -39,7 +39,7 @@ def batch_norm(
         return None
     if training:
         return Rewrite(partial(_training, func))
-    if input.partition.fewest == 0:
+    if input.partition.min_extent == 0:
         return Rewrite(_eval_by_formula)
     return keeping_placement(func, input)
 
@@ -79,7 +79,7 @@ def _training(
     mesh = partition.mesh
 
     # With `sync_batchnorm=false`, each shard is normalised by its own statistics.
-    if partition.fewest > 1 and not mesh.batch.model.per_shard_norms.isdisjoint((id(weight), id(running_mean))):
+    if partition.min_extent > 1 and not mesh.batch.model.per_shard_norms.isdisjoint((id(weight), id(running_mean))):
         statistics = [_updated_by_first_shard(each, mesh.devices) for each in (running_mean, running_var)]
         options = (True, momentum, eps, cudnn_enabled)
         shards = for_each_shard(mesh, func, x.local_shards, weight, bias, *statistics, *options)
@@ -91,7 +91,7 @@ def _training(
     # The fused kernels are CUDA's alone. They divide by each shard's count, and keep counts in the statistics' dtype.
     wide_dtype = torch.promote_types(x.dtype, torch.float32)
     is_wide = all(each is None or each.dtype == wide_dtype for each in (weight, bias, running_mean, running_var))
-    is_fused = all(shard.is_cuda for shard in x.local_shards) and is_wide and partition.fewest > 0 and eps > 0
+    is_fused = all(shard.is_cuda for shard in x.local_shards) and is_wide and partition.min_extent > 0 and eps > 0
 
     count_per_row = x.shape.numel() // (x.shape[1] * partition.length)
     settings = Settings(x.shard_dim, partition, count_per_row, running_mean, running_var, momentum, eps, is_fused)

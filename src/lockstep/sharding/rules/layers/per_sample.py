@@ -31,7 +31,7 @@ def per_sample(
     def plan(func: TensorFunction, input: TensorSpec, *args: object, **kwargs: object) -> Plan:
         if not isinstance(input, ShardedSpec):
             return None
-        if needs_rows and input.partition.fewest == 0:
+        if needs_rows and input.partition.min_extent == 0:
             return None
         count = inner_dims if isinstance(inner_dims, int) else inner_dims(input, *args, **kwargs)
         if input.shard_dim >= input.ndim - count:
@@ -116,7 +116,7 @@ def grid_sample(func: TensorFunction, input: TensorSpec, grid: TensorSpec, *opti
 
 @rule("affine_grid_generator")
 def affine_grid(func: TensorFunction, theta: ShardedSpec, size: Sequence[int], align_corners: bool) -> Plan:
-    if theta.shard_dim != 0 or size[0] != theta.shape[0] or theta.partition.fewest == 0:
+    if theta.shard_dim != 0 or size[0] != theta.shape[0] or theta.partition.min_extent == 0:
         return None
 
     def with_local_size(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
@@ -136,7 +136,7 @@ def instance_norm(
     use_input_stats: bool,
     *options: object,
 ) -> Plan:
-    if not isinstance(input, ShardedSpec) or input.shard_dim != 0 or input.partition.fewest == 0:
+    if not isinstance(input, ShardedSpec) or input.shard_dim != 0 or input.partition.min_extent == 0:
         return None
     if use_input_stats and running_mean is not None:  # it would update them with means over the batch
         return None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lockstep.sharding.communication.collectives import for_each_shard, full_tensor, local_shards_of, replicate
 from lockstep.sharding.draws import rnn_dropout
-from lockstep.sharding.draws.rnn_dropout import Call, State
+from lockstep.sharding.draws.rnn_dropout import RnnCall, State
 from lockstep.sharding.mesh import Partition
 from lockstep.sharding.rules.table import TensorFunction, rewrite
 from lockstep.sharding.tensor import LocalShards, Sharded, from_local
@@ -45,8 +45,8 @@ def _local_states(state: State, shard_dim: int, partition: Partition) -> LocalSh
 @rewrite(" ".join(rnn_dropout.NAMES))
 def rnn(func: TupleFunction, input: Tensor, *args: object) -> tuple[Tensor, ...]:
     """`torch.lstm` and its kin. Returns the output and the last states."""
-    call = Call.of(input, *args)
-    if not isinstance(input, Sharded) or input.partition.fewest == 0:
+    call = RnnCall.of(input, *args)
+    if not isinstance(input, Sharded) or input.partition.min_extent == 0:
         return NotImplemented
     if call.has_dropout:  # a shard cannot repeat the kernel's draws. See rnn_dropout.py.
         return rnn_dropout.layer_by_layer(func, call) if input.is_cpu else NotImplemented
@@ -80,7 +80,7 @@ def rnn(func: TupleFunction, input: Tensor, *args: object) -> tuple[Tensor, ...]
 def cell(func: TensorFunction, input: Tensor, state: State, *weights: Tensor | None) -> State:
     tensors = [input, state] if isinstance(state, Tensor) else [input, *state]
     x = next((each for each in tensors if isinstance(each, Sharded)), None)
-    if x is None or x.shard_dim != 0 or any(len(each) != len(x) for each in tensors) or x.partition.fewest == 0:
+    if x is None or x.shard_dim != 0 or any(len(each) != len(x) for each in tensors) or x.partition.min_extent == 0:
         return NotImplemented
     inputs = local_shards_of(input, 0, x.partition)
     states = _local_states(state, 0, x.partition)
@@ -93,7 +93,7 @@ def cell(func: TensorFunction, input: Tensor, state: State, *weights: Tensor | N
 @rewrite("_pack_padded_sequence")
 def pack(func: TupleFunction, input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """Returns the packed rows, which are sharded, and the whole's `batch_sizes`."""
-    if not isinstance(input, Sharded) or input.shard_dim != _batch_dim(batch_first) or input.partition.fewest == 0:
+    if not isinstance(input, Sharded) or input.shard_dim != _batch_dim(batch_first) or input.partition.min_extent == 0:
         return NotImplemented
     lengths = full_tensor(lengths)
     partition = input.partition
@@ -126,7 +126,7 @@ def _sequences_of_packed(data: Sharded, batch_sizes: Tensor) -> _Sequences | Non
         local_sizes = [sequence_owners[:size].count(shard_id) for size in sizes]
         local_batch_sizes.append(batch_sizes.new_tensor([size for size in local_sizes if size > 0]))
     partition = mesh.owned_by(sequence_owners)
-    if partition.fewest == 0:
+    if partition.min_extent == 0:
         return None
     return _Sequences(partition, local_batch_sizes)
 

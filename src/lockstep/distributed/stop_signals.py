@@ -13,13 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from lockstep.distributed.children import announce_as_launcher as announce_as_launcher  # MOVED
-from lockstep.distributed.children import die_with_launcher as die_with_launcher  # MOVED
-from lockstep.distributed.children import die_with_parent
-from lockstep.distributed.children import has_started_the_ranks as has_started_the_ranks  # MOVED
-from lockstep.distributed.children import killed_loader_worker as killed_loader_worker  # MOVED
-from lockstep.distributed.children import noting_loader_workers as noting_loader_workers  # MOVED
-from lockstep.distributed.heap import release_freed_memory as release_freed_memory  # MOVED
+from lockstep.distributed.children import (
+    die_with_parent,
+)
 
 STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a hang-up stays ignored
