@@ -22,7 +22,7 @@ def test_the_example_of_a_rule_does_what_its_note_says(monkeypatch):
     namespace = vars(plans) | {"rule": rule, "Callable": Callable}
     monkeypatch.delitem(RULES, F.linear)
     exec(textwrap.dedent(example), namespace)
-    assert RULES[F.linear] is namespace["linear"]
+    assert RULES[F.linear].func is namespace["linear"]
 
     x = torch.randn(8, 3)
     weight = torch.randn(5, 3, requires_grad=True)
