@@ -1,6 +1,6 @@
 """Train a model, then test its best checkpoint. `python train.py --help` lists the options.
 
-`stages` is the whole run, and yours to change: see "Add a stage" in Lockstep's docs/add-your-own-model.md.
+`stages` is the whole run, and yours to change: see "Add a stage" in Lockstep's docs/extending.md.
 The command calls it on every rank, in every trial of a sweep, and again from the top when a run resumes.
 """
 

@@ -102,6 +102,17 @@ def test_the_guides_callback_sees_whole_batches_under_ddp_and_keeps_its_state_in
     assert pd.read_csv(run / "metrics.csv")["train/samples_seen"].dropna().tolist() == [4000, 8000]
 
 
+@pytest.mark.slow
+def test_the_guides_stages_find_a_rate_and_fit_twice_on_two_ranks_and_in_a_rerun(tmp_path):
+    follow(section("extending.md", "Add a stage"), tmp_path)
+
+    staged, again = (tmp_path / "outputs" / name for name in ("staged", "again"))
+    assert metrics(again) == pytest.approx(metrics(staged), abs=5e-3)  # in float32, a digit or two may fall otherwise
+    assert metrics(staged)["test/accuracy"] > 0.8
+    last = torch.load(again / "checkpoints" / "last.ckpt", weights_only=True)
+    assert last["optimizer_states"][0]["param_groups"][0]["initial_lr"] == metrics(staged)["lr"] / 10
+
+
 def weights_of_runs(folder):
     """The state dict of each run that a Trainer with Lightning's default logger has saved there."""
     paths = sorted(folder.glob("lightning_logs/version_*/checkpoints/*.ckpt"))

@@ -10,7 +10,7 @@ that splits or adds up by rank would lose data, or count it twice. So during a r
     while reading one          1        0       among one rank      among one rank
 
 The rank is true in hooks so that one of them writes files. Whatever still differs between the ranks is taken from
-rank 0, or ends the run: see batches/comparison.py, trainer/one_program/module_state.py and
+rank 0, or ends the run: see batches/comparison.py, trainer/one_program/state_sync.py and
 sharding/communication/operands.py.
 """
 
