@@ -199,6 +199,16 @@ def test_a_run_does_not_end_with_fewer_fits_than_it_had(fork, tmp_path):
     assert not (tmp_path / "run" / "metrics.json").exists()
 
 
+def test_a_resume_refuses_another_value_of_an_option_that_only_the_stages_read(tmp_path):
+    (tmp_path / "configs" / "debug").mkdir(parents=True)
+    own = "# @package _global_\nsecond: {epochs: 1}\njob: ${oc.env:JOB,a}\nfolders: {logs: a}\nname: ${folders.logs}\n"
+    (tmp_path / "configs" / "debug" / "own.yaml").write_text(own)
+    command = (*OPTIONS, "debug=own", "output_dir=run", "resume=true")
+    train(*command, cwd=tmp_path).succeeds()
+    train(*command, "second.epochs=2", cwd=tmp_path).refuses("second.epochs (1 against 2)")
+    train(*command, "folders.logs=b", "trainer.max_epochs=3", cwd=tmp_path, JOB="b").succeeds()
+
+
 def test_a_fit_on_other_data_leaves_the_configs_data_to_eval(tmp_path):
     body = """
     import subjects

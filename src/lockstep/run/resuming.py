@@ -39,10 +39,11 @@ class ResumePoint(NamedTuple):
         return checkpoint_format.record_in(self.checkpoint)
 
 
-def find_checkpoint(resolved: Config, run: Path) -> ResumePoint | None:
+def find_checkpoint(resolved: Config, run: Path, own_keys: list[str]) -> ResumePoint | None:
     """Return where the run in this folder goes on, or None if it starts at step 0. All ranks call this together.
 
-    `resolved` gets the settings that a run keeps by itself. See Note [Resuming from a damaged folder].
+    `resolved` gets the settings that a run keeps by itself. `own_keys` are the options of the project's stages.
+    See Note [Resuming from a damaged folder].
     """
     point = None
     if resolved["resume"]:
@@ -51,7 +52,8 @@ def find_checkpoint(resolved: Config, run: Path) -> ResumePoint | None:
             _check_nothing_is_lost(run, settings.stored_form(resolved))
         else:
             same_settings.carry_over(point.record["config"], resolved)
-            same_settings.check(run, point.record["config"], settings.stored_form(resolved), point.record["shards"])
+            now = settings.stored_form(resolved)
+            same_settings.check(run, point.record["config"], now, point.record["shards"], own_keys)
     _check_folder_is_shared(run, point)
     return point
 

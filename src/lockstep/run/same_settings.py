@@ -1,21 +1,25 @@
 """A run goes on only with settings under which it computes the same."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 
+from omegaconf import DictConfig
+
 from lockstep import DataModule, UsageError
-from lockstep.config import settings
+from lockstep.config import config_files, settings
+from lockstep.config.overrides import root_of
 from lockstep.lightning_api import pl
 from lockstep.run_folder import migration
-from lockstep.run_folder.paths import OUTPUT_DIR
+from lockstep.run_folder.paths import OF_THIS_START, OUTPUT_DIR
 from lockstep.run_folder.plain import Config, flatten, is_under
 from lockstep.run_folder.secrets import redacted
 
 LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
-# Any other top-level key changes what a run computes only through these.
+# Lockstep's other top-level keys change what a run computes only through these.
 MUST_STAY = ("seed", "monitor", "model", "data", "optimizer", "scheduler", "trainer", "callbacks")
 # These, and whatever lies under them, do not change what the run computes.
 MAY_CHANGE = (
@@ -26,6 +30,8 @@ MAY_CHANGE = (
     "trainer.detect_anomaly", "trainer.log_every_n_steps", "trainer.num_sanity_val_steps",
     "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.limit_test_batches",
 )  # fmt: skip
+_GROUPS = (*MUST_STAY, "logger", "strategy")
+_SET_BY_LOCKSTEP = (*settings.COMMAND_KEYS, *OF_THIS_START, "fsdp")
 
 
 def carry_over(before: Config, config: Config) -> None:
@@ -37,13 +43,28 @@ def carry_over(before: Config, config: Config) -> None:
         config["trainer"]["sync_batchnorm"] = False
 
 
-def check(path: str | Path, before: Config, now: Config, shards: int | None) -> None:
+def options_of_stages(composed: DictConfig) -> list[str]:
+    """Return the keys that a project has added for its stages to read: those that are linked to nothing else.
+
+    A key that an interpolation makes or uses, as `paths.data`, counts through the value that it ends up in.
+    """
+    ours = {root_of(key) for key in (*config_files.shipped_options(), *_GROUPS, *_SET_BY_LOCKSTEP)}
+    interpolations = settings.interpolations(composed)
+    used = set(re.findall(r"\w+", " ".join(str(text) for text in interpolations.values())))
+    keys = flatten(settings.unresolved(composed))
+    return [key for key in keys if root_of(key) not in ours | used and key not in interpolations]
+
+
+def check(path: str | Path, before: Config, now: Config, shards: int | None, own_keys: Sequence[str] = ()) -> None:
     """Refuse other settings than the run in `path` had.
 
     Both configs are in their stored form. `shards` is the number that the run has had, pinned or not.
+    `own_keys` are the `options_of_stages`. One that the run did not have yet may have any value.
     """
-    old = _deciding_settings(before)
-    new = _deciding_settings(now)
+    stored = flatten(before)
+    own_keys = [key for key in own_keys if key in stored]
+    old = _deciding_settings(before, own_keys)
+    new = _deciding_settings(now, own_keys)
     for key in [key for key in new if OUTPUT_DIR in str(new[key])]:  # where the run writes
         old.pop(key, None)
         del new[key]
@@ -63,8 +84,9 @@ def check(path: str | Path, before: Config, now: Config, shards: int | None) -> 
         )
 
 
-def _deciding_settings(config: Config) -> Config:
+def _deciding_settings(config: Config, own_keys: Sequence[str]) -> Config:
     flat = flatten(redacted({key: config.get(key) for key in MUST_STAY}))
+    flat |= {key: value for key, value in flatten(config).items() if key in own_keys}
     return {key: value for key, value in flat.items() if not any(is_under(key, free) for free in MAY_CHANGE)}
 
 

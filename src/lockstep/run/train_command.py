@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from lockstep import launch, notice
 from lockstep.config import settings
 from lockstep.launch import WorkerSpec
-from lockstep.run import elastic, opening, resuming, workers
+from lockstep.run import elastic, opening, resuming, same_settings, workers
 from lockstep.run.base import Run
 from lockstep.run.scripts import Stages
 from lockstep.run.training import Training
@@ -53,7 +53,7 @@ def train(composed: DictConfig, resolved: Config, stages: Stages, spec: WorkerSp
 
 
 def _train_in(path: str, composed: DictConfig, resolved: Config, stages: Stages, spec: WorkerSpec) -> Run:
-    resume = resuming.find_checkpoint(resolved, Path(path))
+    resume = resuming.find_checkpoint(resolved, Path(path), same_settings.options_of_stages(composed))
     config = settings.in_folder(resolved, path)
     if resume and resuming.is_finished(resolved, resume):
         finished = Run(config, spec)
