@@ -19,7 +19,7 @@ def stages(run: "Evaluation") -> None:
     loggers = run.build_loggers()
     trainer = run.build_trainer(callbacks, loggers)
 
-    # Each adds its values to `run.results`, which becomes metrics.json.
+    # Each puts its values into `run.results`, which becomes metrics.json. A second test needs a `name="..."`.
     run.validate(trainer, model, data)
     run.test(trainer, model, data)
 

@@ -1,5 +1,9 @@
-"""Runs torch's own samples for its operators with one argument sharded, and compares them with the whole."""
+"""Runs torch's own samples for its operators with one argument sharded, and compares them with the whole.
 
+python tests/operators.py conv2d  # whether this function has a rule, and whether that is right
+"""
+
+import sys
 import warnings
 from itertools import islice, product
 
@@ -89,12 +93,21 @@ def check(op, samples, devices, every):
 
 
 def check_all(group, groups, devices, most_samples=24, every=1):
-    """One group of torch's operators. One that has no rule gets three samples. Returns what `check` does."""
+    """One group of torch's operators."""
+    return check_each(all_operators()[group::groups], devices, most_samples, every)
+
+
+def all_operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
+    return op_db
+
+
+def check_each(operators, devices, most_samples=24, every=1):
+    """One that has no rule gets three samples. Returns what `check` does."""
     warnings.simplefilter("ignore")
     by_rule, faults = 0, []
-    for op in op_db[group::groups]:
+    for op in operators:
         kinds = op.supported_dtypes(devices[0].type)
         kind = torch.float64 if torch.float64 in kinds else torch.int64
         if kind not in kinds or op.name.startswith(UNDEFINED):
@@ -109,3 +122,27 @@ def check_all(group, groups, devices, most_samples=24, every=1):
             count, found = count + more, found + later
         by_rule, faults = by_rule + count, faults + found[:1]
     return by_rule, faults
+
+
+def report(name):
+    """Print what the samples of one function show, and return whether it has a rule that is right on all of them."""
+    chosen = []
+    for op in all_operators():
+        names = [op.name, *(alias.name for alias in op.aliases)]
+        if any(f".{each}".endswith(f".{name}") for each in names):
+            chosen.append(op)
+    if not chosen:
+        print(f"torch has no samples for {name}. Add a case to USES in tests/sharding/test_rows.py.")
+        return False
+    by_rule, faults = check_each(chosen, [torch.device("cpu")])
+    if faults:
+        print(f"{name} differs from the whole batch's result:", *faults, sep="\n")
+    elif by_rule:
+        print(f"{name} has a rule: {by_rule} calls ran on shards, with the whole batch's values and gradients.")
+    else:
+        print(f"{name} has no rule for torch's samples: every call ran on the whole batch.")
+    return bool(by_rule) and not faults
+
+
+if __name__ == "__main__":
+    sys.exit(0 if all([report(name) for name in sys.argv[1:]]) else 1)

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 __all__ = ["csv_text", "results", "table"]
 
@@ -23,12 +23,12 @@ def _cell_text(cell: object) -> str:
     return f"{cell:.5g}" if isinstance(cell, float) else str(cell)
 
 
-def results(values: Mapping[str, float], most: int = 24) -> str:
-    """Return a table of logged values, such as {"val/loss": 0.3}: a column for each stage, and `most` metrics."""
+def results(values: Mapping[str, float], most: int = 24, columns: Collection[str] = ("val", "test")) -> str:
+    """Return a table of `most` logged values, such as {"val/loss": 0.3}. Each prefix in `columns` gets its own."""
     by_name: dict[str, dict[str, float]] = {}
     stages = []
     for key, value in values.items():
-        stage, name = _stage_and_name(key)
+        stage, name = _stage_and_name(key, columns)
         by_name.setdefault(name, {})[stage] = value
         if stage not in stages:
             stages.append(stage)
@@ -44,11 +44,11 @@ def results(values: Mapping[str, float], most: int = 24) -> str:
     return text
 
 
-def _stage_and_name(key: str) -> tuple[str, str]:
-    if not key.startswith(("val/", "test/")):
-        return "value", key
-    stage, _, name = key.partition("/")
-    return stage, name
+def _stage_and_name(key: str, columns: Collection[str]) -> tuple[str, str]:
+    stage, slash, name = key.partition("/")
+    if slash and stage in columns:
+        return stage, name
+    return "value", key
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:

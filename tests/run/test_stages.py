@@ -33,6 +33,9 @@ if __name__ == "__main__":
 TWO_FITS = """
     data = run.load_data()
     model = run.build_model()
+    if not run.is_resuming:
+        torch.nn.init.zeros_(model.net[-2].bias)  # in place of pretrained weights
+    run.validate(run.build_trainer(), model, data, name="before")
 
     def find_rate():
         with open(run.folder / f"found-{os.getpid()}", "w"):
@@ -44,7 +47,7 @@ TWO_FITS = """
     model.make_optimizer = partial(model.make_optimizer, lr=rate)
     trainer = run.build_trainer(run.build_callbacks(), run.build_loggers(), max_epochs=4)
     run.fit(trainer, model, data)
-    run.results["first/rmse"] = run.test(trainer, model, data)["test/rmse"]
+    run.test(trainer, model, data, name="first")
     run.results["first/weight"] = model.net[0].weight.sum().item()
     torch.nn.init.normal_(model.net[-2].weight)
     trainer = run.build_trainer(run.build_callbacks(), run.build_loggers())
@@ -97,7 +100,7 @@ def test_each_fit_trains_with_the_found_rate_from_the_best_weights_before_it(for
     assert results["first/weight"] == first["state_dict"]["net.0.weight"].sum().item()
     assert results["rate"] == last["optimizer_states"][0]["param_groups"][0]["initial_lr"] != 1e-3
     assert last["global_step"] == 8
-    assert list(history(fork / "whole").dropna(subset="val/rmse")["epoch"]) == [0, 1, 2, 3, 0, 1]
+    assert list(history(fork / "whole").dropna(subset="val/rmse")["epoch"]) == [0, 0, 1, 2, 3, 0, 1]
     assert len(json.loads((fork / "whole" / "run.json").read_text())) == 1
 
 
@@ -184,6 +187,7 @@ START = """
         ("run.fit(trainer, model, data)", "needs a new Trainer"),
         ("run.build_trainer().fit(model, datamodule=data)", "Write run.fit"),
         ("run.build_trainer(callbacks)", "EarlyStopping has a state"),
+        ("run.test(trainer, model, data); run.test(trainer, model, data)", "results under 'test' already"),
         ("run.remember('x', lambda: torch.ones(1))", "Cannot remember 'x'"),
     ],
 )
@@ -193,9 +197,18 @@ def test_a_stage_that_could_not_resume_is_refused_and_leaves_the_checkpoints(lin
     assert checkpoint(tmp_path / "run")["global_step"] == 8
 
 
+def test_a_limit_that_an_ended_fit_had_cannot_be_raised(tmp_path):
+    script = write_script(tmp_path, f"{START}    run.fit(run.build_trainer(max_epochs=1), model, data)")
+    python(script, *OPTIONS, "output_dir=run").succeeds()
+    longer = (*OPTIONS, "trainer.max_epochs=3", "output_dir=run", "resume=true")
+    python(script, *longer).refuses("Fit 1 has ended with max_epochs=2")
+    assert "max_epochs: 2" in (tmp_path / "run" / "config.yaml").read_text()
+
+
 def test_a_run_does_not_end_with_fewer_fits_than_it_had(fork, tmp_path):
     shutil.copytree(sorted((fork / "snapshots").iterdir())[-2], tmp_path / "run")
-    train(*OPTIONS, f"output_dir={tmp_path}/run", "resume=true").refuses("stopped in its fit 2")
+    script = write_script(tmp_path, START.replace("build_trainer(callbacks)", "build_trainer(max_epochs=4)"))
+    python(script, *OPTIONS, "output_dir=run", "resume=true").refuses("stopped in its fit 2")
     assert not (tmp_path / "run" / "metrics.json").exists()
 
 

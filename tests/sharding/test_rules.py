@@ -8,13 +8,14 @@ import pytest
 import torch
 from engine import one_batch, sharded, weighted_sum
 from harness import CPU
-from operators import check_all, partitions, seed
+from operators import check_all, partitions, report, seed
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lockstep.sharding.communication.collectives import full_tensor
 from lockstep.sharding.mesh import Mesh
 from lockstep.sharding.plan_cache import RULES
+from lockstep.sharding.rules.layers.per_sample import per_sample
 from lockstep.sharding.rules.table import functions, keeping_placement, rule
 
 GROUPS = 4
@@ -26,6 +27,18 @@ def test_every_operator_gives_the_values_and_gradients_of_the_whole(group):
     by_rule, faults = check_all(group, GROUPS, [CPU])
     assert not faults, "\n".join(faults)
     assert by_rule > 1000
+
+
+@pytest.mark.slow
+def test_the_check_of_one_function_tells_no_rule_from_a_wrong_one_and_a_right_one(monkeypatch, capsys):
+    assert not report("matrix_exp")
+    assert "has no rule" in capsys.readouterr().out
+    for inner_dims, verdict in ((1, "differs"), (2, "has a rule")):
+        for function in functions("linalg_matrix_exp matrix_exp"):
+            monkeypatch.setitem(RULES, function, None)  # so that it has none again afterwards
+        per_sample("linalg_matrix_exp matrix_exp", inner_dims=inner_dims)
+        assert report("matrix_exp") == (inner_dims == 2)
+        assert verdict in capsys.readouterr().out
 
 
 def test_a_name_that_matches_no_function_is_refused_where_the_rule_is_declared():

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from lockstep import evaluating, launch, tables
+from lockstep import UsageError, evaluating, launch, tables
 from lockstep.config import build, settings
-from lockstep.evaluating import Data
+from lockstep.evaluating import Data, Split
 from lockstep.files import within_memory
 from lockstep.launch import WorkerSpec
 from lockstep.lightning_api import pl
@@ -29,6 +29,7 @@ class Run:
         self._loggers: list[pl.loggers.Logger] = []
         self._started_loggers: list[pl.loggers.Logger] = []
         self._guards = ExitStack()
+        self._measured: list[str] = []  # the names under which validations and tests have put their results
 
     def build_callbacks(self) -> list[pl.Callback]:
         """Return new callbacks: those under `callbacks` in the config."""
@@ -40,16 +41,37 @@ class Run:
             self._loggers = build.loggers(self.config)
         return list(self._loggers)
 
-    def validate(self, trainer: pl.Trainer, model: pl.LightningModule, data: Data) -> dict[str, float]:
-        """Validate, if there is data and a step for that. Return the logged values, which `results` gets too."""
-        values = evaluating.measure("val", trainer, model, data)
-        self.results.update(values)
-        return values
+    def validate(
+        self, trainer: pl.Trainer, model: pl.LightningModule, data: Data, name: str | None = None
+    ) -> dict[str, float]:
+        """Validate, as `test` tests."""
+        return self._note(self._measure("val", trainer, model, data), "val", name)
 
-    def test(self, trainer: pl.Trainer, model: pl.LightningModule, data: Data) -> dict[str, float]:
-        """Test, if there is data and a step for that. Return the logged values, which `results` gets too."""
-        values = evaluating.measure("test", trainer, model, data)
-        self.results.update(values)
+    def test(
+        self, trainer: pl.Trainer, model: pl.LightningModule, data: Data, name: str | None = None
+    ) -> dict[str, float]:
+        """Test, if there is data and a step for that, and return the logged values.
+
+        `results` gets them too. With a `name` such as "pruned", it gets "pruned/loss" in place of "test/loss".
+        """
+        return self._note(self._measure("test", trainer, model, data), "test", name)
+
+    def _measure(self, split: Split, trainer: pl.Trainer, model: pl.LightningModule, data: Data) -> dict[str, float]:
+        return evaluating.measure(split, trainer, model, data)
+
+    def _note(self, values: dict[str, float], split: Split, name: str | None) -> dict[str, float]:
+        """Add the values to `results`, and return them."""
+        column = name or split
+        if column in self._measured:
+            raise UsageError(
+                f"The run has results under {column!r} already, which this stage would overwrite. "
+                'Give each a name of its own, as in run.test(trainer, model, data, name="before").'
+            )
+        self._measured.append(column)
+        for key, value in values.items():
+            if name:
+                key = f"{name}/{key.removeprefix(f'{split}/')}"
+            self.results[key] = value
         return values
 
     @property
@@ -97,7 +119,8 @@ class Run:
     def show_results(self) -> None:
         """For the command: print the closing table."""
         if self.is_global_zero:
-            print(f"\n{tables.results(self.results)}\n" if self.results else "")
+            table = tables.results(self.results, columns=["val", "test", *self._measured])
+            print(f"\n{table}\n" if self.results else "")
             print(f"Run folder: {self.config['output_dir']}", flush=True)
 
 

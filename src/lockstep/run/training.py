@@ -2,13 +2,14 @@
 
 Note [Stages]
 train.py hands a function to the command, which calls it with a `Training` in every worker, in every trial of a sweep,
-and again from its first line when a run resumes. Two kinds of stage are not repeated then:
+and again from its first line when a run resumes. Three kinds of stage are not repeated then:
 
 - Each `fit` has a number, which its checkpoints record. When the next one begins, its best.ckpt is kept as
   fit-NUMBER.ckpt. A resumed run loads that file in place of an earlier fit, and goes on with the fit it stopped in.
 - `remember` keeps a value in the checkpoints, and a resumed run takes it from there.
+- So do `validate` and `test` before the fit that resumes. The model does not have the weights then that it had.
 
-The generators are seeded anew after both, so the code that follows draws the same numbers whether or not they ran.
+The generators are seeded anew after the first two, so later code draws the same numbers whether or not they ran.
 """
 
 import json
@@ -21,7 +22,7 @@ from typing import TypeVar
 from lockstep import UsageError, checkpoints, evaluating, notice, ranks
 from lockstep.callbacks import Checkpoints, CheckSchedules, KeepNotFinite, MonitorCheck, RebuildSchedules, state_in
 from lockstep.config import build
-from lockstep.evaluating import Data
+from lockstep.evaluating import Data, Split
 from lockstep.launch import WorkerSpec
 from lockstep.lightning_api import is_overridden, pl, profiler_of
 from lockstep.run import base, resuming
@@ -120,9 +121,13 @@ class Training(base.Run):
         self._fits += 1
         if not evaluating.can_measure("val", model, data):
             trainer.limit_val_batches = 0
+        limits_key = f"the limits of fit {self._fits}"
+        limits = f"max_epochs={trainer.max_epochs} max_steps={trainer.max_steps}"
         if self._resume and self._resume.record["fit"] > self._fits:
+            _check_same_limits(self._fits, self._record.remembered[limits_key], limits)
             self._load_earlier_fit(trainer, model)
         else:
+            self._record.remembered[limits_key] = limits
             with record.fitting(self._fits):
                 self._train(trainer, model, data, saver)
             self._load_best(model)
@@ -133,15 +138,24 @@ class Training(base.Run):
 
         The value must be one that JSON can hold. All ranks call `compute`, and take the result of the first.
         """
-        if name not in self._record.remembered:
+        key = f"the value of {name}"
+        if key not in self._record.remembered:
             value = compute()
             try:
                 text = json.dumps(value)
             except (TypeError, ValueError) as error:
                 raise UsageError(f"Cannot remember {name!r}: {error}. Give numbers, text, lists or dicts.") from error
-            self._record.remembered[name] = ranks.broadcast(f"the value of {name}", text)
+            self._record.remembered[key] = ranks.broadcast(key, text)
         pl.seed_everything(self.config["seed"], verbose=False)
-        return json.loads(self._record.remembered[name])
+        return json.loads(self._record.remembered[key])
+
+    def _measure(self, split: Split, trainer: pl.Trainer, model: pl.LightningModule, data: Data) -> dict[str, float]:
+        key = f"measurement {len(self._measured) + 1} ({split})"
+        if not self._resume:
+            self._record.remembered[key] = json.dumps(super()._measure(split, trainer, model, data))
+        elif key not in self._record.remembered:
+            raise UsageError("train.py measures the model before a fit, and this run has not. Start a new run.")
+        return json.loads(self._record.remembered[key])
 
     def _shards_to_use(self) -> shard_count.Shards:
         asked = self.config["data"]["shards"]
@@ -239,6 +253,15 @@ class Training(base.Run):
             if self.is_global_zero:
                 self._record.begin()  # if there was no fit
                 folder.write_metrics(self.folder, self.results)
+
+
+def _check_same_limits(fit: int, before: str, now: str) -> None:
+    """The run's config.yaml would otherwise tell of a training that it has not had."""
+    if before != now:
+        raise UsageError(
+            f"Fit {fit} has ended with {before}, and a later one has begun from its weights. So it cannot have {now}. "
+            "Repeat the run's options, or start a new run from its weights with ckpt_path."
+        )
 
 
 def _announce(model: pl.LightningModule, data: Data, spec: WorkerSpec) -> None:

@@ -17,7 +17,7 @@ class Record(TypedDict):
     format: int
     config: Config  # in its stored form: without secrets, and not tied to a folder
     fit: int  # which of the run's fits wrote it, counted from 1
-    remembered: dict[str, str]  # the values of `Training.remember`, as JSON
+    remembered: dict[str, str]  # what a resumed run must know of the stages that it skips
     shards: int
     history_rows: int  # how many rows metrics.csv had
     data_class: str  # the checkpoint's key for the state of the config's data module

@@ -14,12 +14,12 @@ To add a rule, look for the function's family. If there is one, add the function
     is a view, as `transpose`                 views.py               `@rule("transpose")` on `view`
 
 Otherwise write a short function, as table.py explains, in the file that fits it best. A new file must be imported
-below. Then run
+below. Then run, with the function's name,
 
-    pytest tests/sharding/test_rules.py
+    python tests/operators.py conv2d
 
-It compares every rule with the whole batch's values and gradients, on torch's own samples, so there is no test to
-write. It takes a few minutes. For a function that torch has no samples for, add a case to `USES` in test_rows.py there.
+It says whether the function runs by a rule, and compares that with the whole batch's values and gradients on torch's
+own samples. tests/sharding/test_rules.py does so for all functions, so there is no test to write.
 """
 
 from lockstep.sharding.rules import (  # noqa: F401  # importing a file registers its rules
