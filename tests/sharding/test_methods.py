@@ -58,6 +58,8 @@ CONSTRUCTORS = {
     "out=": lambda x: torch.sin(x.detach() * 2, out=x),
     "out= of another shape": lambda x: torch.sum(x.detach() * 2, 2, out=x),
 }
+if not torch.asarray(torch.ones(1, requires_grad=True)).requires_grad:
+    del CONSTRUCTORS["asarray"]  # in torch 2.11 it turns off its argument's own `requires_grad`, which we do not copy
 
 
 def calls(name):

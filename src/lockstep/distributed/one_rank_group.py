@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 from torch.distributed import distributed_c10d
 
 from lockstep import trees
+from lockstep.sharding import lifetime
 
 if TYPE_CHECKING:
     from lockstep.distributed.one_rank import View
@@ -64,7 +65,9 @@ class OneRankGroup(dist.ProcessGroup):
         return self._copy_from_rank(options.rootRank, outputs, inputs)
 
     def _copy_from_rank(self, source: int, outputs: list[Tensor], inputs: Tensors) -> dist.Work:
-        values = self._view.reachable.broadcast("a broadcast", trees.leaves(Tensor, inputs), source)
+        # Older releases of torch pass a sharded tensor on as it is. It cannot be gathered in the midst of an exchange.
+        own = lifetime.to_replicated(trees.leaves(Tensor, inputs))
+        values = self._view.reachable.broadcast("a broadcast", own, source)
         # While a loader is made, every rank takes itself for the source, and may hold an object of another length.
         if outputs[0].numel() != values[0].numel():
             return _finished_work()

@@ -70,15 +70,18 @@ def _call_encoder(encoder: nn.TransformerEncoder, *args: object, **kwargs: objec
 
 
 def _node_of(stock: Callable[[Tensor], Node | None], x: Tensor) -> Node | None:
-    if type(x) is Sharded and x.requires_grad:
-        return node_of(x)
-    return stock(x)
+    if type(x) is not Sharded or not x.requires_grad:
+        return stock(x)
+    node = node_of(x)
+    if isinstance(node, Join._backward_cls):  # older releases of torch forget its edges once `x` has another node
+        node.shard_nodes = [next_node for next_node, _ in node.next_functions]
+    return node
 
 
 def _will_execute(stock: Callable[[Node], bool], node: Node) -> bool:
     """Gradients flow past a `Join`, so it counts as run if a node of its shards or of its replicated tensor is."""
     if not isinstance(node, Join._backward_cls):
         return stock(node)
-    routes = [next_node for next_node, _ in node.next_functions]
-    routes.append(getattr(node, "bypass", None))  # set by views.py
+    shard_nodes = getattr(node, "shard_nodes", None) or [next_node for next_node, _ in node.next_functions]
+    routes = [*shard_nodes, getattr(node, "bypass", None)]  # the latter is set by views.py
     return any(stock(route) for route in routes if route is not None)

@@ -130,7 +130,7 @@ def assemble(shards: Sequence[Tensor], spec: GatherSpec) -> Tensor:
         return whole
     indices = spec.partition.table(_indices_in_shards, whole.device)
     end_to_end = torch.cat(shards, spec.shard_dim)
-    return whole.copy_(end_to_end.index_select(spec.shard_dim, indices))
+    return whole.copy_(_index_select(end_to_end, spec.shard_dim, indices))
 
 
 def _broadcast_from_owner(spec: GatherSpec, line: str) -> Tensor:
@@ -189,8 +189,16 @@ def _unpack(spec: GatherSpec, slot: _Slot, messages: Tensor, device: torch.devic
     rows = slot.within(messages).flatten(0, 1)
     has_padding = len(rows) != spec.partition.length
     if has_padding or not spec.partition.in_order:
-        rows = rows.index_select(0, spec.partition.table(_indices_in_messages, device))
+        rows = _index_select(rows, 0, spec.partition.table(_indices_in_messages, device))
     return spec.new_whole().copy_(rows.movedim(0, spec.shard_dim))
+
+
+def _index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    """Older releases of torch have no kernel for the wider unsigned types, so their bits are moved as signed ones."""
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}.get(x.dtype)
+    if signed is None:
+        return x.index_select(dim, indices)
+    return x.view(signed).index_select(dim, indices).view(x.dtype)
 
 
 def _aligned(size: int) -> int:
