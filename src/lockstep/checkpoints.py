@@ -32,6 +32,7 @@ __all__ = [
     "load_base",
     "load_base_to_fine_tune",
     "load_weights",
+    "make_missing_layers",
     "note_base",
     "read",
     "write",
@@ -70,6 +71,12 @@ def _holds_objects(path: str | Path) -> bool:
 def write(checkpoint: Checkpoint, path: Path) -> None:
     """Write the file whole or not at all."""
     AtomicCheckpointIO().save_checkpoint(checkpoint, path)
+
+
+def make_missing_layers(model: pl.LightningModule, checkpoint: Checkpoint) -> None:
+    """Call `configure_model` if the checkpoint has weights that the model lacks. Else a Trainer will."""
+    if checkpoint["state_dict"].keys() - full_state(model).keys():
+        model.configure_model()
 
 
 def load_weights(

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from harness import ROOT, evaluate, metrics, train
+from subjects import TOY
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +81,25 @@ def test_such_a_checkpoint_scores_an_edited_copy_on_the_rows_that_it_held_out_an
     evaluate(command, "output_dir=same", cwd=project).succeeds()
     evaluate(command, "output_dir=more", "data.path=more.csv", cwd=project).succeeds()
     assert metrics(project / "more")["test/samples"] == metrics(project / "same")["test/samples"] + 1
+
+
+LATE = """
+import subjects, torch
+
+class MakesLayers(subjects.Toy):
+    def configure_model(self):
+        if len(self.net) == 8:
+            self.net.insert(6, torch.nn.Linear(16, 16))
+
+class AsksTheTrainer(subjects.Toy):
+    def configure_model(self):
+        assert self.trainer.strategy
+"""
+
+
+@pytest.mark.parametrize("name", ["MakesLayers", "AsksTheTrainer"])
+def test_a_model_with_configure_model_scores_as_it_did_after_training(name, tmp_path):
+    (tmp_path / "late.py").write_text(LATE)
+    train(*TOY, f"model._target_=late.{name}", "trainer.max_epochs=1", "output_dir=a", cwd=tmp_path).succeeds()
+    evaluate("ckpt_path=a/checkpoints/best.ckpt", "trust=[subjects]", "output_dir=b", cwd=tmp_path).succeeds()
+    assert metrics(tmp_path / "b") == pytest.approx(metrics(tmp_path / "a"), abs=1e-12)

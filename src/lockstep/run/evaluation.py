@@ -51,7 +51,7 @@ class Evaluation(base.Run):
         model = build.model(self.config, self._model_args, self._spec)
         if self.is_global_zero:
             checkpoints.load_base(model, self._checkpoint, path)
-        model.configure_model()
+        checkpoints.make_missing_layers(model, self._checkpoint)
         if self.config["trainer"]["precision"] == "64-true":
             model.double()  # first, or the weights are rounded
         checkpoints.load_weights(model, self._checkpoint, path, self.is_global_zero)

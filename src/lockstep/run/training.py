@@ -235,7 +235,7 @@ class Training(base.Run):
         path = resuming.best_of_fit(self.folder, self._fits)
         notice(f"Fit {self._fits} has ended before. Its weights are in {path}.")
         best = checkpoint_format.read(path, output_dir=OUTPUT_DIR)
-        model.configure_model()
+        checkpoints.make_missing_layers(model, best)
         trainer.precision_plugin.convert_module(model)  # first, or float64 weights are rounded
         checkpoints.load_weights(model, best, path, self.is_global_zero)
         self.results.update(state_in(best)["best"])
