@@ -75,7 +75,9 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 def make_missing_layers(model: pl.LightningModule, checkpoint: Checkpoint) -> None:
     """Call `configure_model` if the checkpoint has weights that the model lacks. Else a Trainer will."""
-    if checkpoint["state_dict"].keys() - full_state(model).keys():
+    # Not by the state dict, for which a rank of fsdp would fetch every weight.
+    own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    if any(name not in own and not name.endswith("_extra_state") for name in checkpoint["state_dict"]):
         model.configure_model()
 
 

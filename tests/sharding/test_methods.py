@@ -58,7 +58,9 @@ CONSTRUCTORS = {
     "out=": lambda x: torch.sin(x.detach() * 2, out=x),
     "out= of another shape": lambda x: torch.sum(x.detach() * 2, 2, out=x),
 }
-if not torch.asarray(torch.ones(1, requires_grad=True)).requires_grad:
+with warnings.catch_warnings(action="ignore"):
+    ASARRAY_KEEPS_GRADIENTS = torch.asarray(torch.ones(1, requires_grad=True)).requires_grad
+if not ASARRAY_KEEPS_GRADIENTS:
     del CONSTRUCTORS["asarray"]  # in torch 2.11 it turns off its argument's own `requires_grad`, which we do not copy
 
 
